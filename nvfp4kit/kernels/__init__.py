@@ -1,0 +1,56 @@
+"""Batch-invariant kernels: a row's result has the same bits whatever else is in the batch.
+
+Each runs in Triton on a CUDA tensor and in Numba on a CPU tensor. Its `*_torch` twin is the
+specification.
+"""
+
+from nvfp4kit.kernels.attend import KeyMask, attention, attention_torch, prepare_mask
+from nvfp4kit.kernels.dense import linear, matmul, matmul_torch
+from nvfp4kit.kernels.gemm import nvfp4_matmul, nvfp4_matmul_torch
+from nvfp4kit.kernels.norms import (
+    TokenMixing,
+    layer_norm,
+    layer_norm_torch,
+    rms_norm,
+    rms_norm_torch,
+    token_mixing,
+    token_mixing_torch,
+)
+from nvfp4kit.kernels.probabilities import log_softmax, log_softmax_torch, softmax, softmax_torch
+from nvfp4kit.kernels.reduce import (
+    row_mean,
+    row_mean_torch,
+    row_prod,
+    row_prod_torch,
+    row_sum,
+    row_sum_torch,
+)
+
+__all__ = [
+    "KeyMask",
+    "TokenMixing",
+    "attention",
+    "attention_torch",
+    "layer_norm",
+    "layer_norm_torch",
+    "linear",
+    "log_softmax",
+    "log_softmax_torch",
+    "matmul",
+    "matmul_torch",
+    "nvfp4_matmul",
+    "nvfp4_matmul_torch",
+    "prepare_mask",
+    "rms_norm",
+    "rms_norm_torch",
+    "row_mean",
+    "row_mean_torch",
+    "row_prod",
+    "row_prod_torch",
+    "row_sum",
+    "row_sum_torch",
+    "softmax",
+    "softmax_torch",
+    "token_mixing",
+    "token_mixing_torch",
+]

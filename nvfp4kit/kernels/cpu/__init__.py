@@ -1,0 +1,1 @@
+"""Numba bodies of the kernels, imported when a CPU tensor first needs them."""

@@ -1,0 +1,146 @@
+"""y = x @ w for a dense or a packed w.
+
+Each output sums DEPTH terms at a time from zero, and adds those sums in order. Many rows share
+a panel of w that is widened or decoded once; one row takes the same steps straight from w.
+"""
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.kernels.cpu import dense, packed, simd
+from nvfp4kit.kernels.cpu.lanes import FP32, LANES
+from nvfp4kit.kernels.cpu.packed import FACTOR, GROUPS
+from nvfp4kit.kernels.cpu.panels import DEPTH, WIDTH, fill_panel, multiply_panel, padded_rows
+from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, helper, itemsize, release, scratch, share
+from nvfp4kit.tensor import NVFP4Tensor
+
+# A job takes at most BAND rows of x. Its sums, and DEPTH columns of those rows, stay in L2.
+BAND, SPAN = 192, 256
+NARROW_SPAN = max(GROUPS * LANES, WIDTH)
+
+
+@helper
+def _gather_rows(a: int, x: int, stride: int, rows: int, k: int, kind: int) -> None:
+    """Rows of x as floats [K / DEPTH, padded rows, DEPTH], or as one plain row."""
+    height = 1 if rows == 1 else padded_rows(rows)
+    for row in range(height):
+        for at in range(0, k, LANES):
+            value = simd.vector(0.0)
+            if row < rows:
+                value = simd.load(x + row * stride * itemsize(kind), at, k, kind, 0.0)
+            simd.put(a, (at // DEPTH * height + row) * DEPTH + at % DEPTH, value)
+
+
+@helper
+def _packed_span(
+    c: int, pitch: int, a: int, rows: int, panel: int, weight: tuple, width: int, k: int
+) -> None:
+    codes, scales, code_stride, scale_stride = weight
+    groups = -(-width // LANES)
+    for at in range(0, k, DEPTH):
+        start, end = at // 16, min(at + DEPTH, k) // 16
+        if rows == 1:
+            packed.add_dot(c, a, codes, scales, code_stride, scale_stride, groups, start, end)
+            continue
+        for first in range(0, groups, WIDTH // LANES):
+            for lane in range(WIDTH // LANES):
+                group = min(first + lane, groups - 1)
+                packed.decode_into(
+                    panel + lane * LANES * 4, WIDTH * 4, codes + group * code_stride,
+                    scales + group * scale_stride, start, end,
+                )  # fmt: skip
+            part, depth = a + at * padded_rows(rows) * 4, (end - start) * 16
+            multiply_panel(c + first * LANES * 4, pitch, part, DEPTH * 4, rows, panel, depth, False)
+
+
+@helper
+def _dense_span(
+    c: int, pitch: int, a: int, rows: int, panel: int, weight: tuple, width: int, k: int
+) -> None:
+    w, k_stride, n_stride, kind = weight
+    size = itemsize(kind)
+    if rows == 1 and k_stride == 1 and k % 8 == 0 and width % LANES == 0:
+        for lane in range(0, width, LANES):
+            for at in range(0, k, DEPTH):
+                corner, depth = w + (lane * n_stride + at) * size, min(DEPTH, k - at)
+                total = dense.dot_columns(a + at * 4, corner, n_stride * size, depth, kind)
+                simd.put(c, lane, simd.get(c, lane) + total)
+        return
+    height, a_pitch = (1, 0) if rows == 1 else (padded_rows(rows), DEPTH * 4)
+    for at in range(0, k, DEPTH):
+        for lane in range(0, width, WIDTH):
+            corner, depth = w + (lane * n_stride + at * k_stride) * size, min(DEPTH, k - at)
+            fill_panel(panel, corner, depth, width - lane, k_stride, n_stride, kind)
+            part = a + at * height * 4
+            multiply_panel(c + lane * 4, pitch, part, a_pitch, rows, panel, depth, False)
+
+
+@Kernel
+def _product(
+    task: int, tasks: int, x: int, w: int, scales: int, global_scale: int, bias: int, y: int,
+    batch: int, m: int, n: int, k: int, x_batch: int, x_row: int, w_batch: int, k_stride: int,
+    n_stride: int, kind: int, bias_kind: int,
+) -> int:  # fmt: skip
+    size, bands = itemsize(kind), -(-m // BAND)
+    band = padded_rows(-(-m // bands))
+    # Few rows are limited by memory, which is fastest when few rows of w stream at once.
+    span = NARROW_SPAN if m <= 24 and n_stride != 1 else SPAN
+    units, pitch = -(-n // NARROW_SPAN), (span + LANES) * 4
+    a_floats, c_floats = band * -(-k // DEPTH) * DEPTH, band * pitch // 4
+    owner, a = scratch(a_floats + c_floats + DEPTH * WIDTH)
+    c, panel = a + a_floats * 4, a + (a_floats + c_floats) * 4
+    factor = 1 / FACTOR / simd.element(global_scale, 0, FP32) if scales else 1.0
+    job, last = share(task, tasks, batch * bands * units)
+    while job < last:
+        item, top = job // units // bands, job // units % bands * band
+        rows, taken = min(band, m - top), min(units - job % units, last - job)
+        begin, end = job % units * NARROW_SPAN, min((job % units + taken) * NARROW_SPAN, n)
+        job += taken
+        if rows <= 0:
+            continue
+        _gather_rows(a, x + (item * x_batch + top * x_row) * size, x_row, rows, k, kind)
+        for left in range(begin, end, span):
+            width = min(span, end - left)
+            for at in range(0, padded_rows(rows) * pitch // 4, LANES):
+                simd.put(c, at, 0.0)
+            if scales:
+                group, code_stride, scale_stride = left // 16, k * 8, -(-k // 32) * 32
+                codes, steps = w + group * code_stride, scales + group * scale_stride
+                weight = (codes, steps, code_stride, scale_stride)
+                _packed_span(c, pitch, a, rows, panel, weight, width, k)
+            else:
+                weight = (w + (item * w_batch + left * n_stride) * size, k_stride, n_stride, kind)
+                _dense_span(c, pitch, a, rows, panel, weight, width, k)
+            for row in range(rows):
+                line = y + (item * m + top + row) * n * size
+                for at in range(0, width, LANES):
+                    value = simd.get(c + row * pitch, at) * factor
+                    if bias:
+                        value += simd.load(bias, left + at, n, bias_kind, 0.0)
+                    simd.store(line, left + at, n, kind, value)
+    release(owner)
+    return 1
+
+
+def _run(x: Tensor, weight: tuple[int, ...], strides: tuple[int, ...], bias: Tensor | None, y: Tensor) -> None:
+    (batch, m, k), n = x.shape, y.shape[-1]
+    x = x if x.stride(2) == 1 else x.clone(memory_format=torch.contiguous_format)
+    _product(
+        batch * (m + 3) * n * k // 16, x.data_ptr(), *weight, 0 if bias is None else bias.data_ptr(),
+        y.data_ptr(), batch, m, n, k, *x.stride()[:2], *strides, KINDS[x.dtype],
+        0 if bias is None else KINDS[bias.dtype],
+    )  # fmt: skip
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    b = b if 1 in b.stride()[1:] else b.clone(memory_format=torch.contiguous_format)
+    y = a.new_empty(len(a), a.shape[1], b.shape[2])
+    _run(a, (b.data_ptr(), 0, 0), b.stride(), bias, y)
+    return y
+
+
+def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
+    y = x.new_empty(x.shape[0], weight.shape[0])
+    parts = weight.code_tiles, weight.scale_tiles, weight.global_scale
+    _run(x[None], tuple(part.data_ptr() for part in parts), (0, 0, 0), bias, y)
+    return y

@@ -1,0 +1,120 @@
+"""LayerNorm and RMSNorm of x + other, where other is absent, a residual, or x transposed."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.kernels.cpu import simd
+from nvfp4kit.kernels.cpu.dense import transpose_into
+from nvfp4kit.kernels.cpu.lanes import FP32, LANES
+from nvfp4kit.kernels.cpu.threads import (
+    KINDS, Kernel, address, helper, itemsize, release, scratch, share,
+)  # fmt: skip
+
+# Lanes add in FP32 for this many elements, and those sums add in FP64.
+RUN = 512
+
+
+@helper
+def _normalize(x: int, x_kind: int, y: int, kind: int, length: int, recipe: tuple) -> None:
+    weight, weight_kind, bias, bias_kind, eps, offset, center = recipe
+    mean = squares = 0.0
+    if center:
+        for start in range(0, length, RUN):
+            totals = simd.vector(0.0)
+            for at in range(start, min(start + RUN, length), LANES):
+                totals += simd.load(x, at, length, x_kind, 0.0)
+            mean += simd.lane_sum(totals)
+        mean /= length
+    for start in range(0, length, RUN):
+        totals = simd.vector(0.0)
+        for at in range(start, min(start + RUN, length), LANES):
+            centered = simd.load(x, at, length, x_kind, mean) - mean
+            totals = simd.fma(centered, centered, totals)
+        squares += simd.lane_sum(totals)
+    factor = 1 / math.sqrt(squares / length + eps)
+    for at in range(0, length, LANES):
+        value = (simd.load(x, at, length, x_kind, 0.0) - mean) * factor
+        scale = simd.vector(1.0)
+        if weight:
+            scale = simd.load(weight, at, length, weight_kind, 0.0) + offset
+        if bias:
+            value = simd.fma(value, scale, simd.load(bias, at, length, bias_kind, 0.0))
+        else:
+            value *= scale
+        simd.store(y, at, length, kind, value)
+
+
+@Kernel
+def _rows(
+    task: int, tasks: int, x: int, residual: int, y: int, total: int, count: int, length: int,
+    kind: int, weight: int, weight_kind: int, bias: int, bias_kind: int, eps: float,
+    offset: float, center: int,
+) -> int:  # fmt: skip
+    recipe = (weight, weight_kind, bias, bias_kind, eps, offset, center)
+    first, last = share(task, tasks, count)
+    for row in range(first, last):
+        skip = row * length * itemsize(kind)
+        if residual:
+            for at in range(0, length, LANES):
+                value = simd.load(x + skip, at, length, kind, 0.0)
+                value += simd.load(residual + skip, at, length, kind, 0.0)
+                simd.store(total + skip, at, length, kind, value)
+        _normalize((total if residual else x) + skip, kind, y + skip, kind, length, recipe)
+    return 1
+
+
+@Kernel
+def _mixed_rows(
+    task: int, tasks: int, x: int, y: int, batch: int, length: int, kind: int, gamma: int,
+    gamma_kind: int, beta: int, beta_kind: int, eps: float,
+) -> int:  # fmt: skip
+    """Takes 16 rows at a time, and first turns the same 16 columns into rows."""
+    recipe = (gamma, gamma_kind, beta, beta_kind, eps, 0.0, 1)
+    size, bands = itemsize(kind), -(-length // LANES)
+    width = (bands + 1) * LANES
+    owner, band = scratch(LANES * width)
+    first, last = share(task, tasks, batch * bands)
+    for job in range(first, last):
+        square, top = job // bands * length * length * size, job % bands * LANES
+        height = min(LANES, length - top)
+        for at in range(0, length, LANES):
+            corner, rows = x + square + (at * length + top) * size, min(LANES, length - at)
+            transpose_into(band + at * 4, width * 4, corner, length * size, rows, height, kind)
+        for row in range(height):
+            skip, line = square + (top + row) * length * size, band + row * width * 4
+            for at in range(0, length, LANES):
+                value = simd.load(x + skip, at, length, kind, 0.0) + simd.get(line, at)
+                simd.put(line, at, simd.rounded_to(value, kind))
+            _normalize(line, FP32, y + skip, kind, length, recipe)
+    release(owner)
+    return 1
+
+
+def _operand(x: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if x is None else (x.data_ptr(), KINDS[x.dtype])
+
+
+def normalize(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float, offset: float, center: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    x, (count, length) = x.contiguous(), x.shape
+    residual, weight, bias = (t if t is None else t.contiguous() for t in (residual, weight, bias))
+    y, total = torch.empty_like(x), None if residual is None else torch.empty_like(x)
+    _rows(
+        (count - 1) * length, x.data_ptr(), address(residual), y.data_ptr(), address(total),
+        count, length, KINDS[x.dtype], *_operand(weight), *_operand(bias), eps, offset, int(center),
+    )  # fmt: skip
+    return y, total
+
+
+def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
+    x, gamma, beta = x.contiguous(), gamma.contiguous(), beta.contiguous()
+    y = torch.empty_like(x)
+    _mixed_rows(
+        x.numel(), x.data_ptr(), y.data_ptr(), len(x), x.shape[1], KINDS[x.dtype],
+        *_operand(gamma), *_operand(beta), eps,
+    )  # fmt: skip
+    return y

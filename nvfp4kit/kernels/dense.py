@@ -1,0 +1,69 @@
+"""Dense matrix products with FP32 accumulation and no TF32.
+
+The order of the sum over K depends on K alone: not on the row count, the batch or the strides.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.errors import InputError
+from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op
+
+
+def matmul_torch(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    y = a.float() @ b.float()
+    return (y if bias is None else y + bias.float()).to(a.dtype)
+
+
+def _backward(needed: Any, gradients: Any, a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
+    (gradient,) = gradients
+    return (
+        _matmul(gradient, b.mT, None) if needed[0] else None,
+        _matmul(a.mT, gradient, None) if needed[1] else None,
+        gradient.sum((0, 1)) if bias is not None and needed[2] else None,
+    )
+
+
+@library_op(lambda a, b, _: a.new_empty(*a.shape[:2], b.shape[2]), _backward)
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """[batch, M, K] times [batch, K, N]."""
+    if not (a.numel() and b.numel()):
+        return matmul_torch(a, b, bias)
+    return body("matmul", a).matmul(a, b, bias if bias is None else bias.contiguous())
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias` with the broadcasting of `torch.matmul`, batch-invariant."""
+    check("matmul", a, b, bias)
+    if b.dtype != a.dtype:
+        raise InputError(f"matmul needs one type, not {a.dtype} and {b.dtype}")
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise InputError(f"matmul cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+    if b.ndim == 1:
+        return matmul(a, b[:, None], bias).squeeze(-1)
+    k, n = b.shape[-2:]
+    check_vector("matmul", "bias", bias, n)
+    if b.ndim == 2:
+        return _matmul(as_rows(a)[None], b[None], bias).view(*a.shape[:-1], n)
+    if a.ndim == 1:
+        return matmul(a[None], b, bias).squeeze(-2)
+    m = a.shape[-2]
+    batch = a.shape[:-2]
+    if batch != b.shape[:-2]:
+        batch = torch.broadcast_shapes(batch, b.shape[:-2])
+    left = a.expand(*batch, m, k).reshape(batch.numel(), m, k)
+    right = b.expand(*batch, k, n).reshape(batch.numel(), k, n)
+    return _matmul(left, right, bias).view(*batch, m, n)
+
+
+def autocast(x: Tensor) -> Tensor:
+    """x as an enclosing `torch.autocast` would hand it to one of torch's own products."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, batch-invariant."""
+    return matmul(autocast(x), autocast(weight).t(), bias)

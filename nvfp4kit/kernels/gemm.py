@@ -1,0 +1,68 @@
+"""y = x @ W.T + bias, with W kept in NVFP4 and decoded one tile at a time.
+
+x     [..., K]   float16, bfloat16 or float32
+W     [N, K]     an NVFP4Tensor
+bias  [N]
+
+Weights decode exactly, products add up in FP32, and y is rounded once. A row of y has the same
+bits whatever else is in the batch: float addition is not associative, so the order of the sum
+over K depends on the weight's shape alone. That rules out autotuning.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.errors import InputError
+from nvfp4kit.kernels.dense import matmul, matmul_torch
+from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op
+from nvfp4kit.tensor import NVFP4Tensor, tile_shapes
+
+
+def nvfp4_matmul_torch(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> Tensor:
+    return matmul_torch(x, weight.dequantize().T, bias)
+
+
+def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
+    *parts, bias, n = inputs
+    if needed[3]:
+        raise NotImplementedError("a packed weight and its scales cannot be trained")
+    (gradient,) = gradients
+    weight = NVFP4Tensor(parts[0], parts[1], parts[2], (n, x.shape[1]))
+    to_x = matmul(gradient, weight.dequantize(x.dtype)) if needed[0] else None
+    return to_x, None, None, None, gradient.sum(0) if bias is not None and needed[4] else None, None
+
+
+@library_op(lambda x, *inputs: x.new_empty(x.shape[0], inputs[-1]), _backward)
+def _nvfp4_matmul(
+    x: Tensor, code_tiles: Tensor, scale_tiles: Tensor, scale: Tensor, bias: Tensor | None, n: int
+) -> Tensor:
+    weight = NVFP4Tensor(code_tiles, scale_tiles, scale, (n, x.shape[1]))
+    # The bodies take raw addresses, so this check is what keeps their reads inside the tensors.
+    if not (
+        (code_tiles.shape, scale_tiles.shape) == tile_shapes(*weight.shape)
+        and code_tiles.dtype == scale_tiles.dtype == torch.int32
+        and scale.dtype == torch.float32
+        and code_tiles.is_contiguous()
+        and scale_tiles.is_contiguous()
+    ):
+        raise InputError(f"these are not the tensors of an NVFP4Tensor of shape {weight.shape}")
+    if not (x.numel() and n):
+        return matmul_torch(x, x.new_empty(1, 1).expand(x.shape[1], n), bias)
+    return body("matmul" if x.is_cpu else "gemm", x).nvfp4_matmul(
+        x, weight, bias if bias is None else bias.contiguous()
+    )
+
+
+def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.dequantize().T + bias` in x's type, without making the dense weight."""
+    if not isinstance(weight, NVFP4Tensor):
+        raise InputError(f"nvfp4_matmul takes an NVFP4Tensor, not {type(weight).__name__}")
+    parts, (n, k) = (weight.code_tiles, weight.scale_tiles, weight.global_scale), weight.shape
+    check("nvfp4_matmul", x, *parts, bias)
+    if x.shape[-1:] != (k,):
+        raise InputError(f"x of shape {list(x.shape)} does not fit a weight of shape {[n, k]}")
+    check_vector("nvfp4_matmul", "bias", bias, n)
+    y = _nvfp4_matmul(as_rows(x), *parts, bias, n)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], n)

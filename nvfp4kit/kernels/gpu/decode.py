@@ -1,0 +1,89 @@
+"""Turns the words of an NVFP4Tensor into BF16 or FP16 tiles, exactly and inside registers.
+
+A code's three magnitude bits, moved to the top of the mantissa and the bottom of the exponent,
+read as a tiny multiple of its value, subnormal 0.5 included. One integer multiply-add moves them
+and the sign. Scales take the same route, so Triton's E4M3 type, which needs sm_89, is never
+used. Tiles hold code * scale / 128.
+"""
+
+import triton
+import triton.language as tl
+
+
+def _scale_ptx(kind: str, mantissa: int, factors: tuple[int, ...]) -> str:
+    """One word of four scale bytes to a register for each block, holding rows g and g + 8."""
+    left, mask = mantissa - 3, (0x7F << mantissa - 3) * 0x10001
+    lines = [f"shl.b32 a, $2, {left}; shr.b32 b, $2, {8 - left};"]
+    lines += [f"and.b32 {r}, {r}, {mask:#x};" for r in "ab"]
+    for factor in factors:
+        lines.append(f"mov.b32 f, {factor * 0x10001:#x};")
+        lines += [f"fma.rn.{kind}x2 {r}, {r}, f, z;" for r in "ab"]
+    body = " ".join(lines)
+    return f"{{.reg .b32 a, b, f, z; mov.b32 z, 0x80008000; {body} mov.b32 $0, a; mov.b32 $1, b;}}"
+
+
+def _code_ptx(kind: str, keep: int, factors: tuple[int, int], addend: int) -> str:
+    """One word of eight codes, and its two scales, to eight 16-bit weights."""
+    lines = ["mov.b32 {l, h}, $9; mov.b32 s0, {l, l}; mov.b32 s1, {h, h};"]
+    lines.append("mov.b32 w0, $8; shr.b32 w1, $8, 8;")
+    for nibble in range(4):
+        row, upper = divmod(nibble, 2)
+        lines.append(
+            f"and.b32 t, w{row}, {0xF000F << 4 * upper:#x}; "
+            f"mad.lo.u32 t, t, {factors[upper]}, {addend * 0x10001:#x}; "
+            f"and.b32 t, t, {keep * 0x10001:#x}; fma.rn.{kind}x2 t, t, s{row}, z; "
+            f"mov.b32 {{${2 * nibble}, ${2 * nibble + 1}}}, t;"
+        )
+    body = " ".join(lines)
+    return f"{{.reg .b32 t, w0, w1, s0, s1, z; .reg .b16 l, h; mov.b32 z, 0x80008000; {body}}}"
+
+
+# BF16 reads code / 2^126 and scale / 2^120; the factors are 2^120 and 2^119.
+# FP16 reads code / 2^14 and scale / 2^8; the factor is 2^15.
+BF16_SCALES = tl.constexpr(_scale_ptx("bf16", 7, (0x7B80, 0x7B00)))
+FP16_SCALES = tl.constexpr(_scale_ptx("f16", 10, (0x7800,)))
+# For BF16 the factor makes two copies of a code, one for the sign and one for the magnitude. In
+# FP16 those would overlap, so a run of ones carries the sign up. Its factors end in a needless 1:
+# a power of two compiles to LEA, on the integer pipe that the masks already fill, and not to IMAD.
+BF16_CODES = tl.constexpr(_code_ptx("bf16", 0x81C0, (0x1040, 0x104), 0))
+FP16_CODES = tl.constexpr(_code_ptx("f16", 0x8E00, (0x201, 0x21), 0x7000))
+
+
+@triton.jit
+def expand_scales(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Scale words [groups, blocks * 4] to pairs of scales [groups, blocks, 8]."""
+    GROUPS: tl.constexpr = words.shape[0]
+    BLOCKS: tl.constexpr = words.shape[1] // 4
+    even, odd = tl.inline_asm_elementwise(
+        FP16_SCALES if tl.float16 == DTYPE else BF16_SCALES,
+        "=r,=r,r", [words], dtype=(tl.int32, tl.int32), is_pure=True, pack=1,
+    )  # fmt: skip
+    pairs = tl.join(even, odd).reshape(GROUPS, BLOCKS // 2, 8, 2)
+    return pairs.permute(0, 1, 3, 2).reshape(GROUPS, BLOCKS, 8)
+
+
+@triton.jit
+def decode(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Code words [groups, blocks, 4, 8] and scale pairs to a tile [groups * 16, blocks * 16]."""
+    a0, a1, b0, b1, c0, c1, d0, d1 = tl.inline_asm_elementwise(
+        FP16_CODES if tl.float16 == DTYPE else BF16_CODES,
+        "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, scales[:, :, None, :]],
+        dtype=(DTYPE.value,) * 8, is_pure=True, pack=1,
+    )  # fmt: skip
+    upper = tl.join(tl.join(a0, a1), tl.join(b0, b1))
+    lower = tl.join(tl.join(c0, c1), tl.join(d0, d1))
+    # In the letters of tensor.py, (group, block, t, g, e, u, h) becomes row-major order.
+    tile = tl.join(upper, lower).permute(0, 6, 3, 1, 5, 2, 4)
+    return tile.reshape(words.shape[0] * 16, words.shape[1] * 16)
+
+
+@triton.jit
+def rescale(
+    total: tl.tensor, columns: tl.tensor, N: tl.tensor, GlobalScale: tl.tensor, Bias: tl.tensor
+) -> tl.tensor:
+    """A sum over decoded tiles to the layer's FP32 output. `columns` broadcasts against it."""
+    factor = tl.div_rn(128.0, tl.load(GlobalScale))
+    total = total * factor
+    if Bias is not None:
+        total += tl.load(Bias + columns, mask=columns < N, other=0.0).to(tl.float32)
+    return total

@@ -1,0 +1,228 @@
+"""The NVFP4 matmul for sm_90, in Gluon.
+
+It computes W @ x.T, so decoded weights are the tensor core's register operand and eight rows
+of x fill a tile. One warp feeds a ring of shared-memory stages by TMA, which also pads every
+edge with zeros. The other warps decode half a stage while the tensor cores multiply the half
+before it. Programs are persistent: loads for the next tile overlap the output of this one.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from nvfp4kit.kernels.gpu.decode import decode, expand_scales, rescale
+from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch
+from nvfp4kit.kernels.gpu.tiles import STEP, Tile
+from nvfp4kit.tensor import NVFP4Tensor
+
+BK = gl.constexpr(STEP)
+# How much of the weight to ask into L2 while the kernel before this one still runs.
+PREFETCH_BYTES = 16 << 20
+
+
+@gluon.constexpr_function
+def _word_layout(groups: int, warps: int, scales: bool) -> gl.DistributedLinearLayout:
+    """Gives each thread the words, for 64 columns, that decode to its own operand registers."""
+    rows = [[1 << bit, 0] for bit in range(groups.bit_length() - 1)]
+    split = warps.bit_length() - 1
+    own = [[0, 8]] if scales else [[0, 32], [0, 64]]
+    quad = [[0, 0], [0, 0]] if scales else [[0, 8], [0, 16]]
+    lanes, shape = [*quad, [0, 1], [0, 2], [0, 4]], [groups, 16 if scales else 128]
+    return gl.DistributedLinearLayout(own + rows[split:], lanes, rows[:split], [], shape)
+
+
+@gluon.jit
+def _locate(job: gl.tensor, work: gl.tuple, BM: gl.constexpr, BN: gl.constexpr) -> tuple:
+    """A job's first row, first column, part, and range of steps along K."""
+    M, N, steps, job_steps, _, _ = work
+    tiles_m, tiles_n = gl.cdiv(M, BM), gl.cdiv(N, BN)
+    part, tile = job // (tiles_m * tiles_n), job % (tiles_m * tiles_n)
+    # Bands of eight row tiles keep the x that running programs share small enough for L2.
+    band, inside = tile // (8 * tiles_n) * 8, tile % (8 * tiles_n)
+    height = gl.minimum(tiles_m - band, 8)
+    first = part * job_steps
+    last = gl.minimum(first + job_steps, steps)
+    return (band + inside % height) * BM, inside // height * BN, part, first, last
+
+
+@gluon.jit
+def _feed(sources: gl.tuple, ring: gl.tuple, work: gl.tuple) -> None:
+    X, Codes, Scales = sources
+    xs, codes, scales, full, empty = ring
+    STAGES: gl.constexpr = xs.shape[0]
+    BM: gl.constexpr = xs.shape[1]
+    BN: gl.constexpr = codes.shape[1] * 16
+    BYTES: gl.constexpr = X.block_type.nbytes + Codes.block_type.nbytes + Scales.block_type.nbytes
+    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    for job in range(gl.program_id(0), work[5], gl.num_programs(0)):
+        row, column, _, first, last = _locate(job, work, BM, BN)
+        for step in range(first, last):
+            mbarrier.wait(empty.index(stage), phase)
+            ready, group = full.index(stage), column // 16
+            mbarrier.expect(ready, BYTES)
+            tma.async_copy_global_to_shared(Codes, [group, step * 256], ready, codes.index(stage))
+            tma.async_copy_global_to_shared(Scales, [group, step * 32], ready, scales.index(stage))
+            tma.async_copy_global_to_shared(X, [row, step * BK], ready, xs.index(stage))
+            phase ^= stage == STAGES - 1
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+
+
+@gluon.jit
+def _sum_part(
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr
+) -> tuple:
+    xs, codes, scales, full, empty = ring
+    STAGES: gl.constexpr = xs.shape[0]
+    GROUPS: gl.constexpr = codes.shape[1]
+    BM: gl.constexpr = xs.shape[1]
+    total = gl.zeros([GROUPS * 16, BM], gl.float32, MMA)
+    before = stage
+    for step in range(steps):
+        mbarrier.wait(full.index(stage), phase)
+        # Each half has registers of its own, and is decoded again only after the wait that
+        # retires its last multiply. That is what keeps this loop free of races.
+        for half in gl.static_range(2):
+            words = codes.index(stage).slice(half * 128, 128, dim=1)
+            words = words.load(_word_layout(GROUPS, gl.num_warps(), False))
+            words = words.reshape(GROUPS, 4, 4, 8)
+            pairs = scales.index(stage).slice(half * 16, 16, dim=1)
+            pairs = expand_scales(pairs.load(_word_layout(GROUPS, gl.num_warps(), True)), xs.dtype)
+            pairs = gl.convert_layout(pairs, gl.SliceLayout(2, words.type.layout), True)
+            tile = decode(words, pairs, xs.dtype)
+            tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), True)
+            x = xs.index(stage).slice(half * 64, 64, dim=1).permute((1, 0))
+            total = hopper.warpgroup_mma(tile, x, total, is_async=True)
+            total = hopper.warpgroup_mma_wait(1, deps=[total])
+            if half == 0:
+                mbarrier.arrive(empty.index(before), pred=step > 0)
+        before = stage
+        phase ^= stage == STAGES - 1
+        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+    total = hopper.warpgroup_mma_wait(0, deps=[total])
+    mbarrier.arrive(empty.index(before))
+    return total, stage, phase
+
+
+@gluon.jit
+def _multiply(
+    ring: gl.tuple, work: gl.tuple, Y: gl.tensor, GlobalScale: gl.tensor, Bias: gl.tensor,
+    PARTIAL: gl.constexpr, SERIAL: gl.constexpr,
+) -> None:  # fmt: skip
+    M, N, _, _, part_steps, jobs = work
+    BM: gl.constexpr = ring[0].shape[1]
+    BN: gl.constexpr = ring[1].shape[1] * 16
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BM, 16])
+    WIDE: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
+    OUT: gl.constexpr = MMA if PARTIAL or BM <= 16 else WIDE
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        row, column, part, first, last = _locate(job, work, BM, BN)
+        if SERIAL:
+            total = gl.zeros([BN, BM], gl.float32, MMA)
+            for start in range(first, last, part_steps):
+                steps = gl.minimum(part_steps, last - start)
+                one, stage, phase = _sum_part(ring, stage, phase, steps, MMA)
+                total += one
+        else:
+            total, stage, phase = _sum_part(ring, stage, phase, last - first, MMA)
+        if not PARTIAL:
+            own = column + gl.arange(0, BN, gl.SliceLayout(1, MMA))[:, None]
+            total = rescale(total, own, N, GlobalScale, Bias).to(Y.dtype.element_ty)
+        columns = column + gl.arange(0, BN, gl.SliceLayout(1, OUT))[:, None]
+        rows = gl.arange(0, BM, gl.SliceLayout(0, OUT))[None, :]
+        out = Y + (part * M + row).to(gl.int64) * N + (rows * N + columns)
+        gl.store(out, gl.convert_layout(total, OUT), mask=(row + rows < M) & (columns < N))
+
+
+@gluon.jit
+def _prefetch(
+    Words: gl.tensor, group: gl.tensor, groups: gl.tensor, width: gl.tensor, start: gl.tensor,
+    length: gl.tensor, GROUPS: gl.constexpr,
+) -> None:  # fmt: skip
+    """Ask L2 for `length` words of each row group. Unlike a load, this cannot read stale data."""
+    thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    live = (thread < GROUPS) & (group + thread < groups)
+    size = gl.where(live, gl.minimum(length, width - start) * 4, 0)
+    gl.inline_asm_elementwise(
+        "{.reg .pred p; setp.gt.s32 p, $2, 0; mov.u32 $0, 0;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+        "=r,l,r", [Words + (group + thread).to(gl.int64) * width + start, size],
+        dtype=gl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@gluon.jit(do_not_specialize=["M", "steps", "job_steps", "part_steps", "jobs", "ahead"])
+def _kernel(
+    X: tma.tensor_descriptor, Codes: tma.tensor_descriptor, Scales: tma.tensor_descriptor,
+    CodeWords: gl.tensor, ScaleWords: gl.tensor, Y: gl.tensor, GlobalScale: gl.tensor,
+    Bias: gl.tensor, M: gl.tensor, N: gl.tensor, steps: gl.tensor, job_steps: gl.tensor,
+    part_steps: gl.tensor, jobs: gl.tensor, ahead: gl.tensor, PARTIAL: gl.constexpr,
+    SERIAL: gl.constexpr, STAGES: gl.constexpr, ARCH: gl.constexpr,
+) -> None:  # fmt: skip
+    BM: gl.constexpr = X.block_shape[0]
+    GROUPS: gl.constexpr = Codes.block_shape[0]
+    work = (M, N, steps, job_steps, part_steps, jobs)
+    _, column, _, first, _ = _locate(gl.program_id(0), work, BM, GROUPS * 16)
+    group, groups = column // 16, Codes.shape[0]
+    _prefetch(CodeWords, group, groups, Codes.shape[1], first * 256, ahead * 256, GROUPS)
+    _prefetch(ScaleWords, group, groups, Scales.shape[1], first * 32, ahead * 32, GROUPS)
+    xs = gl.allocate_shared_memory(X.dtype, [STAGES, BM, BK], X.layout)
+    codes = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 256], Codes.layout)
+    scales = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32], Scales.layout)
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(full.index(stage), count=1)
+        mbarrier.init(empty.index(stage), count=1)
+    hopper.fence_async_shared()
+    # Waiting first keeps the next matmul, and no later one, from prefetching beside this one.
+    execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+    ring = (xs, codes, scales, full, empty)
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, work, Y, GlobalScale, Bias, PARTIAL, SERIAL)),
+            (_feed, ((X, Codes, Scales), ring, work)),
+        ],
+        [1],
+        [40],
+    )
+
+
+@cache
+def _shared_layout(swizzle: int, bits: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=swizzle, element_bitwidth=bits, rank=2)
+
+
+def _describe(x: Tensor, box: list[int]) -> TensorDescriptor:
+    layout = _shared_layout(0, 32) if x.dtype == torch.int32 else _shared_layout(128, 16)
+    height, width = x.shape
+    return TensorDescriptor(x, [height, width], [width, 1], box, layout)
+
+
+def multiply(
+    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, out: Tensor, part_steps: int, tile: Tile
+) -> None:
+    """Fill `out`: the result [M, N], or with `tile.partial` its FP32 parts [parts, M, N]."""
+    m, (n, k) = len(x), weight.shape
+    steps = ceil_div(k, STEP)
+    job_steps = part_steps if tile.partial else steps
+    jobs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * ceil_div(steps, job_steps)
+    programs = min(jobs, card(x.device).processors * tile.resident)
+    ahead = min(job_steps, PREFETCH_BYTES // (programs * tile.columns * STEP * 9 // 16))
+    groups = tile.columns // 16
+    launch(
+        _kernel, (programs,), x.device,
+        _describe(x, [tile.rows, STEP]),
+        _describe(weight.code_tiles, [groups, 256]),
+        _describe(weight.scale_tiles, [groups, 32]),
+        weight.code_tiles, weight.scale_tiles, out, weight.global_scale, bias,
+        m, n, steps, job_steps, part_steps, jobs, ahead,
+        PARTIAL=tile.partial, SERIAL=job_steps > part_steps, STAGES=tile.stages,
+        num_warps=tile.warps, maxnreg=tile.registers,
+    )  # fmt: skip

@@ -1,0 +1,85 @@
+"""What every GPU kernel shares: facts about the card, the launch, and overlap between launches."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4kit.errors import InputError
+
+
+@dataclass(frozen=True)
+class Card:
+    arch: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int
+
+
+@cache
+def card(device: torch.device) -> Card:
+    facts = torch.cuda.get_device_properties(device)
+    if facts.major < 8:
+        raise InputError(
+            f"{facts.name} is sm_{facts.major}{facts.minor}, and the GPU kernels need sm_80 or "
+            "newer. Use the CPU instead."
+        )
+    return Card(
+        facts.major * 10 + facts.minor,
+        facts.multi_processor_count,
+        facts.shared_memory_per_block_optin,
+    )
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **kw: Any) -> None:
+    """Run `kernel`, which takes the constant ARCH and calls `await_inputs` before any access.
+
+    The compiler may not fuse a multiply with an add: it would do so differently in different
+    variants of one kernel. Kernels call `tl.fma` where they want it.
+    """
+    arch = card(device).arch
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):
+        kernel[grid](*args, **kw, ARCH=arch, launch_pdl=arch >= 90, enable_fp_fusion=False)
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, contiguous and on a 16-byte boundary.
+
+    Triton picks a tile's layout, and with it the order of a sum, from the alignment that it
+    can prove. After this, alignment follows from the row length alone.
+    """
+    x = x.contiguous()
+    return x.clone() if x.data_ptr() % 16 else x
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+@triton.jit
+def execute(INSTRUCTION: tl.constexpr) -> None:
+    tl.inline_asm_elementwise(
+        INSTRUCTION + " mov.u32 $0, 0;", "=r", [], dtype=tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def await_inputs(ARCH: tl.constexpr) -> None:
+    """Let the next kernel start up, and wait until the kernels before this one have finished."""
+    if ARCH >= 90:
+        execute("griddepcontrol.launch_dependents; griddepcontrol.wait;")
+
+
+@triton.jit
+def drain_tensor_cores(ARCH: tl.constexpr) -> None:
+    """Triton 3.6 lets a loop refill registers that a `wgmma` still reads. Call this after `dot`."""
+    if ARCH == 90:
+        execute("wgmma.wait_group.sync.aligned 0;")

@@ -1,0 +1,127 @@
+"""LayerNorm and RMSNorm of x + other, where other is absent, a residual, or x transposed."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.rows import hinted, row_tile
+
+WHOLE_ROW, WHOLE_MIXED_ROW = 16384, 2048
+
+
+@triton.jit
+def _read(source: tl.tuple, start: tl.tensor, BLOCK: tl.constexpr, MIX: tl.constexpr) -> tuple:
+    """A block of the sum in FP32, zero outside the input, and where it is inside."""
+    xs, others, live_rows, length = source
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    live = live_rows & (columns < length)
+    x = tl.load(xs + columns, mask=live, other=0.0)
+    # The sum is rounded to the input's type, as an unfused add would round it.
+    if MIX:
+        x += tl.load(others + columns.to(tl.int64) * length, mask=live, other=0.0)
+    elif others is not None:
+        x += tl.load(others + columns, mask=live, other=0.0)
+    return x.to(tl.float32), live
+
+
+@triton.jit
+def _write(
+    sink: tl.tuple, start: tl.tensor, x: tl.tensor, normed: tl.tensor, live: tl.tensor
+) -> None:
+    ys, sums, Weight, Bias, offset, length = sink
+    columns = start + tl.arange(0, x.shape[1])[None, :]
+    if Weight is not None:
+        normed *= tl.load(Weight + columns, mask=columns < length).to(tl.float32) + offset
+    if Bias is not None:
+        normed += tl.load(Bias + columns, mask=columns < length).to(tl.float32)
+    tl.store(ys + columns, normed, mask=live)
+    if sums is not None:
+        tl.store(sums + columns, x, mask=live)
+
+
+@triton.jit
+def _mean(x: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.sum(x, 1, keep_dims=True), length.to(tl.float32))
+
+
+@triton.jit
+def _inverse_deviation(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return tl.div_rn(1.0, tl.sqrt_rn(_mean(squares, length) + eps))
+
+
+@triton.jit(do_not_specialize=["count", "length"])
+def _kernel(
+    X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
+    Sum: tl.tensor, count: tl.tensor, length: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    CENTER: tl.constexpr, MIX: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, ALIGN: tl.constexpr, ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    length = hinted(length, ALIGN)
+    if MIX:
+        tiles = tl.cdiv(length, ROWS)
+        square = (tl.program_id(0) // tiles).to(tl.int64) * length * length
+        rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+        at = square + rows.to(tl.int64) * length
+        source = (X + at, X + square + rows, rows < length, length)
+    else:
+        rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        at = rows * length
+        source = (X + at, None if Residual is None else Residual + at, rows < count, length)
+    sink = (Y + at, None if Sum is None else Sum + at, Weight, Bias, offset, length)
+    await_inputs(ARCH)
+    if LONG:
+        mean = tl.zeros((ROWS, 1), tl.float32)
+        if CENTER:
+            total = tl.zeros((ROWS, BLOCK), tl.float32)
+            for start in range(0, length, BLOCK):
+                total += _read(source, start, BLOCK, MIX)[0]
+            mean = _mean(total, length)
+        squares = tl.zeros((ROWS, BLOCK), tl.float32)
+        for start in range(0, length, BLOCK):
+            x, live = _read(source, start, BLOCK, MIX)
+            squares += tl.where(live, (x - mean) * (x - mean), 0.0)
+        factor = _inverse_deviation(squares, length, eps)
+        for start in range(0, length, BLOCK):
+            x, live = _read(source, start, BLOCK, MIX)
+            _write(sink, start, x, (x - mean) * factor, live)
+    else:
+        x, live = _read(source, 0, BLOCK, MIX)
+        centered = tl.where(live, x - _mean(x, length), 0.0) if CENTER else x
+        _write(sink, 0, x, centered * _inverse_deviation(centered * centered, length, eps), live)
+
+
+def normalize(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float, offset: float, center: bool,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    x, (count, length) = aligned(x), x.shape
+    residual, weight, bias = (t if t is None else aligned(t) for t in (residual, weight, bias))
+    y, total = torch.empty_like(x), None if residual is None else torch.empty_like(x)
+    tile = row_tile(length, x.itemsize, WHOLE_ROW if length <= WHOLE_ROW else WHOLE_ROW // 2)
+    launch(
+        _kernel, (ceil_div(count, tile["ROWS"]),), x.device,
+        x, residual, weight, bias, y, total, count, length, eps, offset,
+        CENTER=center, MIX=False, LONG=length > tile["BLOCK"], **tile,
+    )  # fmt: skip
+    return y, total
+
+
+def mixing_tile(length: int, itemsize: int) -> dict[str, int]:
+    """Enough rows that each piece of a column fills a 32-byte sector."""
+    block = min(power_of_two(length), WHOLE_MIXED_ROW)
+    rows = min(max(32 // itemsize, 2048 // block), power_of_two(length))
+    warps = min(max(rows * block // 1024, 4), 16)
+    return row_tile(length, itemsize, block) | {"ROWS": rows, "num_warps": warps}
+
+
+def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
+    x, (batch, length, _) = aligned(x), x.shape
+    y, tile = torch.empty_like(x), mixing_tile(length, x.itemsize)
+    launch(
+        _kernel, (batch * ceil_div(length, tile["ROWS"]),), x.device,
+        x, None, aligned(gamma), aligned(beta), y, None, 0, length, eps, 0.0,
+        CENTER=True, MIX=True, LONG=length > tile["BLOCK"], **tile,
+    )  # fmt: skip
+    return y

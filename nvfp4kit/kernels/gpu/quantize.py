@@ -1,0 +1,82 @@
+"""Chooses each block's scale, rounds and packs in one pass. It mirrors cpu/quantize.py step by
+step, sums included, so both devices write the same bytes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch
+from nvfp4kit.tensor import LOWEST_SCALE_BYTE
+
+LOWEST = tl.constexpr(LOWEST_SCALE_BYTE)
+
+
+@triton.jit
+def to_grid(u: tl.tensor) -> tl.tensor:
+    """The nearest E2M1 magnitude to u >= 0, ties to even. Adding 2^22 times u's power of two
+    leaves one bit of u's mantissa."""
+    u = tl.minimum(u, 6.0)
+    power = tl.maximum((u.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 1.0)
+    return tl.fma(power, -4194304.0, tl.fma(power, 4194304.0, u))
+
+
+@triton.jit
+def scale_byte(largest: tl.tensor) -> tl.tensor:
+    """The E4M3 byte nearest to largest / 6, ties to even, before it is held to a valid range."""
+    bits = tl.div_rn(largest, 6.0).to(tl.int32, bitcast=True)
+    return ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+
+
+@triton.jit
+def scale_value(byte: tl.tensor) -> tl.tensor:
+    return (byte + (120 << 3) << 20).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["blocks", "row_blocks", "first", "last", "highest"])
+def _kernel(
+    W: tl.tensor, Importance: tl.tensor, Packed: tl.tensor, Scales: tl.tensor, blocks: tl.tensor,
+    row_blocks: tl.tensor, global_scale: tl.tensor, first: tl.tensor, last: tl.tensor,
+    highest: tl.tensor, BLOCKS: tl.constexpr, ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
+    live = block < blocks
+    await_inputs(ARCH)
+    values: tl.tuple = ()
+    weights: tl.tuple = ()
+    largest = tl.zeros((BLOCKS,), tl.float32)
+    for i in tl.static_range(16):
+        value = tl.load(W + block * 16 + i, mask=live, other=0.0).to(tl.float32) * global_scale
+        values += (value,)
+        weights += (tl.load(Importance + block % row_blocks * 16 + i),)
+        largest = tl.maximum(largest, tl.abs(value))
+    nearest = scale_byte(largest)
+    best, least = nearest, tl.full((BLOCKS,), float("inf"), tl.float32)
+    for shift in range(first, last + 1):
+        byte = tl.minimum(tl.maximum(nearest + shift, LOWEST), highest)
+        scale = scale_value(byte)
+        inverse, error = tl.div_rn(1.0, scale), tl.zeros((BLOCKS,), tl.float32)
+        for i in tl.static_range(16):
+            u = tl.abs(values[i]) * inverse
+            miss = u - to_grid(u)
+            error = tl.fma(miss * weights[i], miss, error)
+        error *= scale * scale
+        best, least = tl.where(error < least, byte, best), tl.minimum(error, least)
+    scale, word = scale_value(best), tl.zeros((BLOCKS,), tl.int64)
+    for i in tl.static_range(16):
+        q = to_grid(tl.div_rn(tl.abs(values[i]), scale))
+        code = tl.minimum(tl.minimum(q * 2, q + 2), q * 0.5 + 4).to(tl.int32)
+        word |= tl.where((values[i] < 0) & (q > 0), code + 8, code).to(tl.int64) << 4 * i
+    tl.store(Packed + block, word, mask=live)
+    tl.store(Scales + block, best, mask=live)
+
+
+def quantize(
+    w: Tensor, importance: Tensor, packed: Tensor, scales: Tensor, global_scale: float,
+    shifts: tuple[int, int], highest: int,
+) -> None:  # fmt: skip
+    launch(
+        _kernel, (ceil_div(scales.numel(), 128),), w.device,
+        w, importance, packed.view(torch.int64), scales, scales.numel(), scales.shape[1],
+        global_scale, *shifts, highest, BLOCKS=128,
+    )  # fmt: skip

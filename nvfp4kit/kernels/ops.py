@@ -1,0 +1,126 @@
+"""What the public kernels share: argument checks, the choice of device, and torch.library."""
+
+from collections.abc import Callable, Collection
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from nvfp4kit.errors import InputError
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def check(name: str, x: Tensor, *others: Tensor | None, types: Collection = FLOATS) -> None:
+    """Refuse a type that the kernels lack, and tensors that are not all on x's device."""
+    if not isinstance(x, Tensor):
+        raise InputError(f"{name} takes a tensor, not {type(x).__name__}")
+    if x.dtype not in types:
+        allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in types)
+        raise InputError(f"{name} takes {allowed}, not {x.dtype}")
+    for other in others:
+        if other is not None and other.device != x.device:
+            raise InputError(f"{name} got tensors on both {x.device} and {other.device}")
+
+
+def check_vector(name: str, role: str, vector: Tensor | None, length: int) -> None:
+    if vector is not None and (vector.shape != (length,) or vector.dtype not in FLOATS):
+        raise InputError(
+            f"{name} needs a {role} of {length} floats, not {vector.dtype} of shape "
+            f"{list(vector.shape)}"
+        )
+
+
+def body(module: str, x: Tensor) -> Any:
+    """The module of that name in gpu/ or cpu/, whichever suits x."""
+    if not (x.is_cuda or x.is_cpu):
+        raise InputError(f"the kernels run on cpu and cuda tensors, not on {x.device}")
+    return _import(module, x.is_cuda)
+
+
+@cache
+def _import(module: str, on_gpu: bool) -> Any:
+    try:
+        return import_module(f"nvfp4kit.kernels.{'gpu' if on_gpu else 'cpu'}.{module}")
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise InputError("the GPU kernels need Triton, which is not installed") from error
+
+
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        return True
+    grad, dual = torch.is_grad_enabled(), forward_ad._current_level >= 0
+    needed = False
+    for arg in args:
+        if isinstance(arg, Tensor):
+            if dual and forward_ad.unpack_dual(arg).tangent is not None:
+                raise NotImplementedError("nvfp4kit's kernels have no forward-mode gradients")
+            needed = needed or type(arg) not in _PLAIN or arg.is_meta or (grad and arg.requires_grad)
+    return needed
+
+
+def library_op(
+    fake: Callable[..., Any], backward: Callable[..., Any] | None
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a function as `torch.ops.nvfp4kit.<name>`.
+
+    `backward(needed, gradients, *inputs)` returns a gradient or None for each input. The result
+    calls the function directly where nothing traces or differentiates it, since torch's
+    dispatcher costs more time than a small kernel does.
+    """
+
+    def register(run: Callable[..., Any]) -> Callable[..., Any]:
+        op = torch.library.custom_op(f"nvfp4kit::{run.__name__.lstrip('_')}", run, mutates_args=())
+        op.register_fake(fake)
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.plain = {i: arg for i, arg in enumerate(inputs) if not isinstance(arg, Tensor)}
+            ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in inputs))
+
+        def differentiate(ctx: Any, *gradients: Tensor) -> Any:
+            inputs = [ctx.plain.get(i, saved) for i, saved in enumerate(ctx.saved_tensors)]
+            return tuple(backward(ctx.needs_input_grad, gradients, *inputs)) if backward else None
+
+        if backward:
+            op.register_autograd(differentiate, setup_context=save)
+
+        def call(*args: Any) -> Any:
+            if torch.compiler.is_compiling() or _needs_dispatcher(args):
+                return op(*args)
+            return run(*args)
+
+        return call
+
+    return register
+
+
+def backward_of(twin: Callable[..., Any]) -> Callable[..., Any]:
+    """Gradients by differentiating an op's torch twin."""
+
+    def backward(needed: tuple[bool, ...], gradients: tuple[Tensor, ...], *inputs: Any) -> Any:
+        places = [i for i, need in enumerate(needed) if need]
+
+        def of_needed(*tensors: Tensor) -> Any:
+            given = dict(zip(places, tensors, strict=True))
+            return twin(*(given.get(i, arg) for i, arg in enumerate(inputs)))
+
+        _, pull_back, *_ = torch.func.vjp(of_needed, *(inputs[i] for i in places))
+        found = iter(pull_back(gradients if len(gradients) > 1 else gradients[0]))
+        return [next(found) if need else None for need in needed]
+
+    return backward
+
+
+def like_input(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[..., length] as [rows, length]."""
+    return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1] if x.ndim else 1)

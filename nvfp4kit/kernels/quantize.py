@@ -1,0 +1,75 @@
+"""Rounds a dense weight to NVFP4 in one fused pass, on the weight's device.
+
+The tensor scale is a power of two, so scaling by it is exact, each weight is rounded only once,
+and the decoded weights are exact in BF16. The CPU and the GPU write the same bytes.
+"""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.errors import InputError
+from nvfp4kit.kernels.ops import FLOATS, body, check
+from nvfp4kit.tensor import BLOCK, HIGHEST_SCALE_BYTE, NVFP4Tensor
+
+Method = Literal["rtn", "search"]
+# The scales to try, in E4M3 steps from the one that maps a block's largest weight to 6. Eight
+# steps up maps it to 3, and below that a smaller scale only repeats the same grid.
+SHIFTS: dict[str, tuple[int, int]] = {"rtn": (0, 0), "search": (-3, 8)}
+
+
+def largest_magnitude(w: Tensor) -> float:
+    """max |w|, which is NaN or infinite if any element is."""
+    if not w.numel():
+        return 0.0
+    if w.dtype == torch.float32 or not w.is_cpu:
+        low, high = torch.aminmax(w)
+        return torch.maximum(-low, high).item()
+    # Without its sign a float orders like an integer, and CPUs compare those far faster.
+    bits = w.view(torch.int16).bitwise_and(0x7FFF).amax()
+    return bits.view(w.dtype).item()
+
+
+def global_scale_for(largest: float) -> float:
+    """The largest power of two that leaves the search room to map `largest` to 3."""
+    if not largest:
+        return 1.0
+    return 2.0 ** min(math.frexp(3 * 448 / largest)[1] - 1, 110)
+
+
+def pack(
+    w: Tensor, global_scale: float, method: Method, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The codes [N, K / 2] and block scales [N, K / 16] of a finite weight, as stored on disk."""
+    (n, k), w = w.shape, w.contiguous()
+    packed = w.new_empty((n, k // 2), dtype=torch.uint8)
+    scales = w.new_empty((n, k // BLOCK), dtype=torch.uint8)
+    # Near the top of FP32's range, rounding up must not decode to infinity.
+    room = math.floor(math.log2(global_scale)) + 128
+    highest = min(HIGHEST_SCALE_BYTE, (room + 4) * 8 + 2)
+    if w.numel():
+        weights = torch.ones(k) if importance is None else importance
+        weights = weights.to(w.device, torch.float32).contiguous()
+        body("quantize", w).quantize(w, weights, packed, scales, global_scale, SHIFTS[method], highest)
+    return packed, scales.view(torch.float8_e4m3fn)
+
+
+def quantize_tensor(w: Tensor, method: Method = "search") -> NVFP4Tensor:
+    """Round a weight [N, K] to NVFP4. K must be a multiple of 16.
+
+    "rtn" maps each block's largest weight to 6. "search" tries twelve scales for each block and
+    keeps the one with the least squared error.
+    """
+    check("quantize_tensor", w, types=(*FLOATS, torch.float64))
+    if method not in SHIFTS:
+        raise InputError(f"the method must be 'rtn' or 'search', not {method!r}")
+    if w.ndim != 2 or w.shape[1] % BLOCK:
+        raise InputError(f"a weight must be [N, K] with K a multiple of 16, not {list(w.shape)}")
+    w = w.detach().float() if w.dtype == torch.float64 else w.detach()
+    largest = largest_magnitude(w)
+    if not math.isfinite(largest):
+        raise InputError("the weight holds NaN or infinite values")
+    scale = global_scale_for(largest)
+    return NVFP4Tensor.from_packed(*pack(w, scale, method), torch.tensor([scale], dtype=torch.float32))
