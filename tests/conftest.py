@@ -30,3 +30,12 @@ def device(request):
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(r, marks=needs_gpu) for r in ("cuda", "portable"))])
+def device_by_route(request, monkeypatch):
+    """As `device`, and then the GPU again with the kernels that cards other than sm_90 get."""
+    if request.param == "portable":
+        for module in ("gemm", "attention"):
+            monkeypatch.setattr(f"nvfp4kit.kernels.gpu.{module}.uses_hopper_route", lambda *_: False)
+    return "cpu" if request.param == "cpu" else "cuda"

@@ -127,7 +127,8 @@ def _attention(
         return _output_like(q, k, v).zero_()
     batch, heads, queries, _ = q.shape
     if mask is not None:
-        mask = mask.expand(batch, heads, queries, k.shape[2])
+        mask = mask.expand(*mask.shape[:3], k.shape[2])
+        mask = (mask if mask.stride(3) == 1 else mask.contiguous()).expand(*q.shape[:3], -1)
     if spans is not None:
         spans = spans.expand(batch, queries, 3).contiguous()
     if origin is not None:

@@ -8,7 +8,6 @@ it. The order of a row's sums depends on its length and type alone.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nvfp4kit.errors import InputError
@@ -26,8 +25,8 @@ from nvfp4kit.kernels.ops import (
 def _norm_torch(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, offset: float, center: bool
 ) -> Tensor:
-    normalize = F.layer_norm if center else F.rms_norm
-    y = normalize(x.float(), x.shape[-1:], eps=eps)
+    y = x.float() - x.float().mean(-1, keepdim=True) if center else x.float()
+    y = y * (y.square().mean(-1, keepdim=True) + eps).rsqrt()
     y = y if weight is None else y * (weight.float() + offset)
     return (y if bias is None else y + bias.float()).to(x.dtype)
 

@@ -10,6 +10,11 @@ from nvfp4kit.kernels import attention, attention_torch, prepare_mask
 OPTIONS = [{"causal": True}, {"causal": True, "window": 300, "softcap": 5.0}]
 
 
+@pytest.fixture
+def device(device_by_route):
+    return device_by_route
+
+
 def heads(batch, count, key_heads, queries, keys, width, device="cpu", dtype=torch.float32):
     shapes = [(count, queries), (key_heads, keys), (key_heads, keys)]
     return [

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from nvfp4kit import NVFP4KitError, NVFP4Tensor, quantize_tensor
 from nvfp4kit.kernels import nvfp4_matmul, nvfp4_matmul_torch
-from support import assert_rounded, needs_gpu, random_weight, relative_error
+from support import assert_rounded, random_weight, relative_error
 
 ROW_COUNTS = [1, 2, 3, 5, 8, 9, 16, 17, 25, 32, 33, 64, 65, 128, 129, 193, 256, 257, 513]
 
@@ -22,12 +22,9 @@ def slack(x):
     return 2e-5 if x.is_cuda and x.itemsize == 2 else 2e-6
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(r, marks=needs_gpu) for r in ("cuda", "portable"))])
-def device(request, monkeypatch):
-    """Also runs the route of other cards on whichever card is here."""
-    if request.param == "portable":
-        monkeypatch.setattr("nvfp4kit.kernels.gpu.gemm.uses_hopper_route", lambda x: False)
-    return "cpu" if request.param == "cpu" else "cuda"
+@pytest.fixture
+def device(device_by_route):
+    return device_by_route
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 16), (3, 37, 48), (70, 200, 1296), (300, 96, 576)])

@@ -66,8 +66,8 @@ def test_probabilities_sum_to_one(rows, length, spread):
 
 
 @needs_gpu
-def test_a_program_that_tires_of_waiting_gets_the_same_bits(pair, monkeypatch):
-    x = torch.randn(300, 128256, device="cuda")
-    patient = pair[0](x)
-    monkeypatch.setattr("nvfp4kit.kernels.gpu.softmax.PATIENCE", 0)
-    assert torch.equal(pair[0](x), patient)
+@pytest.mark.parametrize("shape", [(300, 128256), (7, 3_000_001)])
+def test_many_long_rows_give_the_bits_of_one(shape, pair, dtype):
+    x = torch.randn(shape, device="cuda", dtype=dtype)
+    torch.testing.assert_close(pair[0](x), pair[1](x))
+    assert_rows_alone_match(pair[0], x)

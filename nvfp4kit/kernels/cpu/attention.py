@@ -32,18 +32,18 @@ def _tanh(x: simd.Vector) -> simd.Vector:
 @helper
 def _weigh(line: int, count: int, first: int, end: int, mask: tuple, scale: float, cap: float) -> float:
     """Turn `count` products into weights, zero outside `first` to `end`, and return their sum."""
-    given, stride, kind = mask
+    given, kind = mask
     scores = numba.carray(simd.as_pointer(line), count + LANES, np.float32)
     for at in range(0, count, LANES):
         score = simd.get(line, at) * scale
         simd.put(line, at, _tanh(score * (1 / cap)) * cap if cap else score)
     if given and kind == BOOLEAN:
-        allowed = numba.carray(simd.as_pointer(given), end * stride + 1, np.uint8)
+        allowed = numba.carray(simd.as_pointer(given), end, np.uint8)
         for key in range(first, end):
-            scores[key] = scores[key] if allowed[key * stride] else -np.inf
+            scores[key] = scores[key] if allowed[key] else -np.inf
     elif given:
         for key in range(first, end):
-            scores[key] += simd.element(given, key * stride, kind)
+            scores[key] += simd.element(given, key, kind)
     scores[:first] = -np.inf
     scores[end:] = -np.inf
     # Finite, so that a query with no keys gets weights of zero and not NaN.
@@ -78,7 +78,7 @@ def _attend(
     task: int, tasks: int, q: int, k: int, v: int, mask: int, spans: int, y: int, batch: int,
     key_heads: int, group: int, q_length: int, k_length: int, dk: int, dv: int,
     q_batch: int, q_head: int, q_row: int, k_batch: int, k_head: int, k_row: int,
-    v_batch: int, v_head: int, v_row: int, m_batch: int, m_head: int, m_row: int, m_key: int,
+    v_batch: int, v_head: int, v_row: int, m_batch: int, m_head: int, m_row: int,
     kind: int, mask_kind: int, causal: int, window: int, scale: float, cap: float,
 ) -> int:  # fmt: skip
     size, bands = itemsize(kind), -(-q_length * group // BAND)
@@ -113,11 +113,11 @@ def _attend(
         _multiply(scores, s_pitch, queries, q_pitch, rows, panel, keys, count, dk)
         for row in range(rows):
             query, member = divmod(top + row, group)
-            at = item * m_batch + (key_head * group + member) * m_head + query * m_row + low * m_key
+            at = item * m_batch + (key_head * group + member) * m_head + query * m_row + low
             line = mask + at * (1 if mask_kind == BOOLEAN else itemsize(mask_kind))
             first, end = bounds[row, 0] - low, bounds[row, 1] - low
             first, end = (first, end) if first < end else (0, 0)
-            row_mask = (line if bounds[row, 2] else 0, m_key, mask_kind)
+            row_mask = (line if bounds[row, 2] else 0, mask_kind)
             totals[row] = _weigh(scores + row * s_pitch, count, first, end, row_mask, scale, cap)
         values = (v + (item * v_batch + key_head * v_head + low * v_row) * size, v_row, 1, kind)
         _multiply(outputs, o_pitch, scores, s_pitch, rows, panel, values, dv, count)
@@ -145,7 +145,7 @@ def attention(
         batch * (heads * q_length + 4 * key_heads) * k_length * (dk + dv) // 16,
         *map(address, (q, k, v, mask, spans, y)), batch, key_heads, heads // key_heads,
         q_length, k_length, dk, dv, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3],
-        *((0,) * 4 if mask is None else mask.stride()), KINDS[q.dtype],
+        *((0,) * 3 if mask is None else mask.stride()[:3]), KINDS[q.dtype],
         BOOLEAN if mask is None else KINDS.get(mask.dtype, BOOLEAN),
         +causal, window or k_length, scale, softcap,
     )  # fmt: skip

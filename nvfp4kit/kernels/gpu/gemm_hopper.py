@@ -6,17 +6,14 @@ edge with zeros. The other warps decode half a stage while the tensor cores mult
 before it. Programs are persistent: loads for the next tile overlap the output of this one.
 """
 
-from functools import cache
-
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, rescale
+from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile, previous
 from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile
 from nvfp4kit.tensor import NVFP4Tensor
@@ -55,7 +52,6 @@ def _locate(job: gl.tensor, work: gl.tuple, BM: gl.constexpr, BN: gl.constexpr) 
 def _feed(sources: gl.tuple, ring: gl.tuple, work: gl.tuple) -> None:
     X, Codes, Scales = sources
     xs, codes, scales, full, empty = ring
-    STAGES: gl.constexpr = xs.shape[0]
     BM: gl.constexpr = xs.shape[1]
     BN: gl.constexpr = codes.shape[1] * 16
     BYTES: gl.constexpr = X.block_type.nbytes + Codes.block_type.nbytes + Scales.block_type.nbytes
@@ -66,11 +62,10 @@ def _feed(sources: gl.tuple, ring: gl.tuple, work: gl.tuple) -> None:
             mbarrier.wait(empty.index(stage), phase)
             ready, group = full.index(stage), column // 16
             mbarrier.expect(ready, BYTES)
-            tma.async_copy_global_to_shared(Codes, [group, step * 256], ready, codes.index(stage))
-            tma.async_copy_global_to_shared(Scales, [group, step * 32], ready, scales.index(stage))
-            tma.async_copy_global_to_shared(X, [row, step * BK], ready, xs.index(stage))
-            phase ^= stage == STAGES - 1
-            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+            load_tile(Codes, [group, step * 256], ready, codes.index(stage))
+            load_tile(Scales, [group, step * 32], ready, scales.index(stage))
+            load_tile(X, [row, step * BK], ready, xs.index(stage))
+            stage, phase = advance(stage, phase, xs)
 
 
 @gluon.jit
@@ -78,11 +73,9 @@ def _sum_part(
     ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr
 ) -> tuple:
     xs, codes, scales, full, empty = ring
-    STAGES: gl.constexpr = xs.shape[0]
     GROUPS: gl.constexpr = codes.shape[1]
     BM: gl.constexpr = xs.shape[1]
     total = gl.zeros([GROUPS * 16, BM], gl.float32, MMA)
-    before = stage
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
         # Each half has registers of its own, and is decoded again only after the wait that
@@ -100,12 +93,10 @@ def _sum_part(
             total = hopper.warpgroup_mma(tile, x, total, is_async=True)
             total = hopper.warpgroup_mma_wait(1, deps=[total])
             if half == 0:
-                mbarrier.arrive(empty.index(before), pred=step > 0)
-        before = stage
-        phase ^= stage == STAGES - 1
-        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+                mbarrier.arrive(empty.index(previous(stage, xs)), pred=step > 0)
+        stage, phase = advance(stage, phase, xs)
     total = hopper.warpgroup_mma_wait(0, deps=[total])
-    mbarrier.arrive(empty.index(before))
+    mbarrier.arrive(empty.index(previous(stage, xs)))
     return total, stage, phase
 
 
@@ -175,15 +166,9 @@ def _kernel(
     xs = gl.allocate_shared_memory(X.dtype, [STAGES, BM, BK], X.layout)
     codes = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 256], Codes.layout)
     scales = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32], Scales.layout)
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=1)
-    hopper.fence_async_shared()
+    ring = (xs, codes, scales, barriers(STAGES, 1), barriers(STAGES, 1))
     # Waiting first keeps the next matmul, and no later one, from prefetching beside this one.
     execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
-    ring = (xs, codes, scales, full, empty)
     gl.warp_specialize(
         [
             (_multiply, (ring, work, Y, GlobalScale, Bias, PARTIAL, SERIAL)),
@@ -192,17 +177,6 @@ def _kernel(
         [1],
         [40],
     )
-
-
-@cache
-def _shared_layout(swizzle: int, bits: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=swizzle, element_bitwidth=bits, rank=2)
-
-
-def _describe(x: Tensor, box: list[int]) -> TensorDescriptor:
-    layout = _shared_layout(0, 32) if x.dtype == torch.int32 else _shared_layout(128, 16)
-    height, width = x.shape
-    return TensorDescriptor(x, [height, width], [width, 1], box, layout)
 
 
 def multiply(
@@ -218,9 +192,9 @@ def multiply(
     groups = tile.columns // 16
     launch(
         _kernel, (programs,), x.device,
-        _describe(x, [tile.rows, STEP]),
-        _describe(weight.code_tiles, [groups, 256]),
-        _describe(weight.scale_tiles, [groups, 32]),
+        describe(x, [tile.rows, STEP]),
+        describe(weight.code_tiles, [groups, 256]),
+        describe(weight.scale_tiles, [groups, 32]),
         weight.code_tiles, weight.scale_tiles, out, weight.global_scale, bias,
         m, n, steps, job_steps, part_steps, jobs, ahead,
         PARTIAL=tile.partial, SERIAL=job_steps > part_steps, STAGES=tile.stages,

@@ -109,9 +109,9 @@ def normalize(
 
 
 def mixing_tile(length: int, itemsize: int) -> dict[str, int]:
-    """Enough rows that each piece of a column fills a 32-byte sector."""
+    """Enough rows that a piece of a column is at least 16 bytes."""
     block = min(power_of_two(length), WHOLE_MIXED_ROW)
-    rows = min(max(32 // itemsize, 2048 // block), power_of_two(length))
+    rows = min(max(16 // itemsize, 4096 // block), power_of_two(length))
     warps = min(max(rows * block // 1024, 4), 16)
     return row_tile(length, itemsize, block) | {"ROWS": rows, "num_warps": warps}
 

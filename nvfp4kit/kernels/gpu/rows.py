@@ -15,7 +15,8 @@ def row_tile(length: int, itemsize: int, widest: int) -> dict[str, Any]:
     """The constants ROWS, BLOCK and ALIGN, and the warps. A longer row takes several blocks."""
     block = min(power_of_two(length), widest)
     rows = max(4096 // itemsize // block, 1)
-    warps = min(max(rows * block * itemsize // 2048, 4), 16)
+    size = rows * block * itemsize
+    warps = 4 if size < 8192 or length > block else 8 if size < 32768 else 16
     return {"ROWS": rows, "BLOCK": block, "ALIGN": gcd(length, 16), "num_warps": warps}
 
 

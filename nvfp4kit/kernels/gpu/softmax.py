@@ -1,9 +1,8 @@
-"""Softmax and log-softmax that read their input once.
+"""Softmax and log-softmax that read their input from memory once.
 
-A row that fits in one program's registers takes one program. A longer row is cut into blocks,
-one to a program: each keeps its block in registers, posts the block's maximum and sum, and
-waits for those of the rest of its row. So one long row fills the card, and many long rows cost
-no second pass. How a row is cut depends on its length alone.
+A row that fits in one program's registers takes one program. A longer row is cut into pieces by
+its length alone. Each program posts the maximum and sum of one piece, and finishes a piece some
+way behind, whose row is all posted and still in L2. So one long row fills the card too.
 """
 
 import torch
@@ -14,12 +13,13 @@ from torch import Tensor
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
 from nvfp4kit.kernels.gpu.rows import hinted, row_tile
 
-WHOLE_ROW, SHARED_BLOCK, MOST_WAITING = 32768, 8192, 64
-PATIENCE = 2000  # polls
+WHOLE_ROW, PIECE, MOST_PIECES = 32768, 4096, 256
+LAG_BYTES = 8 << 20
 LOG2E = tl.constexpr(1.4426950408889634)
 NEGATIVE_INF = tl.constexpr(float("-inf"))
 # A posted word is never all ones: that would be a NaN of a kind that no instruction makes.
 UNPOSTED = tl.constexpr(-1)
+NOTHING = tl.constexpr(-(1 << 55))  # a maximum of -inf and a sum of 0
 
 
 @triton.jit
@@ -58,57 +58,68 @@ def _as_word(top: tl.tensor, total: tl.tensor) -> tl.tensor:
     return high | total.to(tl.uint32, bitcast=True).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["length", "blocks", "patience"])
-def _shared_rows(
-    X: tl.tensor, Y: tl.tensor, Board: tl.tensor, length: tl.tensor, blocks: tl.tensor,
-    patience: tl.tensor, LOG: tl.constexpr, POST: tl.constexpr, FINISH: tl.constexpr, SLOTS: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr, ARCH: tl.constexpr,
-) -> None:  # fmt: skip
-    length = hinted(length, ALIGN)
-    row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
-    start, columns, one = block.to(tl.int64) * BLOCK, tl.arange(0, BLOCK), tl.arange(0, 1)
-    X, Y, Board = X + row * length, Y + row * length, Board + row * blocks
-    live = columns < tl.minimum(length - start, BLOCK).to(tl.int32)
-    await_inputs(ARCH)
-    x, powers, top, total = _summarize(X + start + columns, live)
-    if POST:
-        tl.store(Board + block + one, _as_word(top, total), cache_modifier=".cg")
-    if FINISH:
-        slots = tl.arange(0, SLOTS)
-        nothing = _as_word(tl.full((1,), NEGATIVE_INF, tl.float32), tl.zeros((1,), tl.float32))
-        words = tl.load(Board + slots, mask=slots < blocks, other=nothing, volatile=True)
-        if POST:
-            words = _await_row(X, Board, words, length, blocks, patience, BLOCK)
-        tops = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
-        totals = words.to(tl.int32).to(tl.float32, bitcast=True)
-        row_top = tl.max(tops, 0)
-        row_total = tl.sum(totals * _exp_below(tops, row_top), 0)
-        if LOG:
-            y = x - row_top - tl.log(row_total)
-        else:
-            y = powers * (_exp_below(top, row_top) / row_total)
-        tl.store(Y + start + columns, y, mask=live)
+@triton.jit
+def _post(X: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, LONG: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, BLOCK)
+    _, _, top, total = _summarize(X + columns, columns < size)
+    if LONG:
+        for start in range(BLOCK, size, BLOCK):
+            _, _, more_top, more = _summarize(X + start + columns, start + columns < size)
+            raised = tl.maximum(top, more_top)
+            top, total = raised, total * _exp_below(top, raised) + more * _exp_below(more_top, raised)
+    return _as_word(top, total)
 
 
 @triton.jit
-def _await_row(
-    X: tl.tensor, Board: tl.tensor, words: tl.tensor, length: tl.tensor, blocks: tl.tensor,
-    patience: tl.tensor, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Poll until the row is posted. CUDA does not promise that the other programs are running,
-    so after a while this one works out their numbers itself, to the same bits."""
-    slots, columns, tries = tl.arange(0, words.shape[0]), tl.arange(0, BLOCK), 0
-    # Every warp holds its own copy of the words. The reduction over a tile that spans all warps
-    # makes them leave the loop together, which the barriers inside `_summarize` need.
-    everyone = tl.zeros((1, BLOCK // 16), tl.int32)
-    while tl.max(everyone + tl.max((words == UNPOSTED).to(tl.int32), 0)) == 1:
-        if tries >= patience:
-            start = (tries - patience) % blocks * BLOCK
-            _, _, top, total = _summarize(X + start + columns, start + columns < length)
-            tl.store(Board + start // BLOCK + tl.arange(0, 1), _as_word(top, total))
-        words = tl.load(Board + slots, mask=words == UNPOSTED, other=words, volatile=True)
-        tries += 1
-    return words
+def _row_summary(Board: tl.tensor, pieces: tl.tensor, SLOTS: tl.constexpr) -> tuple:
+    """Waits only for programs with lower numbers, which the card has started already."""
+    slots = tl.arange(0, SLOTS)
+    words = tl.load(Board + slots, mask=slots < pieces, other=NOTHING, volatile=True)
+    while tl.max((words == UNPOSTED).to(tl.int32), 0) == 1:
+        words = tl.load(Board + slots, mask=slots < pieces, other=NOTHING, volatile=True)
+    tops = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+    top = tl.max(tops, 0)
+    return top, tl.sum(words.to(tl.int32).to(tl.float32, bitcast=True) * _exp_below(tops, top), 0)
+
+
+@triton.jit
+def _finish(x: tl.tensor, top: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x - top - tl.log(total) if LOG else _exp_below(x, top) * (1.0 / total)
+
+
+@triton.jit
+def _locate(piece: tl.tensor, pieces: tl.tensor, length: tl.tensor, span: tl.tensor) -> tuple:
+    start = (piece % pieces).to(tl.int64) * span
+    return (piece // pieces).to(tl.int64) * length + start, tl.minimum(length - start, span).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["length", "pieces", "count", "lag"])
+def _long_rows(
+    X: tl.tensor, Y: tl.tensor, Board: tl.tensor, length: tl.tensor, span: tl.tensor,
+    pieces: tl.tensor, count: tl.tensor, lag: tl.tensor, LOG: tl.constexpr, LONG: tl.constexpr,
+    SLOTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Posts piece `program` if that is below `count`, and finishes piece `program - lag`."""
+    length, columns = hinted(length, ALIGN), tl.arange(0, BLOCK)
+    ahead, behind = tl.program_id(0), tl.program_id(0) - lag
+    await_inputs(ARCH)
+    at, size = _locate(tl.maximum(behind, 0), pieces, length, span)
+    live = (columns < size) & (behind >= 0)
+    x = tl.load(X + at + columns, mask=live, eviction_policy="evict_first")
+    if ahead < count:
+        ahead_at, ahead_size = _locate(ahead, pieces, length, span)
+        word = _post(X + ahead_at, ahead_size, BLOCK, LONG)
+        tl.store(Board + ahead + tl.arange(0, 1), word, cache_modifier=".cg")
+    if behind >= 0:
+        top, total = _row_summary(Board + behind // pieces * pieces, pieces, SLOTS)
+        tl.store(Y + at + columns, _finish(x, top, total, LOG), live, eviction_policy="evict_first")
+        if LONG:
+            for start in range(BLOCK, size, BLOCK):
+                more = tl.load(X + at + start + columns, mask=start + columns < size)
+                y = _finish(more, top, total, LOG)
+                tl.store(Y + at + start + columns, y, mask=start + columns < size)
 
 
 def softmax(x: Tensor, log: bool) -> Tensor:
@@ -119,13 +130,18 @@ def softmax(x: Tensor, log: bool) -> Tensor:
         grid = (ceil_div(count, tile["ROWS"]),)
         launch(_whole_rows, grid, x.device, x, y, count, length, LOG=log, **tile)
         return y
-    blocks = ceil_div(length, SHARED_BLOCK)
-    board = torch.full((count, blocks), UNPOSTED.value, dtype=torch.int64, device=x.device)
-    passes = [(True, True)] if blocks <= MOST_WAITING else [(True, False), (False, True)]
-    for post, finish in passes:
+    span = PIECE * ceil_div(length, PIECE * MOST_PIECES)
+    pieces, tile = ceil_div(length, span), row_tile(length, x.itemsize, PIECE)
+    total, lag = count * pieces, max(LAG_BYTES // (span * x.itemsize), pieces)
+    board = torch.empty(total, dtype=torch.int64, device=x.device)
+    if total > lag:
+        board.fill_(UNPOSTED.value)
+        passes = [(total + lag, total, lag)]
+    else:  # A second launch is quicker than clearing the board.
+        passes = [(total, total, total), (total, 0, 0)]
+    for programs, posting, behind in passes:
         launch(
-            _shared_rows, (count * blocks,), x.device, x, y, board, length, blocks, PATIENCE,
-            LOG=log, POST=post, FINISH=finish, SLOTS=power_of_two(blocks),
-            **row_tile(length, x.itemsize, SHARED_BLOCK),
+            _long_rows, (programs,), x.device, x, y, board, length, span, pieces, posting, behind,
+            LOG=log, LONG=span > PIECE, SLOTS=power_of_two(pieces), **tile,
         )  # fmt: skip
     return y

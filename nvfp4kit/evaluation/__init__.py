@@ -1,0 +1,1 @@
+"""Scores, sizes and timings of packed models."""

@@ -1,0 +1,59 @@
+"""How benchmarks time a call: with cold caches, and on a GPU inside a CUDA graph."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+
+Call = Callable[[], object]
+# Several times any last-level cache, so that data comes from memory on every call.
+ROTATION_BYTES = 400_000_000
+
+
+def copies_for(nbytes: int) -> int:
+    """How many copies of an input to take in turn."""
+    return max(2, min(48, ROTATION_BYTES // nbytes))
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def microseconds(calls: Sequence[Call], device: torch.device | str, budget: float = 0.04) -> float:
+    """The median time of one of `calls`, which run in turn for about `budget` seconds."""
+    if torch.device(device).type == "cpu":
+        return _on_cpu(calls, budget)
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        calls[0]()
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    torch.cuda.synchronize()
+    flush, times = torch.empty(ROTATION_BYTES // 2, dtype=torch.uint8, device=device), []
+    began = time.perf_counter()
+    while len(times) < 5 or time.perf_counter() - began < budget:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # Besides emptying L2, this keeps the GPU busy while the host queues the graph.
+        flush.zero_()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times) * 1e3 / len(calls)
+
+
+def _on_cpu(calls: Sequence[Call], budget: float) -> float:
+    calls[0]()
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < 5 * budget:
+        began = time.perf_counter()
+        calls[len(times) % len(calls)]()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1e6

@@ -1,0 +1,223 @@
+"""Flash attention for sm_90 and 16-bit inputs, in Gluon.
+
+One warp feeds blocks of keys and of values, in turn, into a ring of shared memory by TMA. One
+or two groups of four warps take 64 rows each and run at their own pace, so that the softmax of
+one overlaps the products of the other. Programs are persistent: a job's first loads overlap the
+output of the job before it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from nvfp4kit.kernels.gpu import attention_steps as steps
+from nvfp4kit.kernels.gpu.attention_steps import FLOOR
+from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile
+from nvfp4kit.kernels.gpu.launch import await_inputs
+
+
+LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
+
+@gluon.jit
+def _column(vector: gl.tensor, values: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, values.type.layout))[:, None]
+
+
+@gluon.jit
+def _row_sums(weights: gl.tensor) -> gl.tensor:
+    return gl.sum(weights, 1)
+
+
+@gluon.jit
+def _job(turn: gl.tensor) -> gl.tensor:
+    """Programs take jobs in one order and then in the reverse, which evens out long and short."""
+    own = gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+    return turn * gl.num_programs(0) + own
+
+
+@gluon.jit
+def _turns(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
+    jobs = gl.cdiv(sizes[0] * C.GROUP, C.ROWS) * sizes[3] * sizes[4]
+    laps = jobs // gl.num_programs(0)
+    return laps + (_job(laps) < jobs)
+
+
+@gluon.jit
+def _plan(turn: gl.tensor, sizes: gl.tuple, masking: gl.tuple, C: gl.constexpr) -> tuple:
+    problem, first_row = steps.place(_job(turn), sizes, C.KEY_HEADS, C.GROUP, C.ROWS)
+    # Every warp holds all the rows here, so that planning needs no barrier.
+    EVERY: gl.constexpr = gl.BlockedLayout([C.ROWS // 32], [32], [gl.num_warps()], [0])
+    query = steps.identify(first_row + gl.arange(0, C.ROWS, EVERY), problem, C.GROUP)[0]
+    ranges = steps.key_ranges(query, problem, masking[2], C.CAUSAL)
+    return problem, first_row, steps.plan(ranges, problem, masking[3], masking[4], C.SPLIT, C.KEYS)
+
+
+@gluon.jit
+def _feed(
+    K: tma.tensor_descriptor, V: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple,
+    masking: gl.tuple, C: gl.constexpr,
+) -> None:  # fmt: skip
+    slots, full, empty = ring
+    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    for turn in range(_turns(sizes, C)):
+        problem, _, blocks = _plan(turn, sizes, masking, C)
+        for start in range(blocks[0], blocks[1], C.KEYS):
+            for second in gl.static_range(2):
+                mbarrier.wait(empty.index(slot), phase)
+                mbarrier.expect(full.index(slot), K.block_type.nbytes)
+                corner = [problem[0], problem[1], start, 0]
+                load_tile(V if second else K, corner, full.index(slot), slots.index(slot))
+                slot, phase = advance(slot, phase, slots)
+
+
+@gluon.jit
+def _product(
+    a: gl.tensor, total: gl.tensor, ring: gl.tuple, slot: gl.tensor, phase: gl.tensor,
+    OF_KEYS: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """Multiply by the next block in the ring, and hand its slot back."""
+    slots, full, empty = ring
+    KEYS: gl.constexpr = slots.shape[3]
+    WIDTH: gl.constexpr = slots.shape[4]
+    b = slots.index(slot).reshape([KEYS, WIDTH])
+    mbarrier.wait(full.index(slot), phase)
+    if OF_KEYS:
+        total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=False, is_async=True)
+    else:
+        total = hopper.warpgroup_mma(a, b, total, is_async=True)
+    total = hopper.warpgroup_mma_wait(0, deps=[total])
+    mbarrier.arrive(empty.index(slot))
+    slot, phase = advance(slot, phase, slots)
+    return total, slot, phase
+
+
+@gluon.jit
+def _query_rows(
+    turn: gl.tensor, lines: gl.tensor, queries: gl.tuple, sizes: gl.tuple, C: gl.constexpr
+) -> gl.tensor:
+    problem, first_row = steps.place(_job(turn), sizes, C.KEY_HEADS, C.GROUP, C.ROWS)
+    query, head, _ = steps.identify(first_row + lines, problem, C.GROUP)
+    # The launcher has seen to it that rows start on 16-byte boundaries.
+    return queries[1] + gl.multiple_of(steps.offsets(queries[2], problem, query, head), 8)
+
+
+@gluon.jit
+def _fetch_queries(
+    turn: gl.tensor, skip: gl.tensor, queries: gl.tuple, sizes: gl.tuple, C: gl.constexpr
+) -> None:
+    rows = _query_rows(turn, skip + gl.arange(0, 64, gl.SliceLayout(1, LINES)), queries, sizes, C)
+    across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LINES))[None, :]
+    async_copy.async_copy_global_to_shared(queries[0], rows[:, None] + across, across < C.DEPTH)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _prefetch_queries(
+    turn: gl.tensor, skip: gl.tensor, queries: gl.tuple, sizes: gl.tuple, C: gl.constexpr
+) -> None:
+    """Into L2, a whole job ahead. Two threads share a row."""
+    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    half = _query_rows(turn, skip + thread // 2, queries, sizes, C) + thread % 2 * (C.DEPTH // 2)
+    for at in gl.static_range(0, C.DEPTH // 2, 32):
+        gl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [half + at], gl.int32, False, 1
+        )
+
+
+@gluon.jit
+def _attend(
+    skip: gl.tensor, queries: gl.tuple, ring: gl.tuple, sizes: gl.tuple, masking: gl.tuple,
+    Out: gl.tensor, factors: gl.tuple, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """Takes the 64 rows of each job that follow its first `skip`."""
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.KEYS, 16])
+    VALUES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.WIDTH, 16])
+    along = gl.arange(0, C.KEYS, gl.SliceLayout(0, SCORES))
+    zeros = gl.zeros([64], gl.float32, gl.SliceLayout(1, SCORES))
+    nothing = (zeros + FLOOR, zeros, gl.zeros([64, C.WIDTH], gl.float32, VALUES))
+    slot, phase, turns, q = gl.to_tensor(0), gl.to_tensor(0), _turns(sizes, C), queries[0]
+    _fetch_queries(gl.to_tensor(0), skip, queries, sizes, C)
+    for turn in range(turns):
+        problem, first_row, blocks = _plan(turn, sizes, masking, C)
+        rows = first_row + skip + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
+        query, head, _ = steps.identify(rows, problem, C.GROUP)
+        ranges = steps.key_ranges(query, problem, masking[2], C.CAUSAL)
+        mask_rows = None if masking[0] is None else masking[0] + steps.offsets(masking[1], problem, query, head)
+        if turn + 1 < turns:
+            _prefetch_queries(turn + 1, skip, queries, sizes, C)
+        async_copy.wait_group(0)
+        hopper.fence_async_shared()
+        done, start = nothing, blocks[0]
+        while start < blocks[1]:
+            end = steps.segment_end(start, blocks)
+            top, total, values = nothing
+            for at in range(start, end, C.KEYS):
+                scores = gl.zeros([64, C.KEYS], gl.float32, SCORES)
+                scores, slot, phase = _product(q, scores, ring, slot, phase, True)
+                scores = steps.adjusted(scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED)
+                top, total, values, weights = steps.absorb(
+                    (top, total, values), scores, factors[2], _column, _row_sums
+                )
+                weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, VALUES, 2))
+                values, slot, phase = _product(weights, values, ring, slot, phase, False)
+            # A split job has one segment, and is spared the registers for a second sum.
+            done = steps.merge(nothing if C.SPLIT else done, (top, total, values), _column)
+            start = end
+        if turn + 1 < turns:
+            _fetch_queries(turn + 1, skip, queries, sizes, C)
+        _write(Out, done, problem, first_row + skip, C)
+
+
+@gluon.jit
+def _write(Out: gl.tensor, done: gl.tuple, problem: gl.tuple, first_row: gl.tensor, C: gl.constexpr) -> None:
+    if C.SPLIT:
+        rows = first_row + gl.arange(0, 64, done[0].type.layout)
+        out, live = steps.output_rows(Out, rows, problem, C.KEY_HEADS, C.GROUP, C.WIDTH + 4)
+        across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, done[2].type.layout))[None, :]
+        gl.store(_column(out, done[2]) + across, done[2], mask=_column(live, done[2]))
+        gl.store(out + C.WIDTH, done[0], mask=live)
+        gl.store(out + C.WIDTH + 1, done[1], mask=live)
+    else:
+        rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LINES))
+        out, live = steps.output_rows(Out, rows, problem, C.KEY_HEADS, C.GROUP, C.DEPTH)
+        across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LINES))[None, :]
+        y = gl.convert_layout(steps.normalized(done, _column).to(Out.dtype.element_ty), LINES)
+        gl.store(out[:, None] + across, y, mask=live[:, None] & (across < C.DEPTH))
+
+
+@gluon.jit(do_not_specialize=steps.SIZES)
+def kernel(
+    K: tma.tensor_descriptor, V: tma.tensor_descriptor, Q: gl.tensor, Mask: gl.tensor,
+    Spans: gl.tensor, Origin: gl.tensor, Out: gl.tensor, q_strides: gl.tuple,
+    mask_strides: gl.tuple, origin_stride: gl.tensor, q_length: gl.tensor, k_length: gl.tensor,
+    window: gl.tensor, sequences: gl.tensor, segments: gl.tensor, factors: gl.tuple,
+    C: gl.constexpr, ARCH: gl.constexpr,
+) -> None:  # fmt: skip
+    SLOTS: gl.constexpr = 3 if C.ROWS == 64 else 4
+    slots = gl.allocate_shared_memory(K.dtype, [SLOTS, 1, 1, C.KEYS, C.WIDTH], K.layout)
+    ring = (slots, barriers(SLOTS, 1), barriers(SLOTS, C.ROWS // 64))
+    q = gl.allocate_shared_memory(K.dtype, [C.ROWS // 64, 64, C.WIDTH], gl.NVMMASharedLayout(128, 16))
+    sizes = (q_length, k_length, window, sequences, segments)
+    masking = (Mask, mask_strides, Spans, Origin, origin_stride)
+    await_inputs(ARCH)
+    if C.ROWS == 64:
+        gl.warp_specialize(
+            [
+                (_attend, (0, (q.index(0), Q, q_strides), ring, sizes, masking, Out, factors, C)),
+                (_feed, (K, V, ring, sizes, masking, C)),
+            ],
+            [1],
+            [24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_attend, (0, (q.index(0), Q, q_strides), ring, sizes, masking, Out, factors, C)),
+                (_attend, (64, (q.index(1), Q, q_strides), ring, sizes, masking, Out, factors, C)),
+                (_feed, (K, V, ring, sizes, masking, C)),
+            ],
+            [4, 1],
+            [240, 24],
+        )

@@ -1,0 +1,72 @@
+"""Flash attention in plain Triton: for every card but sm_90, and for FP32 and odd heads on all."""
+
+import triton
+import triton.language as tl
+
+from nvfp4kit.kernels.gpu import attention_steps as steps
+from nvfp4kit.kernels.gpu.attention_steps import FLOOR, plain_column
+from nvfp4kit.kernels.gpu.launch import await_inputs, drain_tensor_cores
+
+
+@triton.jit
+def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
+    zeros = tl.zeros((ROWS,), tl.float32)
+    return zeros + FLOOR, zeros, tl.zeros((ROWS, WIDTH), tl.float32)
+
+
+@triton.jit
+def _row_sums(weights: tl.tensor) -> tl.tensor:
+    """By a product with ones. The order of `tl.sum` follows a layout that Triton picks, and it
+    picks another when there is a mask to load."""
+    ones = tl.full((weights.shape[1], 16), 1.0, tl.float32)
+    return tl.max(tl.dot(weights, ones, input_precision="tf32x3"), 1)
+
+
+@triton.jit(do_not_specialize=steps.SIZES)
+def kernel(
+    K: tl.tensor, V: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple, DK: tl.constexpr,
+    WK: tl.constexpr, Q: tl.tensor, Mask: tl.tensor, Spans: tl.tensor, Origin: tl.tensor,
+    Out: tl.tensor, q_strides: tl.tuple, mask_strides: tl.tuple, origin_stride: tl.tensor,
+    q_length: tl.tensor, k_length: tl.tensor, window: tl.tensor, sequences: tl.tensor,
+    segments: tl.tensor, factors: tl.tuple, C: tl.constexpr, ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    sizes = (q_length, k_length, window, sequences, segments)
+    problem, first_row = steps.place(tl.program_id(0), sizes, C.KEY_HEADS, C.GROUP, C.ROWS)
+    rows, key_head = first_row + tl.arange(0, C.ROWS), problem[1]
+    query, head, _ = steps.identify(rows, problem, C.GROUP)
+    wk, wv, along = tl.arange(0, WK)[None, :], tl.arange(0, C.WIDTH)[None, :], tl.arange(0, C.KEYS)
+    await_inputs(ARCH)
+    ranges = steps.key_ranges(query, problem, Spans, C.CAUSAL)
+    blocks = steps.plan(ranges, problem, Origin, origin_stride, C.SPLIT, C.KEYS)
+    q = tl.load(Q + steps.offsets(q_strides, problem, query, head)[:, None] + wk, wk < DK, 0.0)
+    mask_rows = None if Mask is None else Mask + steps.offsets(mask_strides, problem, query, head)
+
+    done, start = no_keys(C.ROWS, C.WIDTH), blocks[0]
+    while start < blocks[1]:
+        end = steps.segment_end(start, blocks)
+        top, total, values = no_keys(C.ROWS, C.WIDTH)
+        for at in range(start, end, C.KEYS):
+            keys = (at + along)[:, None]
+            present = (keys >= 0) & (keys < end)
+            k = K + steps.offsets(k_strides, problem, keys, key_head) + wk
+            v = V + steps.offsets(v_strides, problem, keys, key_head) + wv
+            k, v = tl.load(k, present & (wk < DK), 0.0), tl.load(v, present & (wv < C.DEPTH), 0.0)
+            scores = tl.dot(q, k.T, input_precision="tf32x3")
+            scores = steps.adjusted(
+                scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED
+            )
+            top, total, values, weights = steps.absorb(
+                (top, total, values), scores, factors[2], plain_column, _row_sums
+            )
+            values = tl.dot(weights.to(v.dtype), v, values, input_precision="tf32x3")
+            drain_tensor_cores(ARCH)
+        done, start = steps.merge(done, (top, total, values), plain_column), end
+
+    out, live = steps.output_rows(Out, rows, problem, C.KEY_HEADS, C.GROUP, C.WIDTH + 4 if C.SPLIT else C.DEPTH)
+    if C.SPLIT:
+        tl.store(out[:, None] + wv, done[2], mask=live[:, None])
+        tl.store(out + C.WIDTH, done[0], mask=live)
+        tl.store(out + C.WIDTH + 1, done[1], mask=live)
+    else:
+        y = steps.normalized(done, plain_column)
+        tl.store(out[:, None] + wv, y, mask=live[:, None] & (wv < C.DEPTH))

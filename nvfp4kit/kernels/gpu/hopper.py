@@ -1,0 +1,48 @@
+"""What the Gluon kernels share: tensor descriptors, and rings of shared memory with barriers."""
+
+from functools import cache
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+load_tile = tma.async_copy_global_to_shared
+
+
+@cache
+def _layout(itemsize: int, rank: int) -> gl.NVMMASharedLayout:
+    """16-bit tiles go to the tensor cores, which want them swizzled. Packed words do not."""
+    swizzle = 128 if itemsize == 2 else 0
+    return gl.NVMMASharedLayout(swizzle_byte_width=swizzle, element_bitwidth=8 * itemsize, rank=rank)
+
+
+def describe(x: Tensor, box: list[int]) -> TensorDescriptor:
+    """For TMA loads of `box` from x, whose rows start on 16-byte boundaries."""
+    shape = list(x.shape)
+    # torch keeps any stride for an axis of size 1, but TMA checks them all.
+    strides = [s if size > 1 else 16 for s, size in zip(x.stride(), shape, strict=True)]
+    return TensorDescriptor(x, shape, [*strides[:-1], 1], box, _layout(x.itemsize, len(box)))
+
+
+@gluon.jit
+def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(made.index(slot), count=ARRIVALS)
+    hopper.fence_async_shared()
+    return made
+
+
+@gluon.jit
+def advance(slot: gl.tensor, phase: gl.tensor, ring: gl.shared_memory_descriptor) -> tuple:
+    """The next slot of a ring. A barrier's phase flips with each lap."""
+    last = slot == ring.shape[0] - 1
+    return gl.where(last, 0, slot + 1), phase ^ last
+
+
+@gluon.jit
+def previous(slot: gl.tensor, ring: gl.shared_memory_descriptor) -> gl.tensor:
+    return gl.where(slot == 0, ring.shape[0], slot) - 1
