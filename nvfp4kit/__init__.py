@@ -10,19 +10,48 @@ from nvfp4kit.errors import NVFP4KitError
 
 if TYPE_CHECKING:
     from nvfp4kit import kernels
+    from nvfp4kit.conversion.pipeline import quantize
+    from nvfp4kit.evaluation.invariance import verify
+    from nvfp4kit.evaluation.quality import evaluate
+    from nvfp4kit.kernels.norms import TokenMixing
     from nvfp4kit.kernels.quantize import quantize_tensor
+    from nvfp4kit.recipe import Recipe
+    from nvfp4kit.runtime.generation import generate
+    from nvfp4kit.runtime.loading import load
+    from nvfp4kit.runtime.mode import set_batch_invariant_mode
+    from nvfp4kit.runtime.modules import NVFP4Experts, NVFP4Linear
     from nvfp4kit.tensor import NVFP4Tensor
 
 _HOMES = {
+    "NVFP4Experts": "runtime.modules",
+    "NVFP4Linear": "runtime.modules",
     "NVFP4Tensor": "tensor",
+    "Recipe": "recipe",
+    "TokenMixing": "kernels.norms",
+    "evaluate": "evaluation.quality",
+    "generate": "runtime.generation",
+    "load": "runtime.loading",
+    "quantize": "conversion.pipeline",
     "quantize_tensor": "kernels.quantize",
+    "set_batch_invariant_mode": "runtime.mode",
+    "verify": "evaluation.invariance",
 }
 
 __all__ = [
+    "NVFP4Experts",
     "NVFP4KitError",
+    "NVFP4Linear",
     "NVFP4Tensor",
+    "Recipe",
+    "TokenMixing",
+    "evaluate",
+    "generate",
     "kernels",
+    "load",
+    "quantize",
     "quantize_tensor",
+    "set_batch_invariant_mode",
+    "verify",
 ]
 
 

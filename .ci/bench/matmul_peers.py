@@ -1,18 +1,26 @@
 """Time the packed matmul beside cuBLAS and both modes of Humming, in one run.
 
-usage: matmul_peers.py
+usage: matmul_peers.py OUTPUT.json [SHAPE ...]
 
-Needs a GPU and `pip install humming-kernels`.
+Each SHAPE is a named model; the default is llama-3.1-8b. Needs a GPU and
+`pip install humming-kernels`, which compiles its kernels on first use.
 """
 
 import json
-from collections.abc import Callable
+import sys
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
 
 import torch
 from humming.layer import HummingLayer
 
 from nvfp4kit import NVFP4Tensor
+from nvfp4kit.bench.layers import Layer, bench_layers, packed_layer
+from nvfp4kit.bench.results import Benchmark
+from nvfp4kit.bench.shapes import layer_shapes
 
+ROWS = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 SCHEME = {
     "quant_method": "compressed-tensors",
     "format": "nvfp4-pack-quantized",
@@ -23,9 +31,9 @@ SCHEME = {
 }
 
 
-def humming(weight: NVFP4Tensor, invariant: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+def humming(invariant: bool, weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
     """The layer as vLLM sets it up."""
-    layer = HummingLayer(*weight.shape, dict(SCHEME), torch_dtype=torch.bfloat16).cuda()
+    layer = HummingLayer(*weight.shape, dict(SCHEME), torch_dtype=dtype).cuda()
     layer.load_from_tensors(
         {
             "weight_packed": weight.packed,
@@ -36,3 +44,32 @@ def humming(weight: NVFP4Tensor, invariant: bool) -> Callable[[torch.Tensor], to
     layer.transform()
     mode = json.dumps({"use_batch_invariant": invariant, "gemm_type": "dense"})
     return lambda x: layer(x, compute_config=mode)
+
+
+PEERS = {
+    "Humming": (partial(humming, False), torch.bfloat16),
+    "Humming invariant": (partial(humming, True), torch.bfloat16),
+    "ours in FP16": (packed_layer, torch.float16),
+}
+
+
+def summarize(name: str, result: Benchmark) -> None:
+    print(f"{name}: geometric means of each peer's time over ours")
+    for rows in ROWS:
+        timings = [timing for timing in result.timings if timing.case == f"M = {rows}"]
+        ratios = {
+            peer: geometric_mean(timing.peers[peer] / timing.ours for timing in timings)
+            for peer in timings[0].peers
+        }
+        ours = geometric_mean(timing.ours for timing in timings)
+        print(f"{rows:5} rows {ours:7.1f} us", *(f"{p} {r:.2f}" for p, r in ratios.items()), sep="  ")
+
+
+if __name__ == "__main__":
+    output, *names = sys.argv[1:]
+    results = {}
+    for name in names or ["llama-3.1-8b"]:
+        result = bench_layers(layer_shapes(name), ROWS, torch.device("cuda"), others=PEERS)
+        summarize(name, result)
+        results[name] = result.model_dump()
+        Path(output).write_text(json.dumps(results) + "\n", encoding="utf-8")

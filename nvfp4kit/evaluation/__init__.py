@@ -1,1 +1,1 @@
-"""Scores, sizes and timings of packed models."""
+"""Checks on a packed model: its quality and its invariance."""

@@ -137,6 +137,11 @@ def _attention(
     return body("attention", q).attention(q, k, v, mask, spans, origin, *rest)
 
 
+def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, scale: float) -> Tensor:
+    """[batch, queries, heads, dv] from a cache whose index is the position. `spans` is as in KeyMask."""
+    return _attention(q, keys, values, None, spans, None, False, 0, scale, 0.0)
+
+
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
     if not (q.dtype == k.dtype == v.dtype):
         raise InputError(f"attention needs one type, not {q.dtype}, {k.dtype} and {v.dtype}")

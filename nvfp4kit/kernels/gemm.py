@@ -50,9 +50,19 @@ def _nvfp4_matmul(
         raise InputError(f"these are not the tensors of an NVFP4Tensor of shape {weight.shape}")
     if not (x.numel() and n):
         return matmul_torch(x, x.new_empty(1, 1).expand(x.shape[1], n), bias)
-    return body("matmul" if x.is_cpu else "gemm", x).nvfp4_matmul(
-        x, weight, bias if bias is None else bias.contiguous()
-    )
+    return joined_matmul(x, weight, bias if bias is None else bias.contiguous(), n)
+
+
+def joined_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, width: int) -> Tensor:
+    """x [M, K] times weights laid end to end, summed in the order of one with `width` outputs."""
+    if x.is_cpu:
+        return body("matmul", x).nvfp4_matmul(x, weight, bias)
+    return body("gemm", x).nvfp4_matmul(x, weight, bias, width)
+
+
+def can_join(widths: tuple[int, ...], k: int, x: Tensor) -> bool:
+    """Whether weights with these output widths are all summed in one order on x's device."""
+    return x.is_cpu or len({body("tiles", x).steps_per_part(n, k) for n in widths}) == 1
 
 
 def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> Tensor:

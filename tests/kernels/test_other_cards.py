@@ -27,7 +27,7 @@ def test_the_packed_matmul_compiles_to_tensor_core_code(arch, dtype):
     weight = random_weight(4096, 1024)
     for rows in (1, 4096):
         with compiling_for(arch) as compiled:
-            gemm.nvfp4_matmul(torch.empty(rows, 1024, dtype=dtype), weight, None)
+            gemm.nvfp4_matmul(torch.empty(rows, 1024, dtype=dtype), weight, None, 4096)
         assert_all_fit(compiled, arch)
         assert "mma" in compiled[0].asm["ptx"]
 

@@ -12,7 +12,7 @@ FUNCTIONS = {"sigmoid": SIGMOID, "silu": SILU, "gelu_tanh": GELU_TANH}
 
 
 @helper
-def _sigmoid(x: simd.Vector) -> simd.Vector:
+def sigmoid(x: simd.Vector) -> simd.Vector:
     small = simd.exp(0.0 - simd.absolute(x))
     return simd.where_less(x, 0.0, small, 1.0) / (small + 1.0)
 
@@ -25,7 +25,7 @@ def _elements(task: int, tasks: int, x: int, y: int, length: int, kind: int, fun
         if function == GELU_TANH:
             # (1 + tanh(z)) / 2 is sigmoid(2z).
             gate = value * simd.fma(value * value, 0.0713548162726009, 1.5957691216057308)
-        gate = _sigmoid(gate)
+        gate = sigmoid(gate)
         simd.store(y, at, last, kind, gate if function == SIGMOID else value * gate)
     return 1
 

@@ -87,8 +87,8 @@ def _portable_route(k: Tensor, v: Tensor) -> Route:
         rows, keys, stages = 64, 32, 2
     else:
         rows, keys, stages = 16, 16, 1
-    operands = k, v, k.stride()[:3], v.stride()[:3], dk, wk
-    return Route(attention_portable.kernel, operands, {"num_stages": stages}, rows, keys, wv)
+    operands = k, v, k.stride()[:3], v.stride()[:3]
+    return Route(attention_portable.kernel, operands, {"DK": dk, "WK": wk, "num_stages": stages}, rows, keys, wv)
 
 
 def attention(
@@ -114,9 +114,9 @@ def attention(
         (0, 0, 0) if mask is None else mask.stride()[:3], 0 if origin is None else origin.stride(0),
         q_length, k_length, window or k_length, sequences, segments,
         (scale / unit, 1 / unit, unit * LOG2E),
-        constants(key_heads, heads // key_heads, causal, softcap > 0, split, route.rows, route.keys, dv, route.width),
+        C=constants(key_heads, heads // key_heads, causal, softcap > 0, split, route.rows, route.keys, dv, route.width),
         **route.options,
     )  # fmt: skip
     if split:
-        launch(_merge_segments, (len(out),), q.device, out, y, segments, dv, route.width, num_warps=1)
+        launch(_merge_segments, (len(out),), q.device, out, y, segments, DV=dv, WV=route.width, num_warps=1)
     return y

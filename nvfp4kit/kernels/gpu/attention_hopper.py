@@ -17,7 +17,8 @@ from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile
 from nvfp4kit.kernels.gpu.launch import await_inputs
 
 
-LINES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# Four threads to a row leave each with only two rows to work out the addresses of.
+LINES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -45,13 +46,12 @@ def _turns(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _plan(turn: gl.tensor, sizes: gl.tuple, masking: gl.tuple, C: gl.constexpr) -> tuple:
-    problem, first_row = steps.place(_job(turn), sizes, C.KEY_HEADS, C.GROUP, C.ROWS)
+def _plan(problem: gl.tuple, first_row: gl.tensor, masking: gl.tuple, C: gl.constexpr) -> tuple:
     # Every warp holds all the rows here, so that planning needs no barrier.
     EVERY: gl.constexpr = gl.BlockedLayout([C.ROWS // 32], [32], [gl.num_warps()], [0])
     query = steps.identify(first_row + gl.arange(0, C.ROWS, EVERY), problem, C.GROUP)[0]
     ranges = steps.key_ranges(query, problem, masking[2], C.CAUSAL)
-    return problem, first_row, steps.plan(ranges, problem, masking[3], masking[4], C.SPLIT, C.KEYS)
+    return steps.plan(ranges, problem, masking[3], masking[4], C.SPLIT, C.KEYS)
 
 
 @gluon.jit
@@ -62,7 +62,8 @@ def _feed(
     slots, full, empty = ring
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     for turn in range(_turns(sizes, C)):
-        problem, _, blocks = _plan(turn, sizes, masking, C)
+        problem, first_row = steps.place(_job(turn), sizes, C)
+        blocks = _plan(problem, first_row, masking, C)
         for start in range(blocks[0], blocks[1], C.KEYS):
             for second in gl.static_range(2):
                 mbarrier.wait(empty.index(slot), phase)
@@ -94,36 +95,15 @@ def _product(
 
 
 @gluon.jit
-def _query_rows(
-    turn: gl.tensor, lines: gl.tensor, queries: gl.tuple, sizes: gl.tuple, C: gl.constexpr
-) -> gl.tensor:
-    problem, first_row = steps.place(_job(turn), sizes, C.KEY_HEADS, C.GROUP, C.ROWS)
-    query, head, _ = steps.identify(first_row + lines, problem, C.GROUP)
-    # The launcher has seen to it that rows start on 16-byte boundaries.
-    return queries[1] + gl.multiple_of(steps.offsets(queries[2], problem, query, head), 8)
-
-
-@gluon.jit
-def _fetch_queries(
-    turn: gl.tensor, skip: gl.tensor, queries: gl.tuple, sizes: gl.tuple, C: gl.constexpr
-) -> None:
-    rows = _query_rows(turn, skip + gl.arange(0, 64, gl.SliceLayout(1, LINES)), queries, sizes, C)
+def _fetch_queries(problem: gl.tuple, first_row: gl.tensor, queries: gl.tuple, C: gl.constexpr) -> None:
+    q, Q, strides = queries
+    lines = first_row + gl.arange(0, 64, gl.SliceLayout(1, LINES))
     across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LINES))[None, :]
-    async_copy.async_copy_global_to_shared(queries[0], rows[:, None] + across, across < C.DEPTH)
+    query, head, _ = steps.identify(lines, problem, C.GROUP)
+    # The launcher has seen to it that rows start on 16-byte boundaries.
+    at = gl.multiple_of(steps.offsets(strides, problem, query, head), 8)
+    async_copy.async_copy_global_to_shared(q, Q + at[:, None] + across, across < C.DEPTH)
     async_copy.commit_group()
-
-
-@gluon.jit
-def _prefetch_queries(
-    turn: gl.tensor, skip: gl.tensor, queries: gl.tuple, sizes: gl.tuple, C: gl.constexpr
-) -> None:
-    """Into L2, a whole job ahead. Two threads share a row."""
-    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    half = _query_rows(turn, skip + thread // 2, queries, sizes, C) + thread % 2 * (C.DEPTH // 2)
-    for at in gl.static_range(0, C.DEPTH // 2, 32):
-        gl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [half + at], gl.int32, False, 1
-        )
 
 
 @gluon.jit
@@ -138,15 +118,14 @@ def _attend(
     zeros = gl.zeros([64], gl.float32, gl.SliceLayout(1, SCORES))
     nothing = (zeros + FLOOR, zeros, gl.zeros([64, C.WIDTH], gl.float32, VALUES))
     slot, phase, turns, q = gl.to_tensor(0), gl.to_tensor(0), _turns(sizes, C), queries[0]
-    _fetch_queries(gl.to_tensor(0), skip, queries, sizes, C)
+    problem, first_row = steps.place(_job(gl.to_tensor(0)), sizes, C)
+    _fetch_queries(problem, first_row + skip, queries, C)
     for turn in range(turns):
-        problem, first_row, blocks = _plan(turn, sizes, masking, C)
+        blocks = _plan(problem, first_row, masking, C)
         rows = first_row + skip + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
         query, head, _ = steps.identify(rows, problem, C.GROUP)
         ranges = steps.key_ranges(query, problem, masking[2], C.CAUSAL)
         mask_rows = None if masking[0] is None else masking[0] + steps.offsets(masking[1], problem, query, head)
-        if turn + 1 < turns:
-            _prefetch_queries(turn + 1, skip, queries, sizes, C)
         async_copy.wait_group(0)
         hopper.fence_async_shared()
         done, start = nothing, blocks[0]
@@ -165,9 +144,11 @@ def _attend(
             # A split job has one segment, and is spared the registers for a second sum.
             done = steps.merge(nothing if C.SPLIT else done, (top, total, values), _column)
             start = end
+        next_problem, next_row = steps.place(_job(turn + 1), sizes, C)
         if turn + 1 < turns:
-            _fetch_queries(turn + 1, skip, queries, sizes, C)
+            _fetch_queries(next_problem, next_row + skip, queries, C)
         _write(Out, done, problem, first_row + skip, C)
+        problem, first_row = next_problem, next_row
 
 
 @gluon.jit

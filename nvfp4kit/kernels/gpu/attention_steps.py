@@ -17,7 +17,7 @@ FLOOR = tl.constexpr(-1e38)
 SIZES = ["origin_stride", "q_length", "k_length", "window", "sequences", "segments"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Constants:
     KEY_HEADS: tl.constexpr
     GROUP: tl.constexpr  # heads for each key head
@@ -41,13 +41,15 @@ def plain_column(vector: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def place(job: tl.tensor, sizes: tl.tuple, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tuple:
+def place(job: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tuple:
     """A job's problem and first row. Late rows see the most keys, so they come first."""
     q_length, k_length, window, sequences, segments = sizes
     rest, sequence = job // sequences, job % sequences
-    tile = tl.cdiv(q_length * GROUP, ROWS) - 1 - rest // segments
-    batch, key_head = sequence // KEY_HEADS, sequence % KEY_HEADS
-    return (batch, key_head, q_length, k_length, window, rest % segments, segments), tile * ROWS
+    if not C.SPLIT:
+        segments = segments * 0 + 1
+    tile = tl.cdiv(q_length * C.GROUP, C.ROWS) - 1 - rest // segments
+    batch, key_head = sequence // C.KEY_HEADS, sequence % C.KEY_HEADS
+    return (batch, key_head, q_length, k_length, window, rest % segments, segments), tile * C.ROWS
 
 
 @triton.jit
@@ -112,18 +114,23 @@ def adjusted(
     """Cap and mask the products with the block of keys from `start`."""
     if CAPPED:
         scores = libdevice.tanh(scores * factors[0])
-    if (start < blocks[3]) | (start + along.shape[0] > blocks[4]):
-        first, end, gaps = ranges
-        seen = (along[None, :] >= first[:, None] - start) & (along[None, :] < end[:, None] - start)
+    first, end, gaps = ranges
+    # On tensor cores, bits 1 and 2 of a column are a thread's own and the others are constants.
+    # Comparing them apart saves a register and an instruction for each score.
+    fixed, own = (along & -7)[None, :], (along & 6)[None, :]
+    if start < blocks[3]:
+        scores = tl.where(fixed >= (first - start)[:, None] - own, scores, float("-inf"))
+    if start + along.shape[0] > blocks[4]:
         if mask_rows is not None:
             if blocks[4] == 0:
-                given = (mask_rows + start)[:, None] + along[None, :]
-                wanted = seen & (gaps != 0)[:, None]
+                given = (mask_rows + start)[:, None] + own + fixed
+                wanted = fixed >= (first - start)[:, None] - own
+                wanted &= fixed < tl.where(gaps == 0, 0, end - start)[:, None] - own
                 if given.dtype.element_ty.is_floating():
                     scores += tl.load(given, wanted, 0.0).to(tl.float32) * factors[1]
                 else:
                     scores = tl.where(tl.load(given, wanted, 1) != 0, scores, float("-inf"))
-        scores = tl.where(seen, scores, float("-inf"))
+        scores = tl.where(fixed < (end - start)[:, None] - own, scores, float("-inf"))
     return scores
 
 
@@ -148,7 +155,7 @@ def merge(before: tl.tuple, after: tl.tuple, COLUMN: tl.constexpr) -> tuple:
 @triton.jit
 def normalized(run: tl.tuple, COLUMN: tl.constexpr) -> tl.tensor:
     """A query that sees no key gets zeros."""
-    return run[2] * COLUMN(tl.where(run[1] == 0.0, 0.0, tl.div_rn(1.0, run[1])), run[2])
+    return run[2] * COLUMN(tl.where(run[1] == 0.0, 0.0, 1.0 / run[1]), run[2])
 
 
 @triton.jit

@@ -34,9 +34,9 @@ def uses_hopper_route(x: Tensor) -> bool:
     return card(x.device).arch == 90 and x.dtype != torch.float32
 
 
-def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
+def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, width: int) -> Tensor:
     x, m, (n, k) = aligned(x), len(x), weight.shape
-    part_steps = tiles.steps_per_part(n, k)
+    part_steps = tiles.steps_per_part(width, k)
     parts = ceil_div(ceil_div(k, tiles.STEP), part_steps)
     if uses_hopper_route(x):
         multiply, tile = gemm_hopper.multiply, tiles.hopper_tile(m, n, parts, card(x.device))

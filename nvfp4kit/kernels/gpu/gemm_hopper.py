@@ -20,18 +20,19 @@ from nvfp4kit.tensor import NVFP4Tensor
 
 BK = gl.constexpr(STEP)
 # How much of the weight to ask into L2 while the kernel before this one still runs.
-PREFETCH_BYTES = 16 << 20
+PREFETCH_BYTES = 4 << 20
 
 
 @gluon.constexpr_function
-def _word_layout(groups: int, warps: int, scales: bool) -> gl.DistributedLinearLayout:
-    """Gives each thread the words, for 64 columns, that decode to its own operand registers."""
+def _word_layout(groups: int, blocks: int, warps: int, scales: bool) -> gl.DistributedLinearLayout:
+    """Gives each thread the words that decode to its own operand registers."""
     rows = [[1 << bit, 0] for bit in range(groups.bit_length() - 1)]
     split = warps.bit_length() - 1
-    own = [[0, 8]] if scales else [[0, 32], [0, 64]]
+    first, width = (8, 4 * blocks) if scales else (32, 32 * blocks)
+    own = [[0, first << bit] for bit in range((width // first).bit_length() - 1)]
     quad = [[0, 0], [0, 0]] if scales else [[0, 8], [0, 16]]
-    lanes, shape = [*quad, [0, 1], [0, 2], [0, 4]], [groups, 16 if scales else 128]
-    return gl.DistributedLinearLayout(own + rows[split:], lanes, rows[:split], [], shape)
+    lanes = [*quad, [0, 1], [0, 2], [0, 4]]
+    return gl.DistributedLinearLayout(own + rows[split:], lanes, rows[:split], [], [groups, width])
 
 
 @gluon.jit
@@ -70,7 +71,7 @@ def _feed(sources: gl.tuple, ring: gl.tuple, work: gl.tuple) -> None:
 
 @gluon.jit
 def _sum_part(
-    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr, B: gl.constexpr
 ) -> tuple:
     xs, codes, scales, full, empty = ring
     GROUPS: gl.constexpr = codes.shape[1]
@@ -78,21 +79,24 @@ def _sum_part(
     total = gl.zeros([GROUPS * 16, BM], gl.float32, MMA)
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
-        # Each half has registers of its own, and is decoded again only after the wait that
+        WORDS: gl.constexpr = _word_layout(GROUPS, B, gl.num_warps(), False)
+        PAIRS: gl.constexpr = _word_layout(GROUPS, B, gl.num_warps(), True)
+        loaded: gl.tuple = ()
+        for i in gl.static_range(8 // B):
+            words = codes.index(stage).slice(i * B * 32, B * 32, dim=1).load(WORDS)
+            pairs = scales.index(stage).slice(i * B * 4, B * 4, dim=1).load(PAIRS)
+            loaded += ((words.reshape(GROUPS, B, 4, 8), pairs),)
+        # Each piece has registers of its own, and is decoded again only after the wait that
         # retires its last multiply. That is what keeps this loop free of races.
-        for half in gl.static_range(2):
-            words = codes.index(stage).slice(half * 128, 128, dim=1)
-            words = words.load(_word_layout(GROUPS, gl.num_warps(), False))
-            words = words.reshape(GROUPS, 4, 4, 8)
-            pairs = scales.index(stage).slice(half * 16, 16, dim=1)
-            pairs = expand_scales(pairs.load(_word_layout(GROUPS, gl.num_warps(), True)), xs.dtype)
-            pairs = gl.convert_layout(pairs, gl.SliceLayout(2, words.type.layout), True)
-            tile = decode(words, pairs, xs.dtype)
+        for i in gl.static_range(8 // B):
+            pairs = expand_scales(loaded[i][1], xs.dtype)
+            pairs = gl.convert_layout(pairs, gl.SliceLayout(2, loaded[i][0].type.layout), True)
+            tile = decode(loaded[i][0], pairs, xs.dtype)
             tile = gl.convert_layout(tile, gl.DotOperandLayout(0, MMA, 2), True)
-            x = xs.index(stage).slice(half * 64, 64, dim=1).permute((1, 0))
+            x = xs.index(stage).slice(i * B * 16, B * 16, dim=1).permute((1, 0))
             total = hopper.warpgroup_mma(tile, x, total, is_async=True)
             total = hopper.warpgroup_mma_wait(1, deps=[total])
-            if half == 0:
+            if i == 0:
                 mbarrier.arrive(empty.index(previous(stage, xs)), pred=step > 0)
         stage, phase = advance(stage, phase, xs)
     total = hopper.warpgroup_mma_wait(0, deps=[total])
@@ -103,7 +107,7 @@ def _sum_part(
 @gluon.jit
 def _multiply(
     ring: gl.tuple, work: gl.tuple, Y: gl.tensor, GlobalScale: gl.tensor, Bias: gl.tensor,
-    PARTIAL: gl.constexpr, SERIAL: gl.constexpr,
+    PARTIAL: gl.constexpr, SERIAL: gl.constexpr, B: gl.constexpr,
 ) -> None:  # fmt: skip
     M, N, _, _, part_steps, jobs = work
     BM: gl.constexpr = ring[0].shape[1]
@@ -118,10 +122,10 @@ def _multiply(
             total = gl.zeros([BN, BM], gl.float32, MMA)
             for start in range(first, last, part_steps):
                 steps = gl.minimum(part_steps, last - start)
-                one, stage, phase = _sum_part(ring, stage, phase, steps, MMA)
+                one, stage, phase = _sum_part(ring, stage, phase, steps, MMA, B)
                 total += one
         else:
-            total, stage, phase = _sum_part(ring, stage, phase, last - first, MMA)
+            total, stage, phase = _sum_part(ring, stage, phase, last - first, MMA, B)
         if not PARTIAL:
             own = column + gl.arange(0, BN, gl.SliceLayout(1, MMA))[:, None]
             total = rescale(total, own, N, GlobalScale, Bias).to(Y.dtype.element_ty)
@@ -154,7 +158,7 @@ def _kernel(
     CodeWords: gl.tensor, ScaleWords: gl.tensor, Y: gl.tensor, GlobalScale: gl.tensor,
     Bias: gl.tensor, M: gl.tensor, N: gl.tensor, steps: gl.tensor, job_steps: gl.tensor,
     part_steps: gl.tensor, jobs: gl.tensor, ahead: gl.tensor, PARTIAL: gl.constexpr,
-    SERIAL: gl.constexpr, STAGES: gl.constexpr, ARCH: gl.constexpr,
+    SERIAL: gl.constexpr, B: gl.constexpr, STAGES: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
     BM: gl.constexpr = X.block_shape[0]
     GROUPS: gl.constexpr = Codes.block_shape[0]
@@ -171,11 +175,11 @@ def _kernel(
     execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
     gl.warp_specialize(
         [
-            (_multiply, (ring, work, Y, GlobalScale, Bias, PARTIAL, SERIAL)),
+            (_multiply, (ring, work, Y, GlobalScale, Bias, PARTIAL, SERIAL, B)),
             (_feed, ((X, Codes, Scales), ring, work)),
         ],
         [1],
-        [40],
+        [24],
     )
 
 
@@ -197,6 +201,6 @@ def multiply(
         describe(weight.scale_tiles, [groups, 32]),
         weight.code_tiles, weight.scale_tiles, out, weight.global_scale, bias,
         m, n, steps, job_steps, part_steps, jobs, ahead,
-        PARTIAL=tile.partial, SERIAL=job_steps > part_steps, STAGES=tile.stages,
+        PARTIAL=tile.partial, SERIAL=job_steps > part_steps, STAGES=tile.stages, B=tile.blocks,
         num_warps=tile.warps, maxnreg=tile.registers,
     )  # fmt: skip

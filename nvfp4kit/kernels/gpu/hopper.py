@@ -19,12 +19,17 @@ def _layout(itemsize: int, rank: int) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(swizzle_byte_width=swizzle, element_bitwidth=8 * itemsize, rank=rank)
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """The launchers have made these checks already, and they are slow beside a small kernel."""
+
+
 def describe(x: Tensor, box: list[int]) -> TensorDescriptor:
     """For TMA loads of `box` from x, whose rows start on 16-byte boundaries."""
-    shape = list(x.shape)
-    # torch keeps any stride for an axis of size 1, but TMA checks them all.
-    strides = [s if size > 1 else 16 for s, size in zip(x.stride(), shape, strict=True)]
-    return TensorDescriptor(x, shape, [*strides[:-1], 1], box, _layout(x.itemsize, len(box)))
+    shape, strides = list(x.shape), list(x.stride())
+    if 1 in shape:  # torch keeps any stride for such an axis, but TMA checks them all.
+        strides = [*(s if size > 1 else 16 for s, size in zip(strides[:-1], shape, strict=False)), 1]
+    return _Descriptor(x, shape, strides, box, _layout(x.itemsize, len(box)))
 
 
 @gluon.jit

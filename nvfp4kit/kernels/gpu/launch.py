@@ -34,15 +34,41 @@ def card(device: torch.device) -> Card:
     )
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **kw: Any) -> None:
+_compiled: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+
+
+def _traits(value: Any) -> Any:
+    """At least as much of an argument as Triton specializes a kernel on."""
+    kind = type(value)
+    if kind is int:
+        return value if value == 1 else (value % 16 == 0, -(1 << 31) <= value < 1 << 31)
+    if isinstance(value, Tensor):
+        return value.dtype, value.data_ptr() % 16 == 0
+    if kind is tuple:
+        return tuple(map(_traits, value))
+    if value is None or kind is float:
+        return kind
+    return value.base.dtype, *value.block_shape  # A tensor descriptor.
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any) -> None:
     """Run `kernel`, which takes the constant ARCH and calls `await_inputs` before any access.
 
-    The compiler may not fuse a multiply with an add: it would do so differently in different
-    variants of one kernel. Kernels call `tl.fma` where they want it.
+    Constants, and options such as `num_warps`, go by name. The compiler may not fuse a multiply
+    with an add: it would do so differently in different variants of one kernel. Kernels call
+    `tl.fma` where they want it.
     """
-    arch = card(device).arch
-    with torch.cuda.device(device.index if device.type == "cuda" else -1):
-        kernel[grid](*args, **kw, ARCH=arch, launch_pdl=arch >= 90, enable_fp_fusion=False)
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, grid, device, *args, **constants)
+    # Triton's own look-up takes several times as long as most of these kernels run.
+    key = (id(kernel), device.index, *constants.items(), *map(_traits, args))
+    if known := _compiled.get(key):
+        return known[0][(*grid, 1, 1)](*args, *known[1])
+    constants["ARCH"] = arch = card(device).arch
+    compiled = kernel[grid](*args, **constants, launch_pdl=arch >= 90, enable_fp_fusion=False)
+    if compiled is not None:
+        _compiled[key] = compiled, tuple(constants[name] for name in kernel.arg_names[len(args) :])
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     partial: bool = False  # one program for each part of K, and a second kernel to add them
     resident: int = 1  # programs on one multiprocessor
     registers: int | None = None
+    blocks: int = 4  # of 16 columns, decoded and multiplied together
 
 
 def steps_per_part(n: int, k: int) -> int:

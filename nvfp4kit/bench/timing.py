@@ -3,9 +3,10 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
+
+from nvfp4kit.runtime.graphs import capture
 
 Call = Callable[[], object]
 # Several times any last-level cache, so that data comes from memory on every call.
@@ -17,24 +18,12 @@ def copies_for(nbytes: int) -> int:
     return max(2, min(48, ROTATION_BYTES // nbytes))
 
 
-@cache
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
-def microseconds(calls: Sequence[Call], device: torch.device | str, budget: float = 0.04) -> float:
+def microseconds(calls: Sequence[Call], device: torch.device | str, budget: float = 0.015) -> float:
     """The median time of one of `calls`, which run in turn for about `budget` seconds."""
     if torch.device(device).type == "cpu":
         return _on_cpu(calls, budget)
-    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        calls[0]()
-        graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
-    torch.cuda.synchronize()
+    calls[0]()
+    graph = capture(lambda: _in_turn(calls))
     flush, times = torch.empty(ROTATION_BYTES // 2, dtype=torch.uint8, device=device), []
     began = time.perf_counter()
     while len(times) < 5 or time.perf_counter() - began < budget:
@@ -46,14 +35,19 @@ def microseconds(calls: Sequence[Call], device: torch.device | str, budget: floa
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end))
-    return statistics.median(times) * 1e3 / len(calls)
+    return round(statistics.median(times) * 1e3 / len(calls), 2)
+
+
+def _in_turn(calls: Sequence[Call]) -> None:
+    for call in calls:
+        call()
 
 
 def _on_cpu(calls: Sequence[Call], budget: float) -> float:
     calls[0]()
     times: list[float] = []
-    while len(times) < 5 or sum(times) < 5 * budget:
+    while len(times) < 5 or sum(times) < 20 * budget:
         began = time.perf_counter()
         calls[len(times) % len(calls)]()
         times.append(time.perf_counter() - began)
-    return statistics.median(times) * 1e6
+    return round(statistics.median(times) * 1e6, 2)

@@ -1,0 +1,3 @@
+from nvfp4kit_cli.main import main
+
+main(prog_name="nvfp4kit")

@@ -1,0 +1,83 @@
+"""Results go to standard output and progress to standard error. Both stay plain when piped."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from nvfp4kit.progress import Progress
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn())
+    bar = bars.Progress(*columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True)
+    tasks: dict[str, Any] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        if stage not in tasks:
+            tasks[stage] = bar.add_task(stage)
+            bar.start()
+        bar.update(tasks[stage], completed=done, total=total)
+
+    try:
+        yield report if sys.stderr.isatty() else lambda *_: None
+    finally:
+        if tasks:
+            bar.stop()
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
+    """The first row is the heading. The first `left` columns align left, and the rest right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for index, row in enumerate(rows):
+        cells = [c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True))]
+        click.secho("  ".join(cells).rstrip(), bold=index == 0 or None)
+
+
+def size(nbytes: float) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= factor:
+            return f"{nbytes / factor:,.{2 if unit == 'GB' else 1}f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def show_json(result: Any) -> None:
+    click.echo(result.model_dump_json(indent=2))
+
+
+def show_scores(scores: Any) -> None:
+    rows = [("Model", "Perplexity", "KL from FP32")]
+    if scores.kl is not None:
+        rows.append(("FP32", f"{scores.reference_perplexity:,.3f}", ""))
+    rows.append(("NVFP4", f"{scores.perplexity:,.3f}", "-" if scores.kl is None else f"{scores.kl:.4f}"))
+    table(rows)
+    click.echo(
+        f"On {scores.tokens:,} tokens of {scores.data}, in {scores.windows:,} window(s) of up to "
+        f"{scores.window:,}; {scores.dtype} activations on {scores.device}."
+    )
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.{2 if value < 10 else 1 if value < 1000 else 0}f}"
+
+
+def show_benchmark(result: Any) -> None:
+    """A ratio above 1 means that we do better than the peer."""
+    rows = [("What", "Case", "nvfp4kit", "Of the limit", "Peers (our advantage)")]
+    for timing in result.timings:
+        power = 1 if timing.unit == "tokens/s" else -1
+        peers = (f"{name} {_figure(value)} ({(timing.ours / value) ** power:.2f}x)" for name, value in timing.peers.items() if value)
+        share = f"{timing.share_of_limit:.0%} {timing.limit}" if timing.limit else ""
+        rows.append((timing.name, timing.case, f"{_figure(timing.ours)} {timing.unit}", share, ", ".join(peers)))
+    table(rows, left=5)
+    machine = result.machine
+    click.echo(
+        f"{machine.device}: copies {machine.copy_bytes_per_second / 1e9:,.0f} GB/s, multiplies "
+        f"{machine.flops_per_second / 1e12:,.2f} TFLOP/s."
+    )

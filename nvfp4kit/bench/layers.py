@@ -1,0 +1,81 @@
+"""Times the packed matmul beside dense ones."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nvfp4kit.bench.results import Benchmark, Timing, measure_machine
+from nvfp4kit.bench.timing import copies_for, microseconds
+from nvfp4kit.errors import InputError
+from nvfp4kit.kernels import nvfp4_matmul
+from nvfp4kit.kernels.quantize import quantize_tensor
+from nvfp4kit.progress import Progress, silent
+from nvfp4kit.tensor import NVFP4Tensor
+
+Layer = Callable[[Tensor], Tensor]
+# Makes a layer with its own copy of a weight, for inputs of a type.
+Maker = Callable[[NVFP4Tensor, torch.dtype], Layer]
+ROWS = {"cuda": (1, 16, 64, 256, 4096), "cpu": (1, 16, 512)}
+
+
+def packed_layer(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
+    own = replace(weight, code_tiles=weight.code_tiles.clone(), scale_tiles=weight.scale_tiles.clone())
+    return partial(nvfp4_matmul, weight=own)
+
+
+def _dense(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
+    return partial(F.linear, weight=weight.dequantize(dtype))
+
+
+def _int4(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
+    """torch's own 4-bit CPU kernel, with groups of 32 and arbitrary values."""
+    n, k = weight.shape
+    codes = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (n, k), dtype=torch.int32), 1)
+    scales = torch.rand(k // 32, n, 2).to(dtype)
+    return lambda x: torch._weight_int4pack_mm_for_cpu(x, codes, 32, scales)
+
+
+def bench_layers(
+    shapes: Sequence[tuple[int, int]],
+    rows: Sequence[int],
+    device: torch.device,
+    dtype: torch.dtype = torch.bfloat16,
+    others: Mapping[str, tuple[Maker, torch.dtype]] | None = None,
+    progress: Progress = silent,
+) -> Benchmark:
+    """Time each N x K at each row count. `others` adds peers, each with the type of its inputs."""
+    rows = rows or ROWS[device.type]
+    if any(n < 1 or k < 16 or k % 16 for n, k in shapes) or min(rows) < 1:
+        raise InputError("sizes must be above 0, and K a multiple of 16")
+    machine, timings = measure_machine(device), []
+    for n, k in shapes:
+        progress("Timing", len(timings), len(shapes) * len(rows))
+        makers = {"": (packed_layer, dtype), "torch BF16": (_dense, torch.bfloat16), **(others or {})}
+        if device.type == "cpu":
+            makers["torch FP32"] = _dense, torch.float32
+            if n % 16 == k % 32 == 0:
+                makers["torch int4"] = _int4, torch.bfloat16
+        weight = quantize_tensor(torch.randn(n, k, device=device, dtype=torch.bfloat16), "rtn")
+        found = {name: _time(make, weight, rows, kind) for name, (make, kind) in makers.items()}
+        for index, m in enumerate(rows):
+            peers = {name: times[index] for name, times in found.items() if name}
+            timing = Timing(name=f"{n} x {k}", case=f"M = {m}", ours=found[""][index], peers=peers)
+            nbytes = weight.nbytes + m * (n + k) * dtype.itemsize
+            timings.append(machine.bounded(timing, nbytes, 2 * m * n * k))
+    return Benchmark(machine=machine, timings=timings)
+
+
+def _time(make: Maker, weight: NVFP4Tensor, rows: Sequence[int], dtype: torch.dtype) -> list[float]:
+    (n, k), device = weight.shape, weight.device
+    held = n * k * dtype.itemsize if make is _dense else weight.nbytes
+    layers, times = [make(weight, dtype) for _ in range(max(copies_for(held), 4 * (device.type == "cuda")))], []
+    for m in rows:
+        x = torch.randn(m, k, device=device, dtype=dtype)
+        # Long runs of large products would heat the card until it slows, and favour who ran first.
+        taken = layers[: max(int(2e11 / (m * n * k)), 2)]
+        times.append(microseconds([partial(layer, x) for layer in taken], device))
+    return times

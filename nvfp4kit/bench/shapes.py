@@ -1,0 +1,42 @@
+"""The shapes of well-known models, for benchmarks on random weights."""
+
+from typing import Any
+
+import transformers
+
+from nvfp4kit.errors import InputError
+
+# model_type, layers, hidden size, MLP size, heads, key heads, head width, vocabulary, tied head
+SHAPES: dict[str, tuple[Any, ...]] = {
+    "smollm2-360m": ("llama", 32, 960, 2560, 15, 5, 64, 49152, True),
+    "llama-3.2-1b": ("llama", 16, 2048, 8192, 32, 8, 64, 128256, True),
+    "qwen2.5-7b": ("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, False),
+    "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
+    "qwen3-32b": ("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, False),
+    "llama-70b": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
+}
+_FIELDS = (
+    "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "vocab_size", "tie_word_embeddings",
+)  # fmt: skip
+
+
+def config_of(name: str) -> Any:
+    if name.lower() not in SHAPES:
+        raise InputError(f"{name!r} is not one of the shapes {', '.join(SHAPES)}")
+    kind, *values = SHAPES[name.lower()]
+    settings = dict(zip(_FIELDS, values, strict=True))
+    return transformers.AutoConfig.for_model(kind, max_position_embeddings=32768, **settings)
+
+
+def layer_shapes(name: str) -> list[tuple[int, int]]:
+    """N x K of a block's four matmuls: the output, q/k/v joined, gate/up joined, and down."""
+    config = config_of(name)
+    hidden, inner, width = config.hidden_size, config.intermediate_size, config.head_dim
+    heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+    return [
+        (hidden, heads * width),
+        ((heads + 2 * key_heads) * width, hidden),
+        (2 * inner, hidden),
+        (hidden, inner),
+    ]

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: finding, reading and writing their files."""

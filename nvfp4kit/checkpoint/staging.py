@@ -1,0 +1,98 @@
+"""Builds an output folder out of sight, and moves it into place only when it is whole."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from nvfp4kit.checkpoint.folder import read_json
+from nvfp4kit.checkpoint.layout import quantization_of
+from nvfp4kit.errors import CheckpointError, OutputError
+
+
+def check_output(output: Path, sources: Iterable[Path], overwrite: bool, nbytes: int) -> None:
+    """Refuse an output that may not or cannot be written. `sources` is the folder, then its files."""
+    try:
+        _check_replaceable(output, [path.resolve() for path in sources], overwrite)
+        parent = next(path for path in output.parents if path.exists())
+        if not parent.is_dir():
+            raise OutputError(f"cannot write {output}: {parent} is not a folder")
+        if not os.access(parent, os.W_OK | os.X_OK):
+            raise OutputError(f"cannot write {output}: {parent} is not writable")
+        free = shutil.disk_usage(parent).free
+    except OSError as error:
+        raise OutputError(f"cannot write {output}: {error.strerror}") from error
+    # Some file systems report no size at all.
+    if 0 < free < nbytes:
+        raise OutputError(f"{output} needs {nbytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free")
+
+
+def _check_replaceable(output: Path, sources: list[Path], overwrite: bool) -> None:
+    if not output.exists():
+        return
+    if any(path.is_relative_to(output) for path in sources) or output.is_relative_to(sources[0]):
+        raise OutputError(f"{output} is, holds or lies inside the source. Choose another output.")
+    if not output.is_dir():
+        raise OutputError(f"{output} already exists and is not a folder")
+    if Path.cwd().is_relative_to(output):
+        raise OutputError(f"{output} is or holds the current folder. Choose another output.")
+    if not any(output.iterdir()):
+        return
+    if not overwrite:
+        raise OutputError(f"{output} already exists. Pass --overwrite to replace it.")
+    precious = any(p.is_dir() or p.suffix in (".safetensors", ".bin") for p in output.iterdir())
+    if precious and not _is_quantized(output):
+        raise OutputError(
+            f"{output} holds folders or weights and is not a quantized checkpoint, so "
+            "--overwrite will not delete it"
+        )
+
+
+def _is_quantized(folder: Path) -> bool:
+    try:
+        return bool(quantization_of(read_json(folder / "config.json")))
+    except CheckpointError:
+        return False
+
+
+@contextmanager
+def staged(output: Path, overwrite: bool) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `output` if the block ends without an error."""
+    work = output.with_name(f".{output.name}.partial")
+    new, old = work / "new", work / "old"
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        with FileLock(work / "lock", timeout=0):
+            try:
+                # A run that was killed between its two renames left the earlier output here.
+                if old.exists() and not output.exists():
+                    old.rename(output)
+                for leftover in (new, old):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                new.mkdir()
+                yield new
+                _flush(new)
+                if overwrite and output.exists():
+                    output.rename(old)
+                new.rename(output)
+            finally:
+                if old.exists() and not output.exists():
+                    old.rename(output)
+                shutil.rmtree(work, ignore_errors=True)
+    except Timeout:
+        raise OutputError(f"another run is writing {output}") from None
+    except OSError as error:
+        culprit = error.filename and not Path(error.filename).is_relative_to(work)
+        detail = f"{error.strerror} ({error.filename})" if culprit else error.strerror
+        raise OutputError(f"cannot write {output}: {detail}") from error
+
+
+def _flush(folder: Path) -> None:
+    """Without this, a power cut could leave the final name on files with no data in them."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())

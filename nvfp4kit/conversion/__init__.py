@@ -1,0 +1,1 @@
+"""Turns a dense checkpoint into a packed one."""

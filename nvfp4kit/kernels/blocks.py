@@ -1,0 +1,45 @@
+"""Fused steps of a Llama-style block. Each rounds where transformers' separate steps round."""
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.kernels.activations import activation
+from nvfp4kit.kernels.ops import body
+
+
+def gated_silu_torch(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return activation(gate, "silu") * up
+
+
+def gated_silu(x: Tensor) -> Tensor:
+    """silu(gate) * up, for x [rows, 2 * width] that holds the two side by side."""
+    return body("blocks", x).gated_silu(x)
+
+
+def rotate_and_store_torch(
+    q: Tensor, k: Tensor, v: Tensor, tables: Tensor, positions: Tensor, cache: Tensor
+) -> Tensor:
+    cos, sin = tables[:, positions.flatten(), None]
+
+    def rotated(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * cos + torch.cat([-second, first], -1) * sin
+
+    sequences = torch.arange(len(positions), device=q.device).repeat_interleave(positions.shape[1])
+    for half, x in zip(cache, (rotated(k), v), strict=True):
+        half[sequences, :, positions.flatten()] = x
+    return rotated(q)
+
+
+def rotate_and_store(
+    q: Tensor, k: Tensor, v: Tensor, tables: Tensor, positions: Tensor, cache: Tensor
+) -> Tensor:
+    """Apply the rotary embedding, write k and v into the cache, and return q.
+
+    q, k, v    [batch * tokens, heads, depth], with each token's heads in one piece
+    tables     [2, capacity, depth]: cosines and sines
+    positions  int64 [batch, tokens], each below the capacity
+    cache      [2, batch, key heads, capacity, depth], contiguous but for its first axis
+    """
+    return body("blocks", q).rotate_and_store(q, k, v, tables, positions, cache)

@@ -1,0 +1,47 @@
+"""Turns a user's choice of device and type into ones that the kernels run on."""
+
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+
+import torch
+
+from nvfp4kit.errors import InputError
+from nvfp4kit.kernels.ops import FLOATS
+
+
+def _gpu_obstacle(index: int) -> str | None:
+    if not torch.cuda.is_available():
+        return "torch finds no CUDA GPU"
+    if index >= torch.cuda.device_count():
+        return f"torch finds only {torch.cuda.device_count()} GPU(s)"
+    if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
+        return f"{torch.cuda.get_device_name(index)} is not an NVIDIA GPU of sm_80 or newer"
+    return None if find_spec("triton") else "Triton is not installed"
+
+
+def choose_device(device: torch.device | str | int | None) -> torch.device:
+    """None or "auto" is the GPU if the kernels can use one, and otherwise the CPU."""
+    if isinstance(device, int):
+        device = f"cuda:{device}"
+    if device is None or str(device).lower() == "auto":
+        device = "cpu" if _gpu_obstacle(0) else "cuda"
+    kind, _, index = str(device).lower().partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise InputError(f"the device must be cpu, cuda or cuda:N, not {device!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if obstacle := _gpu_obstacle(int(index or 0)):
+        raise InputError(f"cannot use {device}: {obstacle}")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Make a GPU the current one, which streams, events and graphs belong to."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def choose_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    for known in FLOATS:
+        if str(dtype).lower().removeprefix("torch.") == str(known).removeprefix("torch."):
+            return known
+    raise InputError(f"the dtype must be float32, bfloat16 or float16, not {dtype!r}")

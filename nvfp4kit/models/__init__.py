@@ -1,0 +1,1 @@
+"""What transformers knows of a checkpoint: its class, its layers and its tokenizer."""

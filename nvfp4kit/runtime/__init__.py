@@ -1,0 +1,1 @@
+"""Runs packed models: their modules, loading, invariance and generation."""

@@ -1,0 +1,105 @@
+"""A fused forward pass over a static cache, for models built of Llama's block.
+
+It runs the model's own weights, and its logits have the bits that `model(...)` gives.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nvfp4kit import kernels
+from nvfp4kit.kernels.attend import attend_to_cache
+from nvfp4kit.kernels.blocks import gated_silu, rotate_and_store
+from nvfp4kit.runtime import attention, standins
+from nvfp4kit.runtime.fusion import SIBLINGS, Joined
+from nvfp4kit.runtime.invariant_model import outside_guarantee, skip_padding
+from nvfp4kit.runtime.modules import NVFP4Linear
+
+FAMILIES = {"Llama", "Mistral", "Qwen2", "Qwen3"}
+_OWN_PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RotaryEmbedding")
+_LEAVES = (
+    NVFP4Linear, standins.DenseLinear, standins.RMSNorm, standins.Activation, nn.Embedding,
+    nn.ModuleList,
+)  # fmt: skip
+
+
+def is_fusable(model: Any) -> bool:
+    """Whether the model is as `load` left it: adapters and hooks would be passed over here."""
+    family = type(model).__name__.removesuffix("ForCausalLM")
+    if family not in FAMILIES or model.training or model.config._attn_implementation != attention.NAME:
+        return False
+    own = {family + part for part in _OWN_PARTS}
+    for module in model.modules():
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        # transformers leaves hooks of its own behind after a call with output_hidden_states.
+        foreign = [h for h in hooks if h is not skip_padding and "transformers." not in str(getattr(h, "__module__", ""))]
+        known = type(module) in _LEAVES or type(module).__name__ in own
+        if foreign or not known or "forward" in vars(module):
+            return False
+    return model.config.hidden_act in ("silu", "swish") and not outside_guarantee(model)
+
+
+def _norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    return kernels.rms_norm(x, norm.weight, norm.eps, residual=residual, offset=norm.offset)
+
+
+class _Block:
+    def __init__(self, layer: Any, config: Any) -> None:
+        self.layer, self.attn = layer, layer.self_attn
+        self.qkv = Joined([getattr(self.attn, name) for name in SIBLINGS[0]])
+        self.gate_up = Joined([getattr(layer.mlp, name) for name in SIBLINGS[1]])
+        self.heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
+        # Qwen gives each layer a window or none. Mistral has one for all, and Llama has none.
+        shared = config.sliding_window if config.model_type == "mistral" else None
+        self.window = getattr(self.attn, "sliding_window", shared)
+        self.norms_heads = hasattr(self.attn, "q_norm")
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, tables: Tensor, positions: Tensor, spans: Tensor,
+        cache: Tensor,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """The block's input is x + residual, and so is its output. The next norm does the add."""
+        layer, attn = self.layer, self.attn
+        if residual is None:
+            x, residual = _norm(layer.input_layernorm, x), x
+        else:
+            x, residual = _norm(layer.input_layernorm, x, residual)
+        q, k, v = self.qkv(x).view(x.shape[0], -1, attn.head_dim).split_with_sizes(self.heads, 1)
+        if self.norms_heads:
+            q, k = _norm(attn.q_norm, q), _norm(attn.k_norm, k)
+        q = rotate_and_store(q, k, v, tables, positions, cache)
+        q = q.view(*positions.shape, -1, attn.head_dim).transpose(1, 2)
+        attended = attend_to_cache(q, cache[0], cache[1], spans, attn.scaling)
+        x = attn.o_proj.forward(attended.view(x.shape[0], -1))
+        x, residual = _norm(layer.post_attention_layernorm, x, residual)
+        return layer.mlp.down_proj.forward(gated_silu(self.gate_up(x))), residual
+
+
+class Decoder:
+    """The model with a cache for `batch` sequences. A token's index in it is its position."""
+
+    def __init__(self, model: Any, batch: int, capacity: int) -> None:
+        config, self._body, self._head = model.config, model.model, model.lm_head
+        self._blocks = [_Block(layer, config) for layer in self._body.layers[: config.num_hidden_layers]]
+        like, depth = self._body.norm.weight, self._blocks[0].attn.head_dim
+        self.cache = like.new_zeros(len(self._blocks), 2, batch, config.num_key_value_heads, capacity, depth)
+        positions = torch.arange(capacity, device=like.device)
+        self._tables = torch.cat(self._body.rotary_emb(like, positions[None])).contiguous()
+        self._spans = {block.window: _spans(positions, block.window) for block in self._blocks}
+
+    def hidden(self, ids: Tensor, positions: Tensor, first: int = 0) -> tuple[Tensor, Tensor]:
+        """Run tokens [sequences, tokens] through the blocks, for the sequences from `first` on."""
+        spans = {window: table[positions] for window, table in self._spans.items()}
+        x, residual = self._body.embed_tokens(ids.flatten()), None
+        for block, cache in zip(self._blocks, self.cache[:, :, first : first + len(ids)], strict=True):
+            x, residual = block(x, residual, self._tables, positions, spans[block.window], cache)
+        return x, residual  # type: ignore[return-value]
+
+    def logits(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self._head(_norm(self._body.norm, x, residual)[0])
+
+
+def _spans(positions: Tensor, window: int | None) -> Tensor:
+    first = (positions + 1 - window).clamp(min=0) if window else positions * 0
+    return torch.stack([first, positions + 1, positions * 0], 1).int()

@@ -1,0 +1,180 @@
+"""`set_batch_invariant_mode`: sends torch's own reductions through our kernels, for any model."""
+
+import threading
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from nvfp4kit import kernels
+from nvfp4kit.kernels.activations import activation
+from nvfp4kit.kernels.dense import autocast
+from nvfp4kit.kernels.ops import FLOATS
+
+_state = threading.local()
+
+
+# Each takes the arguments of the torch function that it stands in for, under torch's names.
+def _softmax(kernel: Any, input: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 3) -> Any:
+    if dim is None or dtype not in (None, *FLOATS):
+        return NotImplemented
+    return kernel(input.to(dtype or input.dtype), dim)
+
+
+def _flattened(kernel: Any, x: Tensor, shape: Any, eps: float, *vectors: Tensor | None) -> Any:
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    if x.shape[-len(shape) :] != shape:
+        return NotImplemented
+    flat = (None if vector is None else vector.flatten() for vector in vectors)
+    return kernel(x.flatten(-len(shape)), *flat, eps).view(x.shape)
+
+
+def _layer_norm(
+    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:  # fmt: skip
+    return _flattened(kernels.layer_norm, input, normalized_shape, eps, weight, bias)
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _flattened(kernels.rms_norm, input, normalized_shape, eps, weight)
+
+
+def _reduce(
+    kernel: Any, input: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None,
+    axis: Any = None, keepdims: bool = False,
+) -> Any:  # fmt: skip
+    dim = axis if dim is None else dim
+    if not input.ndim or dtype not in (None, *FLOATS):
+        return NotImplemented
+    dims = [dim] if isinstance(dim, int) else list(dim or range(input.ndim))
+    if not all(-input.ndim <= d < input.ndim for d in dims):
+        return NotImplemented
+    dims = sorted(d % input.ndim for d in dims)
+    last = list(range(-len(dims), 0))
+    y = kernel(input.to(dtype or input.dtype).movedim(dims, last).flatten(last[0]))
+    kept = [1 if d in dims else size for d, size in enumerate(input.shape)]
+    return y.view(kept) if keepdim or keepdims else y
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Any = None) -> Any:
+    if bias is None or bias.shape == weight.shape[:-1] != ():
+        return kernels.linear(input, weight, bias)
+    return kernels.linear(input, weight) + bias
+
+
+def _matmul(input: Tensor, other: Any = None, *, mat2: Any = None) -> Any:
+    return kernels.matmul(autocast(input), autocast(mat2 if other is None else other))
+
+
+def _add_product(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    if beta == alpha == 1 and input.shape == mat2.shape[-1:]:
+        return kernels.matmul(autocast(mat1), autocast(mat2), input)
+    product = _matmul(mat1, mat2) * alpha
+    return product + (input * beta).to(product.dtype) if beta else product
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, scale: Any = None, enable_gqa: bool = False,
+) -> Any:  # fmt: skip
+    if dropout_p or not 3 <= query.ndim <= 4:
+        return NotImplemented
+    q, k, v = (autocast(x if x.ndim == 4 else x[None]) for x in (query, key, value))
+    if is_causal and q.shape[2] != k.shape[2]:  # torch lines queries up with the first keys.
+        attn_mask, is_causal = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(), False
+    y = kernels.attention(q, k, v, attn_mask, causal=is_causal, scale=scale)
+    return y if query.ndim == 4 else y[0]
+
+
+def _activation(name: str, input: Tensor, inplace: bool = False, *, approximate: str = "none") -> Any:
+    y = activation(input, f"{name}_tanh" if approximate == "tanh" else name)
+    return input.copy_(y) if inplace else y
+
+
+def _spellings(name: str) -> list[Any]:
+    owners = (torch, Tensor, F, torch.special, torch.linalg)
+    return [getattr(owner, name) for owner in owners if hasattr(owner, name)]
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    "softmax": partial(_softmax, kernels.softmax),
+    "log_softmax": partial(_softmax, kernels.log_softmax),
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "mean": partial(_reduce, kernels.row_mean),
+    "sum": partial(_reduce, kernels.row_sum),
+    "linear": _linear,
+    **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm"], _matmul),
+    **dict.fromkeys(["addmm", "baddbmm"], _add_product),
+    "scaled_dot_product_attention": _attention,
+    **{name: partial(_activation, name) for name in ("sigmoid", "silu", "gelu")},
+}
+ROUTES = {function: route for name, route in _BY_NAME.items() for function in _spellings(name)}
+
+
+@cache
+def _multi_head_attention() -> Any:
+    """torch's function, less the check with which it hands itself to a mode as one opaque call."""
+    original: Any = F.multi_head_attention_forward
+    names = original.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(original.__code__, names, argdefs=original.__defaults__)
+
+
+def _routable(values: list[Any]) -> bool:
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return all(
+        (t.is_cpu or t.is_cuda)
+        and t.layout == torch.strided
+        and not t.is_nested
+        and (t.dtype in FLOATS or (t.dtype == torch.bool and t is not tensors[0]))
+        for t in tensors
+    )
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _state.enabled and func is F.multi_head_attention_forward:
+            with self:
+                return _multi_head_attention()(*args, **kwargs)
+        route = ROUTES.get(func) if _state.enabled else None
+        if route is None or not _routable([*args, *kwargs.values()]):
+            return func(*args, **kwargs)
+        out = kwargs.get("out")
+        # Under an outer mode, the torch calls that a kernel's own code makes must stay torch's.
+        _state.enabled = False
+        try:
+            y = route(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+        finally:
+            _state.enabled = True
+        if y is NotImplemented:
+            return func(*args, **kwargs)
+        return y if out is None else out.resize_(y.shape).copy_(y)
+
+
+@contextmanager
+def set_batch_invariant_mode(enabled: bool = True) -> Iterator[None]:
+    """Within the block, and in this thread, torch's reductions are batch-invariant.
+
+    That covers softmax, log_softmax, layer_norm, rms_norm, mean, sum, linear, matrix products,
+    scaled_dot_product_attention, sigmoid, silu and gelu, on FP32, BF16 and FP16. Blocks nest, and
+    `enabled=False` turns the mode off for its own.
+    """
+    before = getattr(_state, "enabled", False)
+    _state.enabled = bool(enabled)
+    try:
+        if enabled and not before:
+            with _Mode():
+                yield
+        else:
+            yield
+    finally:
+        _state.enabled = before

@@ -1,0 +1,170 @@
+"""The two ways to produce tokens: a fused decoder in a CUDA graph, and transformers' own loop."""
+
+import threading
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from nvfp4kit.kernels.devices import on_device
+from nvfp4kit.runtime.decoder import Decoder, is_fusable
+from nvfp4kit.runtime.graphs import capture
+from nvfp4kit.runtime.sampling import Sampler
+
+# Prompts are read in pieces of at most this many tokens, which bounds their activations.
+PREFILL_TOKENS = 8192
+
+
+class Job(NamedTuple):
+    prompts: list[Tensor]
+    steps: int
+    sampler: Sampler
+    draws: Tensor  # [prompts, steps]
+    keep_logits: bool
+    # Takes one token for each prompt, and their logits if kept. Returns whether all have ended.
+    emit: Callable[[list[int], Tensor | None], bool]
+
+
+class _Session:
+    """A decoder and the tensors of one step, which stay in place so that a graph can replay it."""
+
+    def __init__(self, model: Any, batch: int, capacity: int, sampler: Sampler) -> None:
+        self._sampler, self._decoder = sampler, Decoder(model, batch, capacity)
+        self._device = device = model.device
+        self._tokens, self._positions, self._step = torch.zeros(3, batch, 1, dtype=torch.long, device=device)
+        self._draws = torch.zeros(batch, capacity, dtype=torch.float64, device=device)
+        self._graph: Any = None
+        self.key = (batch, capacity, sampler), _fingerprint(model)
+
+    def run(self, job: Job) -> None:
+        self._decoder.cache.zero_()
+        self._step.zero_()
+        self._draws[:, : job.steps] = job.draws
+        self._positions.copy_(torch.tensor([[len(prompt)] for prompt in job.prompts]))
+        last = [torch.cat(parts) for parts in zip(*self._prefill(job.prompts), strict=True)]
+        logits, on_gpu = self._choose(*last), self._device.type == "cuda"
+        for step in range(1, job.steps + 1):
+            tokens = self._tokens.to("cpu", non_blocking=True, copy=True)
+            kept = logits.clone() if job.keep_logits else None
+            if on_gpu:
+                # The next step is queued before this one is read, so the GPU never waits.
+                copied = torch.cuda.current_stream().record_event()
+                logits = self._replay() if step < job.steps else logits
+                copied.synchronize()
+            if job.emit(tokens.flatten().tolist(), kept):
+                break
+            if not on_gpu and step < job.steps:
+                logits = self._advance()
+        if on_gpu:
+            torch.cuda.current_stream().synchronize()
+
+    def _prefill(self, prompts: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The state after each prompt's last token. Padding lands where later tokens overwrite it."""
+        for first, group in _groups(prompts):
+            ids = pad_sequence(group, batch_first=True).to(self._device)
+            for start in range(0, ids.shape[1], PREFILL_TOKENS):
+                piece = ids[:, start : start + PREFILL_TOKENS]
+                positions = torch.arange(start, start + piece.shape[1], device=self._device)
+                x, residual = self._decoder.hidden(piece, positions.repeat(len(ids), 1), first)
+            ends = [row * piece.shape[1] + len(p) - 1 - start for row, p in enumerate(group)]
+            yield torch.stack([x[end] for end in ends]), torch.stack([residual[end] for end in ends])
+
+    def _choose(self, x: Tensor, residual: Tensor) -> Tensor:
+        logits, draws = self._decoder.logits(x, residual), self._draws
+        if self._sampler.temperature:
+            draws = draws.gather(1, self._step)
+            self._step += 1
+        self._tokens.copy_(self._sampler.choose(logits, draws))
+        return logits
+
+    def _advance(self) -> Tensor:
+        logits = self._choose(*self._decoder.hidden(self._tokens, self._positions))
+        self._positions += 1
+        return logits
+
+    def _replay(self) -> Tensor:
+        if self._graph is None:
+            logits = self._advance()  # This compiles the kernels, which a capture may not.
+            self._graph = capture(lambda: setattr(self, "_logits", self._advance()))
+            return logits
+        self._graph.replay()
+        return self._logits  # type: ignore[attr-defined]
+
+
+def _groups(prompts: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
+    """Runs of prompts that are worth padding to one length, and where each run starts."""
+    first = longest = real = 0
+    for index, prompt in enumerate(prompts):
+        padded = max(longest, len(prompt)) * (index - first + 1)
+        if index > first and (padded > PREFILL_TOKENS or padded > 1.25 * (real + len(prompt)) + 16):
+            yield first, prompts[first:index]
+            first, longest, real = index, 0, 0
+        longest, real = max(longest, len(prompt)), real + len(prompt)
+    yield first, prompts[first:]
+
+
+# Each model keeps its last session. A call takes it out while it runs, so threads share none.
+_sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
+_sessions_lock = threading.Lock()
+
+
+def _fingerprint(model: Any) -> list[Any]:
+    """Changes when a module is replaced, or a tensor that a graph has the address of."""
+    return [
+        (id(module), *((t.data_ptr(), t.is_inference() or t._version) for t in held if t is not None))
+        for module in model.modules()
+        for held in [chain(module._parameters.values(), module._buffers.values())]
+    ]
+
+
+def _run_fused(model: Any, job: Job) -> None:
+    capacity = -(-(max(map(len, job.prompts)) + job.steps) // 256) * 256
+    shape = len(job.prompts), capacity, job.sampler
+    with _sessions_lock:
+        session = _sessions.pop(model, None)
+        if session is None or session.key != (shape, _fingerprint(model)):
+            del session  # Its cache goes before the next is made.
+            session = _Session(model, *shape)
+    with on_device(model.device):
+        session.run(job)
+    with _sessions_lock:
+        _sessions[model] = session
+
+
+def _run_general(model: Any, job: Job) -> None:
+    """transformers keeps the cache and the masks. The choice of token stays ours."""
+    ids, mask = (
+        pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)
+        for rows in (job.prompts, [torch.ones_like(prompt) for prompt in job.prompts])
+    )
+    draws, ended = iter(job.draws.to(model.device).split(1, 1)), False
+
+    def choose(_: Tensor, scores: Tensor) -> Tensor:
+        nonlocal ended
+        logits = scores.to(model.dtype)
+        tokens = job.sampler.choose(logits, next(draws))
+        ended = job.emit(tokens.flatten().tolist(), logits if job.keep_logits else None)
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens, 0.0)
+
+    def stop(ids: Tensor, _: Any, **__: Any) -> Tensor:
+        return ids.new_full((len(ids),), ended, dtype=torch.bool)
+
+    # Everything that the checkpoint's own settings could add to the loop is switched off.
+    kept = ("bos_token_id", "decoder_start_token_id", "transformers_version")
+    off = {k: None for k in model.generation_config.to_diff_dict() if k not in kept and k[0] != "_"}
+    plain = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0}
+    model.generate(
+        input_ids=ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[stop],
+        **off | plain | {"max_new_tokens": job.steps, "eos_token_id": None},
+    )  # fmt: skip
+
+
+def run(model: Any, job: Job) -> None:
+    fused = is_fusable(model) and not torch.is_autocast_enabled(model.device.type)
+    # A session outlives the call, so its tensors must be usable outside inference mode.
+    with torch.inference_mode(False), torch.no_grad():
+        (_run_fused if fused else _run_general)(model, job)
