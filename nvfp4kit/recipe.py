@@ -88,6 +88,8 @@ def _settings(content: bytes, name: str) -> dict[str, Any]:
             raise RecipeError(f"{name} is nested more than {DEEPEST} levels deep")
         if isinstance(event, yaml.AliasEvent):
             raise RecipeError(f"{name} uses the YAML alias *{event.anchor}. Write the value out.")
+        if getattr(event, "tag", None):
+            raise RecipeError(f"{name} uses a YAML tag, {event.tag}. Write plain values.")
     root = yaml.compose(content, yaml.SafeLoader)
     if not isinstance(root, yaml.MappingNode):
         raise RecipeError(f"{name} must hold settings, such as 'method: search'")

@@ -69,8 +69,8 @@ class NVFP4Tensor:
         raw = F.pad(scales.view(torch.uint8), (0, blocks % 2, 0, -n % 16))
         raw = raw.reshape(groups, 2, 8, pairs, 2).permute(0, 3, 2, 1, 4)
         return cls(
-            codes.view(groups, blocks * 128).view(torch.int32),
-            raw.reshape(groups, pairs * 32).view(torch.int32),
+            codes.flatten().view(torch.int32).view(groups, blocks * 32),
+            raw.flatten().view(torch.int32).view(groups, pairs * 8),
             global_scale.to(packed.device, torch.float32).reshape(1),
             (n, blocks * BLOCK),
         )
@@ -79,7 +79,7 @@ class NVFP4Tensor:
     def packed(self) -> Tensor:
         """uint8 [N, K / 2]: two codes a byte, the even element in the low nibble."""
         (n, k), groups = self.shape, len(self.code_tiles)
-        codes = self.code_tiles.view(torch.uint8).view(groups, k // BLOCK, 4, 8, 2, 2)
+        codes = self.code_tiles.flatten().view(torch.uint8).view(groups, k // BLOCK, 4, 8, 2, 2)
         halves = _swap_nibbles(*codes.permute(0, 5, 3, 1, 4, 2).unbind(4))
         return torch.stack(halves, 4).reshape(groups * 16, k // 2)[:n]
 
@@ -87,7 +87,7 @@ class NVFP4Tensor:
     def scales(self) -> Tensor:
         """float8_e4m3fn [N, K / 16]."""
         (n, k), (groups, words) = self.shape, self.scale_tiles.shape
-        raw = self.scale_tiles.view(torch.uint8).view(groups, words // 8, 8, 2, 2)
+        raw = self.scale_tiles.flatten().view(torch.uint8).view(groups, words // 8, 8, 2, 2)
         raw = raw.permute(0, 3, 2, 1, 4).reshape(groups * 16, words // 4)
         return raw[:n, : k // BLOCK].contiguous().view(torch.float8_e4m3fn)
 

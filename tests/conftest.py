@@ -1,7 +1,14 @@
+import functools
+import os
+import shutil
+
 import pytest
 import torch
 from hypothesis import settings
 
+import tiny_models
+from nvfp4kit import NVFP4KitError
+from nvfp4kit.checkpoint.folder import locate
 from support import needs_gpu
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -39,3 +46,40 @@ def device_by_route(request, monkeypatch):
         for module in ("gemm", "attention"):
             monkeypatch.setattr(f"nvfp4kit.kernels.gpu.{module}.uses_hopper_route", lambda *_: False)
     return "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Gives the source and the packed folder of a family, made once. Do not change them."""
+
+    @functools.cache
+    def make(family="llama", wide=False):
+        root = tmp_path_factory.mktemp(family)
+        model = tiny_models.build(family, tiny_models.WIDE if wide else tiny_models.SMALL)
+        source = tiny_models.save(model, root / "source")
+        return source, tiny_models.convert(source, root / "packed")
+
+    return make
+
+
+@pytest.fixture
+def source(checkpoints, tmp_path):
+    """A dense Llama that a test may change."""
+    return shutil.copytree(checkpoints()[0], tmp_path / "source")
+
+
+@pytest.fixture
+def packed(checkpoints, tmp_path):
+    """A packed Llama that a test may change."""
+    return shutil.copytree(checkpoints()[1], tmp_path / "packed")
+
+
+@pytest.fixture(scope="session")
+def smollm(tmp_path_factory):
+    """The real SmolLM2-135M, and its packed folder. SMOLLM2_135M may name a local copy."""
+    model = os.environ.get("SMOLLM2_135M", "HuggingFaceTB/SmolLM2-135M")
+    try:
+        folder = locate(model)
+    except NVFP4KitError as error:
+        pytest.skip(f"needs SmolLM2-135M: {error}")
+    return folder, tiny_models.convert(model, tmp_path_factory.mktemp("smollm") / "packed")

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.lanes import LANES
+from nvfp4kit.kernels.cpu.memory import output
 from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, helper, share
 
 SIGMOID, SILU, GELU_TANH = range(3)
@@ -32,6 +33,6 @@ def _elements(task: int, tasks: int, x: int, y: int, length: int, kind: int, fun
 
 def activation(x: Tensor, name: str) -> Tensor:
     x = x.contiguous()
-    y = torch.empty_like(x)
+    y = output(x, x.shape)
     _elements(2 * x.numel(), x.data_ptr(), y.data_ptr(), x.numel(), KINDS[x.dtype], FUNCTIONS[name])
     return y

@@ -1,7 +1,8 @@
 """y = x @ w for a dense or a packed w.
 
-Each output sums DEPTH terms at a time from zero, and adds those sums in order. Many rows share
-a panel of w that is widened or decoded once; one row takes the same steps straight from w.
+With a dense w each output sums DEPTH terms at a time from zero, and adds those sums in order;
+packed.py has the order for a packed one. Many rows share a panel of w that is widened or decoded
+once, and one row takes the same steps straight from w.
 """
 
 import torch
@@ -9,14 +10,15 @@ from torch import Tensor
 
 from nvfp4kit.kernels.cpu import dense, packed, simd
 from nvfp4kit.kernels.cpu.lanes import FP32, LANES
-from nvfp4kit.kernels.cpu.packed import FACTOR, GROUPS
-from nvfp4kit.kernels.cpu.panels import DEPTH, WIDTH, fill_panel, multiply_panel, padded_rows
-from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, helper, itemsize, release, scratch, share
+from nvfp4kit.kernels.cpu.packed import GROUPS, PANEL_FLOATS
+from nvfp4kit.kernels.cpu.panels import DEPTH, FEW_ROWS, ROWS, WIDTH, fill_panel, multiply_panel, padded_rows, wide_rows
+from nvfp4kit.kernels.cpu.memory import output
+from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, helper, itemsize, release, scratch, share
 from nvfp4kit.tensor import NVFP4Tensor
 
 # A job takes at most BAND rows of x. Its sums, and DEPTH columns of those rows, stay in L2.
-BAND, SPAN = 192, 256
-NARROW_SPAN = max(GROUPS * LANES, WIDTH)
+NARROW_SPAN = GROUPS * LANES
+BAND, SPAN = 192, 256 // NARROW_SPAN * NARROW_SPAN
 
 
 @helper
@@ -37,20 +39,25 @@ def _packed_span(
 ) -> None:
     codes, scales, code_stride, scale_stride = weight
     groups = -(-width // LANES)
+    if rows == 1:
+        for first in range(0, groups, GROUPS):
+            own, steps = codes + first * code_stride, scales + first * scale_stride
+            y, count = c + first * LANES * 4, groups - first
+            packed.add_row(y, a, own, steps, code_stride, scale_stride, count, k // 16)
+        return
+    split = wide_rows(rows)
     for at in range(0, k, DEPTH):
-        start, end = at // 16, min(at + DEPTH, k) // 16
-        if rows == 1:
-            packed.add_dot(c, a, codes, scales, code_stride, scale_stride, groups, start, end)
-            continue
+        part, blocks = a + at * padded_rows(rows) * 4, min(DEPTH, k - at) // 16
         for first in range(0, groups, WIDTH // LANES):
             for lane in range(WIDTH // LANES):
                 group = min(first + lane, groups - 1)
-                packed.decode_into(
-                    panel + lane * LANES * 4, WIDTH * 4, codes + group * code_stride,
-                    scales + group * scale_stride, start, end,
-                )  # fmt: skip
-            part, depth = a + at * padded_rows(rows) * 4, (end - start) * 16
-            multiply_panel(c + first * LANES * 4, pitch, part, DEPTH * 4, rows, panel, depth, False)
+                own, steps = codes + group * code_stride, scales + group * scale_stride
+                packed.decode_into(panel + lane * LANES * 4, own, steps, at // 16, blocks)
+            y = c + first * LANES * 4
+            for row in range(0, split, ROWS):
+                packed.add_many_rows(y + row * pitch, pitch, part + row * DEPTH * 4, panel, blocks)
+            for row in range(split, rows, FEW_ROWS):
+                packed.add_few_rows(y + row * pitch, pitch, part + row * DEPTH * 4, panel, blocks)
 
 
 @helper
@@ -87,9 +94,9 @@ def _product(
     span = NARROW_SPAN if m <= 24 and n_stride != 1 else SPAN
     units, pitch = -(-n // NARROW_SPAN), (span + LANES) * 4
     a_floats, c_floats = band * -(-k // DEPTH) * DEPTH, band * pitch // 4
-    owner, a = scratch(a_floats + c_floats + DEPTH * WIDTH)
+    owner, a = scratch(a_floats + c_floats + PANEL_FLOATS)
     c, panel = a + a_floats * 4, a + (a_floats + c_floats) * 4
-    factor = 1 / FACTOR / simd.element(global_scale, 0, FP32) if scales else 1.0
+    factor = 1 / simd.element(global_scale, 0, FP32) if scales else 1.0
     job, last = share(task, tasks, batch * bands * units)
     while job < last:
         item, top = job // units // bands, job // units % bands * band
@@ -101,7 +108,7 @@ def _product(
         _gather_rows(a, x + (item * x_batch + top * x_row) * size, x_row, rows, k, kind)
         for left in range(begin, end, span):
             width = min(span, end - left)
-            for at in range(0, padded_rows(rows) * pitch // 4, LANES):
+            for at in range(0, (1 if rows == 1 and scales else padded_rows(rows)) * pitch // 4, LANES):
                 simd.put(c, at, 0.0)
             if scales:
                 group, code_stride, scale_stride = left // 16, k * 8, -(-k // 32) * 32
@@ -122,25 +129,23 @@ def _product(
     return 1
 
 
-def _run(x: Tensor, weight: tuple[int, ...], strides: tuple[int, ...], bias: Tensor | None, y: Tensor) -> None:
-    (batch, m, k), n = x.shape, y.shape[-1]
-    x = x if x.stride(2) == 1 else x.clone(memory_format=torch.contiguous_format)
+def _run(x: Tensor, weight: tuple[int, ...], strides: tuple[int, ...], bias: Tensor | None, n: int) -> Tensor:
+    """x is [M, K] or [batch, M, K]."""
+    x = x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+    (batch, m, k), y = (1, *x.shape)[-3:], output(x, (*x.shape[:-1], n))
     _product(
-        batch * (m + 3) * n * k // 16, x.data_ptr(), *weight, 0 if bias is None else bias.data_ptr(),
-        y.data_ptr(), batch, m, n, k, *x.stride()[:2], *strides, KINDS[x.dtype],
+        batch * (m + 3) * n * k // 16, x.data_ptr(), *weight, address(bias), y.data_ptr(),
+        batch, m, n, k, x.stride(0), x.stride(-2), *strides, KINDS[x.dtype],
         0 if bias is None else KINDS[bias.dtype],
     )  # fmt: skip
+    return y
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     b = b if 1 in b.stride()[1:] else b.clone(memory_format=torch.contiguous_format)
-    y = a.new_empty(len(a), a.shape[1], b.shape[2])
-    _run(a, (b.data_ptr(), 0, 0), b.stride(), bias, y)
-    return y
+    return _run(a, (b.data_ptr(), 0, 0), b.stride(), bias, b.shape[2])
 
 
 def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
-    y = x.new_empty(x.shape[0], weight.shape[0])
-    parts = weight.code_tiles, weight.scale_tiles, weight.global_scale
-    _run(x[None], tuple(part.data_ptr() for part in parts), (0, 0, 0), bias, y)
-    return y
+    parts = weight.code_tiles.data_ptr(), weight.scale_tiles.data_ptr(), weight.global_scale.data_ptr()
+    return _run(x, parts, (0, 0, 0), bias, weight.shape[0])

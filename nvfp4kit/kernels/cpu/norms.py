@@ -8,6 +8,7 @@ from torch import Tensor
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.dense import transpose_into
 from nvfp4kit.kernels.cpu.lanes import FP32, LANES
+from nvfp4kit.kernels.cpu.memory import output
 from nvfp4kit.kernels.cpu.threads import (
     KINDS, Kernel, address, helper, itemsize, release, scratch, share,
 )  # fmt: skip
@@ -102,7 +103,7 @@ def normalize(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     x, (count, length) = x.contiguous(), x.shape
     residual, weight, bias = (t if t is None else t.contiguous() for t in (residual, weight, bias))
-    y, total = torch.empty_like(x), None if residual is None else torch.empty_like(x)
+    y, total = output(x, x.shape), None if residual is None else output(x, x.shape)
     _rows(
         (count - 1) * length, x.data_ptr(), address(residual), y.data_ptr(), address(total),
         count, length, KINDS[x.dtype], *_operand(weight), *_operand(bias), eps, offset, int(center),
@@ -112,7 +113,7 @@ def normalize(
 
 def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
     x, gamma, beta = x.contiguous(), gamma.contiguous(), beta.contiguous()
-    y = torch.empty_like(x)
+    y = output(x, x.shape)
     _mixed_rows(
         x.numel(), x.data_ptr(), y.data_ptr(), len(x), x.shape[1], KINDS[x.dtype],
         *_operand(gamma), *_operand(beta), eps,

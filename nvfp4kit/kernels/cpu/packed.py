@@ -1,25 +1,35 @@
-"""Reads 16 rows of an NVFP4Tensor as vectors that each hold one column, exactly.
+"""Multiplies by 16 rows of an NVFP4Tensor at a time, with one row in each lane.
 
-The vectors hold code * scale * FACTOR. A code becomes a float by a table lookup with AVX-512
+A block's 16 products with the bare codes are summed from zero, in ORDER, and that sum is scaled
+and added to the output. One row of x does this straight from the packed words; many rows share
+a decoded panel and take the same steps. A code becomes a float by a table lookup with AVX-512
 or AVX2, and by arithmetic on any other CPU.
 """
 
-from collections.abc import Callable, Iterator
+import struct
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from nvfp4kit.kernels.cpu import lanes, simd
-from nvfp4kit.kernels.cpu.lanes import FEATURES, FLOATS, I8, I32, I64, INTS, LANES, Builder, Value
+from nvfp4kit.kernels.cpu.lanes import F32, FEATURES, FLOATS, I8, I32, I64, INTS, LANES, Builder, Value
+from nvfp4kit.kernels.cpu.panels import DEPTH, FEW_ROWS, ROWS, WIDTH
 from nvfp4kit.tensor import VALUES
 
-_AVX512, _AVX2 = "avx512f" in FEATURES, "avx2" in FEATURES
+_AVX512 = "avx512f" in FEATURES
+_BYTE_TABLE = "avx2" in FEATURES and not _AVX512
 _WORDS, _BYTES = ir.VectorType(I32, 8), ir.VectorType(I8, 32)
-# As on the GPU, this keeps sums finite for inputs near the top of the FP32 range.
-FACTOR = 1 / 128
-# Row groups that the one-row kernel takes together, so that its additions do not wait on each other.
+# Word by word, as the codes are stored.
+ORDER = [2 * word + 8 * upper + element for word in range(4) for upper in (0, 1) for element in (0, 1)]
+# Row groups that one row of x takes together, so that additions need not wait for each other.
 GROUPS = 4 if _AVX512 else 2
+# A panel holds DEPTH lines of codes, and then a line of scales for each block.
+PANEL_FLOATS = (DEPTH + DEPTH // 16) * WIDTH
+_LINE = WIDTH * 4
 
 
 def _both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
@@ -28,102 +38,126 @@ def _both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
     return b.lshr(lanes.concatenate(b, [words, words]), shifts)
 
 
-def _scales(b: Builder, address: Value, odd: Value) -> Value:
-    words = _both_halves(b, lanes.read(b, address, _WORDS), 0, 16)
-    byte = b.and_(b.lshr(words, lanes.splat(b, b.trunc(b.shl(odd, I64(3)), I32))), lanes.ints(0x7F))
-    # The AVX2 table holds twice the code, in the top byte of an integer.
-    factor = FACTOR * (2.0**-25 if _AVX2 and not _AVX512 else 1.0)
-    normal = b.bitcast(b.add(b.shl(byte, lanes.ints(20)), lanes.ints(120 << 23)), FLOATS)
-    subnormal = b.fmul(b.sitofp(byte, FLOATS), lanes.floats(2.0**-9))
-    scale = b.select(b.icmp_signed("<", byte, lanes.ints(8)), subnormal, normal)
-    return b.fmul(scale, lanes.floats(factor))
+def _scales(b: Builder, scales: Value, block: Value) -> Value:
+    words = lanes.read(b, b.add(scales, b.shl(b.lshr(block, I64(1)), I64(5))), _WORDS)
+    odd = lanes.splat(b, b.trunc(b.shl(b.and_(block, I64(1)), I64(3)), I32))
+    up = b.sub(ir.Constant(INTS, [20] * 8 + [12] * 8), odd)
+    raw = lanes.concatenate(b, [words, b.lshr(words, ir.Constant(_WORDS, [8] * 8))])
+    # In these bits an E4M3 number, subnormal or not, reads as its value / 2^120.
+    moved = b.bitcast(b.and_(b.shl(raw, up), lanes.ints(0x07F00000)), FLOATS)
+    return b.fmul(moved, lanes.floats(2.0**120))
 
 
-def _by_byte_table(b: Builder, words: Value) -> Iterator[Value]:
-    table = ir.Constant(_BYTES, [int(2 * value) for value in VALUES] * 2)
-    nibbles = b.and_(b.bitcast(words, _BYTES), ir.Constant(_BYTES, [0x0F] * 32))
-    doubled = lanes.call(b, "llvm.x86.avx2.pshuf.b", _BYTES, table, nibbles)
-    for element in range(2):
-        halves = []
-        for byte in (2 * element, 2 * element + 1):
-            order = [word + byte if at == 3 else 32 for word in range(0, 32, 4) for at in range(4)]
-            halves.append(b.bitcast(lanes.shuffle(b, doubled, _BYTES(None), order), _WORDS))
-        yield b.sitofp(lanes.concatenate(b, halves), FLOATS)
+def _by_byte_tables(b: Builder, words: Value) -> Iterator[Value]:
+    """Two lookups give the two bytes of each code as a BF16, and a BF16 is half a float."""
+    # In each 128-bit lane, the bytes of the even column first and those of the odd one after.
+    gather = [16 * lane + 4 * g + 2 * e + h for lane, e, g, h in product(*map(range, (2, 2, 4, 2)))]
+    raw = b.bitcast(words, _BYTES)
+    words = b.bitcast(lanes.shuffle(b, raw, raw, gather), _WORDS)
+    tables = [ir.Constant(_BYTES, [struct.pack("<f", v)[at] for v in VALUES] * 2) for at in (2, 3)]
+    for shift in (0, 4):
+        nibbles = b.bitcast(b.lshr(words, _WORDS([shift] * 8)), _BYTES)
+        nibbles = b.and_(nibbles, _BYTES([0x0F] * 32))
+        found = [lanes.call(b, "llvm.x86.avx2.pshuf.b", _BYTES, table, nibbles) for table in tables]
+        for e in range(2):
+            weave = [16 * lane + 8 * e + i + 32 * at for lane, i, at in product(*map(range, (2, 8, 2)))]
+            pairs = b.bitcast(lanes.shuffle(b, found[0], found[1], weave), _WORDS)
+            halves = [b.shl(pairs, _WORDS([16] * 8)), b.and_(pairs, _WORDS([0xFFFF0000] * 8))]
+            yield b.bitcast(lanes.concatenate(b, halves), FLOATS)
 
 
-def _pair(b: Builder, words: Value) -> Iterator[Value]:
-    """The codes in the low nibbles of eight words: two neighbouring columns."""
-    if _AVX2 and not _AVX512:
-        yield from _by_byte_table(b, words)
+def _by_arithmetic(b: Builder, code: Value) -> Value:
+    size = b.sitofp(b.and_(code, lanes.ints(7)), FLOATS)
+    value = simd.maximum(b, b.fmul(size, lanes.floats(0.5)), b.fsub(size, lanes.floats(2.0)))
+    value = simd.maximum(b, value, b.fsub(b.fadd(size, size), lanes.floats(8.0)))
+    sign = b.shl(b.and_(code, lanes.ints(8)), lanes.ints(28))
+    return b.bitcast(b.or_(b.bitcast(value, INTS), sign), FLOATS)
+
+
+def _codes(b: Builder, words: Value) -> Iterator[Value]:
+    """The four columns that eight words hold."""
+    if _BYTE_TABLE:
+        yield from _by_byte_tables(b, words)
         return
-    for element in range(2):
-        code = _both_halves(b, words, 16 * element, 8)
-        if _AVX512:
-            table = ir.Constant(FLOATS, list(VALUES))
-            yield lanes.call(b, "llvm.x86.avx512.permvar.sf.512", FLOATS, table, code)
-        else:
-            size = b.sitofp(b.and_(code, lanes.ints(7)), FLOATS)
-            value = b.fmul(size, lanes.floats(0.5))
-            value = simd.maximum(b, value, b.fsub(size, lanes.floats(2.0)))
-            value = simd.maximum(b, value, b.fsub(b.fadd(size, size), lanes.floats(8.0)))
-            sign = b.shl(b.and_(code, lanes.ints(8)), lanes.ints(28))
-            yield b.bitcast(b.or_(b.bitcast(value, INTS), sign), FLOATS)
+    for shift in (0, 4):
+        for element in range(2):
+            code = _both_halves(b, words, 16 * element + shift, 8)
+            if _AVX512:
+                table = ir.Constant(FLOATS, list(VALUES))
+                yield lanes.call(b, "llvm.x86.avx512.permvar.sf.512", FLOATS, table, code)
+            else:
+                yield _by_arithmetic(b, code)
 
 
-def _sweep(
-    b: Builder, groups: list[tuple[Value, Value]], start: Value, end: Value,
-    use: Callable[[Value, int, int, Value], None],
-) -> None:  # fmt: skip
-    """Emit `use(block, group, column, vector)` for blocks `start` to `end`, columns in order."""
-    with cgutils.for_range_slice(b, start, end, I64(1)) as (block, _):
-        tiles = [b.add(codes, b.shl(block, I64(7))) for codes, _ in groups]
-        pair, odd = b.shl(b.lshr(block, I64(1)), I64(5)), b.and_(block, I64(1))
-        scales = [_scales(b, b.add(words, pair), odd) for _, words in groups]
-        for tile in tiles:
-            lanes.prefetch(b, tile, 1024)
-            lanes.prefetch(b, tile, 1088)
-        with cgutils.for_range(b, I64(2)) as half:
-            shift = lanes.splat(b, b.trunc(b.shl(half.index, I64(2)), I32), 8)
-            first = b.add(b.shl(block, I64(4)), b.shl(half.index, I64(3)))
-            for t in range(4):
-                for group, (tile, scale) in enumerate(zip(tiles, scales, strict=True)):
-                    words = b.lshr(lanes.read(b, tile, _WORDS, 32 * t), shift)
-                    for element, code in enumerate(_pair(b, words)):
-                        use(first, group, 2 * t + element, b.fmul(code, scale))
+def _tile(b: Builder, codes: Value, block: Value) -> Iterator[Value]:
+    """A block's columns in ORDER."""
+    tile = b.add(codes, b.shl(block, I64(7)))
+    for line in (1024, 1088):
+        lanes.prefetch(b, tile, line)
+    for word in range(4):
+        yield from _codes(b, lanes.read(b, tile, _WORDS, 32 * word))
+
+
+def _step(b: Builder, factor: Value, codes: Value, total: Value | None) -> Value:
+    return b.fmul(factor, codes) if total is None else lanes.fma(b, factor, codes, total)
+
+
+def _add_scaled(b: Builder, y: Value, skip: int, total: Value, scales: Value) -> None:
+    lanes.write(b, y, lanes.fma(b, total, scales, lanes.read(b, y, FLOATS, skip)), skip)
 
 
 @simd.primitive(types.void)
-def decode_into(
-    b: Builder, target: Value, pitch: Value, codes: Value, scales: Value, start: Value, end: Value
-) -> None:
-    """Write the columns of blocks `start` to `end` from `target` on, `pitch` bytes apart."""
-
-    def use(first: Value, _: int, column: int, vector: Value) -> None:
-        index = lanes.offset(b, b.sub(first, b.shl(start, I64(4))), column)
-        lanes.write(b, b.add(target, b.mul(index, pitch)), vector)
-
-    _sweep(b, [(codes, scales)], start, end, use)
-
-
-@simd.primitive(types.void)
-def add_dot(
+def add_row(
     b: Builder, y: Value, x: Value, codes: Value, scales: Value, code_stride: Value,
-    scale_stride: Value, count: Value, start: Value, end: Value,
+    scale_stride: Value, count: Value, blocks: Value,
 ) -> None:  # fmt: skip
-    """y += the sum of x[k] times column k, in order, for `count` row groups, at most GROUPS."""
-    groups, totals = [], [cgutils.alloca_once(b, FLOATS) for _ in range(GROUPS)]
-    for group, total in enumerate(totals):
-        index = b.select(b.icmp_signed("<", I64(group), count), I64(group), I64(0))
-        groups.append(
-            (b.add(codes, b.mul(index, code_stride)), b.add(scales, b.mul(index, scale_stride)))
-        )
-        b.store(lanes.floats(0.0), total)
+    """y += x @ w for one row of x and `count` row groups, at most GROUPS."""
+    picks = [b.select(b.icmp_signed("<", I64(g), count), I64(g), I64(0)) for g in range(GROUPS)]
+    with cgutils.for_range(b, blocks) as loop:
+        tiles = [_tile(b, b.add(codes, b.mul(pick, code_stride)), loop.index) for pick in picks]
+        totals, factors = [None] * GROUPS, b.add(x, b.shl(loop.index, I64(6)))
+        for first in range(0, 16, 2):
+            pair = [lanes.splat(b, lanes.read(b, factors, F32, 4 * k)) for k in ORDER[first:][:2]]
+            for group, tile in enumerate(tiles):
+                for factor in pair:
+                    totals[group] = _step(b, factor, next(tile), totals[group])
+        for group, pick in enumerate(picks):
+            found = _scales(b, b.add(scales, b.mul(pick, scale_stride)), loop.index)
+            _add_scaled(b, y, group * LANES * 4, totals[group], found)
 
-    def use(first: Value, group: int, column: int, vector: Value) -> None:
-        factor = lanes.read(b, b.add(x, b.shl(first, I64(2))), lanes.F32, 4 * column)
-        b.store(lanes.fma(b, lanes.splat(b, factor), vector, b.load(totals[group])), totals[group])
 
-    _sweep(b, groups, start, end, use)
-    for group, total in enumerate(totals):
-        skip = group * LANES * 4
-        lanes.write(b, y, b.fadd(lanes.read(b, y, FLOATS, skip), b.load(total)), skip)
+@simd.primitive(types.void)
+def decode_into(b: Builder, panel: Value, codes: Value, scales: Value, start: Value, blocks: Value) -> None:
+    """Fill 16 lanes of a panel from one row group's blocks, from block `start` on."""
+    with cgutils.for_range(b, blocks) as loop:
+        block, lines = b.add(start, loop.index), b.add(panel, b.mul(loop.index, I64(16 * _LINE)))
+        for line, column in enumerate(_tile(b, codes, block)):
+            lanes.write(b, lines, column, line * _LINE)
+        place = b.add(panel, b.mul(loop.index, I64(_LINE)))
+        lanes.write(b, place, _scales(b, scales, block), DEPTH * _LINE)
+
+
+def _accumulator(rows: int) -> Any:
+    @simd.primitive(types.void)
+    def accumulate(b: Builder, c: Value, c_pitch: Value, a: Value, panel: Value, blocks: Value) -> None:
+        """c += a @ panel, for rows of `a` that are DEPTH floats apart."""
+        skips = range(0, _LINE, LANES * 4)
+        with cgutils.for_range(b, blocks) as loop:
+            lines = b.add(panel, b.mul(loop.index, I64(16 * _LINE)))
+            factors = b.add(a, b.shl(loop.index, I64(6)))
+            totals: list[list[Any]] = [[None] * len(skips) for _ in range(rows)]
+            for line, k in enumerate(ORDER):
+                codes = [lanes.read(b, lines, FLOATS, line * _LINE + skip) for skip in skips]
+                for row, sums in enumerate(totals):
+                    factor = lanes.splat(b, lanes.read(b, factors, F32, 4 * (row * DEPTH + k)))
+                    sums[:] = [_step(b, factor, *pair) for pair in zip(codes, sums, strict=True)]
+            place = b.add(panel, b.mul(loop.index, I64(_LINE)))
+            for index, skip in enumerate(skips):
+                scales = lanes.read(b, place, FLOATS, DEPTH * _LINE + skip)
+                for row, sums in enumerate(totals):
+                    _add_scaled(b, b.add(c, b.mul(c_pitch, I64(row))), skip, sums[index], scales)
+
+    return accumulate
+
+
+add_many_rows, add_few_rows = _accumulator(ROWS), _accumulator(FEW_ROWS)

@@ -66,17 +66,21 @@ def padded_rows(rows: int) -> int:
 
 
 @helper
+def wide_rows(rows: int) -> int:
+    """How many rows go ROWS at a time. The rest go FEW_ROWS at a time, where that is less work."""
+    return rows // ROWS * ROWS if rows % ROWS <= (ROWS - 1) // FEW_ROWS * FEW_ROWS else padded_rows(rows)
+
+
+@helper
 def multiply_panel(
     c: int, c_pitch: int, a: int, a_pitch: int, rows: int, panel: int, depth: int, chained: bool
 ) -> None:
     """c += a @ panel. Chained sums start from c; others start from 0, which errs less."""
-    row = 0
-    while rows - row > ROWS - FEW_ROWS + ROWS % FEW_ROWS:
+    split = wide_rows(rows)
+    for row in range(0, split, ROWS):
         _many_rows(c + row * c_pitch, c_pitch, a + row * a_pitch, a_pitch, panel, depth, chained)
-        row += ROWS
-    while row < rows:
+    for row in range(split, rows, FEW_ROWS):
         _few_rows(c + row * c_pitch, c_pitch, a + row * a_pitch, a_pitch, panel, depth, chained)
-        row += FEW_ROWS
 
 
 @helper

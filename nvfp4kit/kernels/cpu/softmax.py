@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.lanes import LANES
+from nvfp4kit.kernels.cpu.memory import output
 from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, helper, itemsize, release, scratch, share
 
 # Lanes add in FP32 for this many elements, and those sums add in FP64.
@@ -53,7 +54,7 @@ def _rows(task: int, tasks: int, x: int, y: int, count: int, length: int, kind: 
 
 def softmax(x: Tensor, log: bool) -> Tensor:
     x, (count, length) = x.contiguous(), x.shape
-    y = torch.empty_like(x)
+    y = output(x, x.shape)
     work = (count - 1) * length * 2
     _rows(work, x.data_ptr(), y.data_ptr(), count, length, KINDS[x.dtype], int(log))
     return y

@@ -26,7 +26,7 @@ class Tile(NamedTuple):
 def steps_per_part(n: int, k: int) -> int:
     """Cut K until even one row of x gives a few hundred programs some work."""
     steps = ceil_div(k, STEP)
-    parts = 1 if n >= 12288 else 2 if n >= 7168 else 4 if n > 2048 else 8
+    parts = 1 if n >= 12288 else 4 if k <= 8192 else 8
     return max(ceil_div(steps, parts), min(steps, 4))
 
 
@@ -35,8 +35,10 @@ def hopper_tile(m: int, n: int, parts: int, card: Card) -> Tile:
     if m <= 16:
         return Tile(16, 64, 4, 4, parts > 1, 4, 64)
     if m <= 64:
-        return Tile(64, 64, 4, 4, parts > 1, 2, 96)
-    return Tile(128, 128, 8, 4)
+        return Tile(64, 64, 4, 4, parts > 1, 2, 128)
+    if m <= 256:
+        return Tile(128, 64, 4, 3, parts > 1, 2, 128)
+    return Tile(128, 128, 8, 5) if parts > 1 else Tile(256, 128, 8, 2)
 
 
 def portable_tile(m: int, parts: int, wide_input: bool) -> Tile:

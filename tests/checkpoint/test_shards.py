@@ -1,0 +1,58 @@
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nvfp4kit.checkpoint.shards import DTYPES, INDEX, Entry, Shards, ShardWriter
+from nvfp4kit.errors import CheckpointError
+from tiny_models import stored_tensors
+
+SHAPES = st.lists(st.integers(0, 5), max_size=3).map(tuple)
+ENTRIES = st.builds(Entry, st.sampled_from(list(DTYPES.values())), SHAPES)
+
+
+def raw(tensor):
+    return tensor.reshape(-1).view(torch.uint8).tolist()
+
+
+@given(st.lists(ENTRIES, min_size=1, max_size=6), st.integers(1, 400))
+def test_safetensors_reads_back_what_was_written(tmp_path_factory, listed, shard_bytes):
+    folder, entries = tmp_path_factory.mktemp("shards"), {f"é{i}.w": e for i, e in enumerate(listed)}
+    tensors = {key: torch.randint(2, e.shape).to(e.dtype) for key, e in entries.items()}
+    writer = ShardWriter(folder, entries, shard_bytes)
+    for key, tensor in tensors.items():
+        for rows in tensor.split(2) if tensor.ndim else [tensor]:
+            writer.append(key, rows)
+    writer.check_complete()
+    found, shards = stored_tensors(folder), Shards(folder)
+    assert shards.entries == entries
+    for key, tensor in tensors.items():
+        assert raw(found[key]) == raw(shards.read(key)) == raw(tensor)
+        assert [byte for piece in shards.pieces(key, 8) for byte in raw(piece)] == raw(tensor)
+
+
+@given(st.floats(0, 1, exclude_max=True))
+def test_a_shard_cut_anywhere_is_refused(checkpoints, tmp_path_factory, share):
+    whole, folder = (checkpoints()[0] / "model.safetensors").read_bytes(), tmp_path_factory.mktemp("cut")
+    (folder / "model.safetensors").write_bytes(whole[: int(len(whole) * share**4)])
+    with pytest.raises(CheckpointError, match="cut off or damaged"):
+        Shards(folder)
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "message"),
+    [
+        ({"a": "../x.safetensors"}, "points outside"),
+        ({"a": "/x.safetensors"}, "points outside"),
+        ({"a": "gone.safetensors"}, "gone.safetensors is missing"),
+        ({"a": "part.safetensors"}, "puts a in part.safetensors, which lacks it"),
+        ([], "no weight_map"),
+    ],
+)
+def test_an_index_that_is_wrong_is_refused(weight_map, message, source):
+    (source / "model.safetensors").rename(source / "part.safetensors")
+    (source / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(CheckpointError, match=message):
+        Shards(source)

@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import nvfp4kit
+from nvfp4kit_cli.main import main
+from tiny_models import edit_tensors
+
+
+def run(*args, status=0):
+    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def test_no_help_page_imports_torch():
+    script = (
+        "import sys; from nvfp4kit_cli.main import main, bench\n"
+        "for page in [[], *([c] for c in main.commands), *(['bench', c] for c in bench.commands)]:\n"
+        "    main([*page, '--help'], standalone_mode=False)\n"
+        "print('torch' in sys.modules)"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert printed.stdout.count("Usage:") == 9
+    assert printed.stdout.endswith("False\n")
+
+
+def test_quantize_ends_with_sizes_and_scores(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = run("quantize", source.rename(tmp_path / "[bold]my model")).stdout
+    for words in ("7.1", "Whole model", "output head", "Perplexity", "KL from FP32", "[bold]my model-NVFP4"):
+        assert words in printed
+    assert "\x1b" not in printed
+    assert (tmp_path / "[bold]my model-NVFP4" / "model.safetensors").exists()
+
+
+def test_json_is_all_that_goes_to_standard_output(source, tmp_path):
+    out = tmp_path / "out"
+    report = json.loads(run("quantize", source, "-o", out, "--recipe", "rtn", "--no-eval", "--json").stdout)
+    assert (report["recipe"], report["scores"]) == ({"method": "rtn"}, None)
+    scores = json.loads(run("eval", out, "--reference", source, "--window", 64, "--windows", 2, "--json").stdout)
+    assert scores["tokens"] == 126
+    assert scores["kl"] > 0 and scores["perplexity"] != scores["reference_perplexity"]
+    assert json.loads(run("verify", out, "--tokens", 8, "--json").stdout)["passed"]
+
+
+def test_generate_streams_the_librarys_text(packed):
+    wanted = nvfp4kit.generate(nvfp4kit.load(packed), "Hi", max_new_tokens=9, temperature=1, seed=3)
+    args = ["generate", packed, "Hi", "--max-new-tokens", 9, "--temperature", 1, "--seed", 3]
+    assert run(*args).stdout_bytes.decode() == wanted.text + "\n"
+    assert json.loads(run(*args, "--json").stdout)["tokens"] == wanted.tokens
+
+
+def test_verify_fails_and_names_the_module(packed, monkeypatch):
+    monkeypatch.setattr(nvfp4kit.NVFP4Linear, "forward", lambda self, x, real=nvfp4kit.NVFP4Linear.forward: real(self, x) * len(x))
+    assert "differs first at model.layers.0.self_attn.q_proj" in run("verify", packed, status=1).stdout
+
+
+def test_bench_reports_beside_torch(tmp_path):
+    printed = run("bench", "layers", "64x128", "--rows", 2, "--device", "cpu", "-o", tmp_path / "b.json").stdout
+    [timing] = json.loads((tmp_path / "b.json").read_text())["timings"]
+    assert "torch BF16" in printed and "torch BF16" in timing["peers"]
+    assert (timing["name"], timing["case"]) == ("64 x 128", "M = 2")
+
+
+def test_bad_input_gets_one_line(source, packed, tmp_path):
+    (tmp_path / "typo.yaml").write_text("metod: rtn")
+    out = ["-o", tmp_path / "out"]
+    edit_tensors(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].fill_(torch.nan))
+    for args, words in [
+        ([tmp_path / "nowhere"], "does not exist"),
+        ([packed, *out], "already quantized"),
+        ([source, "-o", packed], "already exists"),
+        ([source, "-o", tmp_path / "typo.yaml" / "out"], "is not a folder"),
+        ([source, *out, "--recipe", tmp_path / "typo.yaml"], "'metod'"),
+        ([source, *out, "--device", "tpu"], "'tpu'"),
+        ([source, *out], "up_proj.weight holds NaN"),
+    ]:
+        result = run("quantize", *args, status=1)
+        assert result.stdout == "" and result.stderr.count("\n") == 1
+        assert result.stderr.startswith("Error: ") and words in result.stderr
+    assert not (tmp_path / "out").exists()

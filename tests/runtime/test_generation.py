@@ -1,0 +1,136 @@
+import threading
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nvfp4kit
+from nvfp4kit import NVFP4KitError, generate
+from nvfp4kit.runtime.decoder import is_fusable
+from nvfp4kit.runtime.sampling import Sampler, uniform_draws
+from nvfp4kit.runtime.text import Detokenizer
+from tiny_models import build, byte_tokenizer, convert, edit_tensors, save
+
+FUSED = ["llama", "mistral", "qwen2", "qwen3"]
+PROMPTS = ["a", "The quick brown fox jumps over the lazy dog, twice.", "Hello there", "Hello again!"]
+TOKENIZER = byte_tokenizer()
+
+
+def assert_scored_like_generated(model, prompts, **options):
+    completions = generate(model, prompts, return_logits=True, stop_tokens=(), **options)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        ids = torch.tensor([TOKENIZER.encode(prompt) + completion.tokens[:-1]], device=model.device)
+        with torch.no_grad():
+            assert torch.equal(completion.logits, model(ids).logits[0, -len(completion.tokens) :])
+
+
+@pytest.mark.parametrize("family", [*FUSED, "gemma2", "gpt2", "qwen3_moe"])
+def test_logits_have_the_bits_of_a_plain_forward_pass(family, checkpoints, device):
+    model = nvfp4kit.load(checkpoints(family, wide=True)[1], device, "bfloat16")
+    assert is_fusable(model) == (family in FUSED)
+    assert_scored_like_generated(model, PROMPTS, max_new_tokens=6, temperature=1.0)
+
+
+def test_long_prompts_in_pieces_keep_their_bits(checkpoints, device, dtype, monkeypatch):
+    monkeypatch.setattr("nvfp4kit.runtime.routes.PREFILL_TOKENS", 200)
+    model = nvfp4kit.load(checkpoints()[1], device, dtype)
+    assert_scored_like_generated(model, ["words " * 85, "ab"], max_new_tokens=8)
+
+
+def test_siblings_with_unequal_scales_keep_their_own(packed, device):
+    edit_tensors(packed, lambda t: t["model.layers.0.self_attn.k_proj.weight_global_scale"].mul_(3))
+    assert_scored_like_generated(nvfp4kit.load(packed, device), PROMPTS[:2], max_new_tokens=3)
+
+
+def test_changes_to_the_model_between_calls_are_seen(packed, device):
+    model = nvfp4kit.load(packed, device)
+    layer = model.model.layers[0].mlp
+    changes = [
+        lambda: None,
+        lambda: model.to(torch.bfloat16),
+        lambda: layer.up_proj.global_scale.mul_(2),
+        lambda: setattr(layer, "down_proj", nvfp4kit.NVFP4Linear.from_linear(torch.nn.Linear(96, 64, False, device))),
+        lambda: layer.register_forward_hook(lambda _, __, y: y * 2),
+    ]
+    for change in changes:
+        change()
+        assert_scored_like_generated(model, PROMPTS[:1], max_new_tokens=4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_text_depends_only_on_the_prompt_and_its_seed(family, checkpoints, device):
+    model = nvfp4kit.load(checkpoints(family)[1], device)
+    options = {"max_new_tokens": 12, "temperature": 0.9, "top_p": 0.95, "top_k": 200}
+    together = generate(model, PROMPTS, seed=[5, 6, 7, 8], **options)
+    assert together == [generate(model, p, seed=s, **options) for s, p in enumerate(PROMPTS, 5)]
+    assert together[0] != generate(model, PROMPTS[0], seed=6, **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_greedy_tokens_stop_tokens_and_streaming(family, checkpoints, device):
+    model, pieces = nvfp4kit.load(checkpoints(family)[1], device), {0: "", 1: ""}
+    ids = torch.tensor([TOKENIZER.encode(PROMPTS[2])], device=device)
+    theirs = model.generate(ids, max_new_tokens=9, do_sample=False, pad_token_id=0)[0, ids.shape[1] :]
+    assert generate(model, ids[0], max_new_tokens=9).tokens == theirs.tolist()
+    options = {"max_new_tokens": 9, "temperature": 1.0, "seed": [1, 2]}
+    free = generate(model, PROMPTS[:2], stop_tokens=(), **options)
+    stopped = generate(model, PROMPTS[:2], stop_tokens=[free[0].tokens[3]], stream=lambda i, text: pieces.update({i: pieces[i] + text}), **options)
+    assert (stopped[0].tokens, stopped[0].finish_reason) == (free[0].tokens[:4], "stop")
+    assert stopped[0].text == TOKENIZER.decode(free[0].tokens[:3])
+    assert stopped[1] == free[1]
+    assert list(pieces.values()) == [completion.text for completion in stopped]
+
+
+def test_chat_goes_through_the_template(packed):
+    model, options = nvfp4kit.load(packed, "cpu"), {"max_new_tokens": 4, "temperature": 1.0}
+    wanted = generate(model, "<user>Hi<assistant>", **options)
+    assert generate(model, "Hi", chat=True, **options) == wanted
+    assert generate(model, [{"role": "user", "content": "Hi"}], **options) == wanted
+
+
+def test_each_prompt_stops_at_the_models_limit(tmp_path):
+    source = save(build("gpt2", max_position_embeddings=16), tmp_path / "source")
+    model = nvfp4kit.load(convert(source, tmp_path / "out"), "cpu")
+    assert [len(c.tokens) for c in generate(model, PROMPTS[::2], max_new_tokens=9)] == [9, 5]
+    with pytest.raises(NVFP4KitError, match="leaves no room"):
+        generate(model, PROMPTS[1])
+
+
+def test_threads_can_share_a_model(packed, device):
+    model, found = nvfp4kit.load(packed, device), {}
+    wanted = dict(zip(PROMPTS, generate(model, PROMPTS, max_new_tokens=20), strict=True))
+    threads = [threading.Thread(target=lambda p=p: found.update({p: generate(model, p, max_new_tokens=20)})) for p in PROMPTS]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert found == wanted
+
+
+@pytest.mark.parametrize(
+    ("sampler", "shares"),
+    [(Sampler(1.0), [0.1, 0.6, 0, 0.3]), (Sampler(1.0, top_k=2), [0, 2 / 3, 0, 1 / 3]),
+     (Sampler(1.0, top_p=0.5), [0, 1, 0, 0]), (Sampler(0.5), [1 / 46, 36 / 46, 0, 9 / 46])],
+)  # fmt: skip
+def test_samples_follow_the_distribution(sampler, shares, device):
+    logits = torch.tensor([0.1, 0.6, 0, 0.3], device=device).log().expand(20_000, 4)
+    tokens = sampler.choose(logits, uniform_draws([0], 20_000).T.contiguous().to(device))
+    assert (tokens.flatten().bincount(minlength=4) / 20_000).tolist() == pytest.approx(shares, abs=0.01)
+
+
+@given(st.text(max_size=20))
+def test_streamed_text_never_splits_a_character(text):
+    detokenizer = Detokenizer(TOKENIZER, torch.tensor(TOKENIZER.encode("é€")))
+    assert "".join(map(detokenizer.add, TOKENIZER.encode(text))) + detokenizer.flush() == text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [("", {}, "empty"), ([1, 999], {}, "from 0 to 274"), ("a", {"temperature": -1}, "temperature"),
+     ("a", {"stop_tokens": ["two"]}, "must be one token"), ("a", {"seed": [1, 2]}, "seed"),
+     ("a", {"max_new_tokens": 0}, "max_new_tokens"), ("a\udcff", {}, "not valid Unicode")],
+)  # fmt: skip
+def test_bad_arguments_are_named(prompt, options, message, checkpoints):
+    with pytest.raises(NVFP4KitError, match=message):
+        generate(nvfp4kit.load(checkpoints()[1], "cpu"), prompt, **options)

@@ -1,0 +1,100 @@
+"""A token's logits keep their bits, through plain `model(...)` and `model.generate` calls."""
+
+import pytest
+import torch
+import transformers
+
+import nvfp4kit
+from nvfp4kit.runtime.invariant_model import InvarianceWarning
+from support import needs_gpu
+from tiny_models import FAMILIES, build, convert, save
+
+pytestmark = pytest.mark.filterwarnings("error::nvfp4kit.runtime.invariant_model.InvarianceWarning")
+
+
+def failures(model, **options):
+    checks = nvfp4kit.verify(model, **options).checks
+    return {check.name: check.first_difference for check in checks if not check.passed}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_invariant(family, dtype, checkpoints, device):
+    model = nvfp4kit.load(checkpoints(family, wide=True)[1], device, dtype)
+    assert failures(model, tokens=19) == {}
+
+
+def test_fp16_and_other_thread_counts_are_invariant(checkpoints, device):
+    model, ids = nvfp4kit.load(checkpoints("gemma2", wide=True)[1], device, "float16"), torch.arange(99)[None]
+    assert failures(model, tokens=19) == {}
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(model(ids.to(device)).logits)
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)
+
+
+@needs_gpu
+def test_sequences_that_span_several_segments_of_keys_are_invariant(tmp_path):
+    source = save(build("mistral", sliding_window=600, head_dim=128), tmp_path / "source")
+    assert failures(nvfp4kit.load(convert(source, tmp_path / "out"), "cuda", "bfloat16"), tokens=700) == {}
+
+
+def test_the_real_model_is_invariant(smollm, device):
+    assert failures(smollm[1], device=device, tokens=20) == {}
+
+
+def test_plain_transformers_fails_these_checks(checkpoints, device):
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoints("llama", wide=True)[0])
+    assert {"left padding", "token by token"} <= failures(model.to(device), tokens=19).keys()
+
+
+def test_the_first_module_that_differs_is_named(packed):
+    model = nvfp4kit.load(packed, "cpu")
+    layer = model.get_submodule("model.layers.1.mlp.up_proj")
+    layer.register_forward_hook(lambda _, args, y: y * (1 + 1e-6 * len(y)))
+    found = failures(model)
+    assert found["first in a batch of 2"] == "model.layers.1.mlp.up_proj"
+    assert "token by token" not in found
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_transformers_generate_is_invariant(side, cache, checkpoints, device):
+    """With right padding, the padding ends up between the prompt and the new tokens."""
+    model = nvfp4kit.load(checkpoints("llama", wide=True)[1], device, "bfloat16")
+    ids = torch.randint(256, (2, 30), device=device)
+    mask = torch.ones_like(ids)
+    real = slice(7, None) if side == "left" else slice(None, -7)
+    mask[0], mask[0, real] = 0, 1
+    if side == "right":  # One more real token, so that the prompt's last logits are its own.
+        mask[0, -1] = 1
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    alone = model.generate(ids[:1, mask[0].bool()], **options)
+    together = model.generate(ids, attention_mask=mask, cache_implementation=cache, disable_compile=True, **options)
+    assert torch.equal(torch.stack(together.logits)[:, 0], torch.stack(alone.logits)[:, 0])
+
+
+def test_a_loaded_model_compiles_as_one_graph(packed, device):
+    model, ids = nvfp4kit.load(packed, device), torch.arange(24, device=device).view(2, 12)
+    inputs = {"attention_mask": (ids > 2).long(), "use_cache": False}
+    torch.compiler.reset()
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        assert torch.equal(compiled(ids, **inputs).logits, model(ids, **inputs).logits)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"hidden_act": "mish"}, r"model.layers.\*.mlp.act_fn \(MishActivation\)"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "model.rotary_emb"),
+    ],
+)
+def test_a_layer_outside_the_guarantee_is_named_at_load(changes, named, tmp_path):
+    packed = convert(save(build(**changes), tmp_path / "source"), tmp_path / "out")
+    with pytest.warns(InvarianceWarning, match=named):
+        nvfp4kit.load(packed, "cpu")
