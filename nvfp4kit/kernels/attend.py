@@ -137,9 +137,9 @@ def _attention(
     return body("attention", q).attention(q, k, v, mask, spans, origin, *rest)
 
 
-def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, scale: float) -> Tensor:
-    """[batch, queries, heads, dv] from a cache whose index is the position. `spans` is as in KeyMask."""
-    return _attention(q, keys, values, None, spans, None, False, 0, scale, 0.0)
+def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, origin: Tensor | None, scale: float) -> Tensor:
+    """[batch, queries, heads, dv], with `spans` and `origin` as in a KeyMask that needs no mask."""
+    return _attention(q, keys, values, None, spans, origin, False, 0, scale, 0.0)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -18,28 +18,28 @@ def gated_silu(x: Tensor) -> Tensor:
 
 
 def rotate_and_store_torch(
-    q: Tensor, k: Tensor, v: Tensor, tables: Tensor, positions: Tensor, cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, slots: Tensor, cache: Tensor
 ) -> Tensor:
-    cos, sin = tables[:, positions.flatten(), None]
+    cos, sin = angles[:, :, None]
 
     def rotated(x: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
         return x * cos + torch.cat([-second, first], -1) * sin
 
-    sequences = torch.arange(len(positions), device=q.device).repeat_interleave(positions.shape[1])
+    sequences = torch.arange(len(slots), device=q.device).repeat_interleave(slots.shape[1])
     for half, x in zip(cache, (rotated(k), v), strict=True):
-        half[sequences, :, positions.flatten()] = x
+        half[sequences, :, slots.flatten()] = x
     return rotated(q)
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, v: Tensor, tables: Tensor, positions: Tensor, cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, slots: Tensor, cache: Tensor
 ) -> Tensor:
     """Apply the rotary embedding, write k and v into the cache, and return q.
 
     q, k, v    [batch * tokens, heads, depth], with each token's heads in one piece
-    tables     [2, capacity, depth]: cosines and sines
-    positions  int64 [batch, tokens], each below the capacity
+    angles     [2, batch * tokens, depth]: cosines and sines
+    slots      int64 [batch, tokens]: places in the cache, each below the capacity
     cache      [2, batch, key heads, capacity, depth], contiguous but for its first axis
     """
-    return body("blocks", q).rotate_and_store(q, k, v, tables, positions, cache)
+    return body("blocks", q).rotate_and_store(q, k, v, angles, slots, cache)

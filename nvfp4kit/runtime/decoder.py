@@ -3,7 +3,7 @@
 It runs the model's own weights, and its logits have the bits that `model(...)` gives.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from nvfp4kit.runtime.invariant_model import outside_guarantee, skip_padding
 from nvfp4kit.runtime.modules import NVFP4Linear
 
 FAMILIES = {"Llama", "Mistral", "Qwen2", "Qwen3"}
-_OWN_PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RotaryEmbedding")
+_OWN_PARTS = ("Model", "DecoderLayer", "Attention", "MLP", "RotaryEmbedding")
 _LEAVES = (
     NVFP4Linear, standins.DenseLinear, standins.RMSNorm, standins.Activation, nn.Embedding,
     nn.ModuleList,
@@ -26,22 +26,49 @@ _LEAVES = (
 
 def is_fusable(model: Any) -> bool:
     """Whether the model is as `load` left it: adapters and hooks would be passed over here."""
-    family = type(model).__name__.removesuffix("ForCausalLM")
-    if family not in FAMILIES or model.training or model.config._attn_implementation != attention.NAME:
+    family, config = type(model).__name__.removesuffix("ForCausalLM"), model.config
+    if family not in FAMILIES or config._attn_implementation != attention.NAME:
         return False
     own = {family + part for part in _OWN_PARTS}
-    for module in model.modules():
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        # transformers leaves hooks of its own behind after a call with output_hidden_states.
-        foreign = [h for h in hooks if h is not skip_padding and "transformers." not in str(getattr(h, "__module__", ""))]
-        known = type(module) in _LEAVES or type(module).__name__ in own
-        if foreign or not known or "forward" in vars(module):
+    for module in (*model.model.modules(), model.lm_head):
+        if not (type(module) in _LEAVES or type(module).__name__ in own) or _is_altered(module):
             return False
-    return model.config.hidden_act in ("silu", "swish") and not outside_guarantee(model)
+    return config.hidden_act in ("silu", "swish") and not outside_guarantee(model)
+
+
+def _is_altered(module: nn.Module) -> bool:
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    # transformers leaves idle hooks of its own behind after a call with output_hidden_states.
+    idle = (h is skip_padding or str(getattr(h, "__module__", "")).startswith("transformers.") for h in hooks)
+    return module.training or "forward" in vars(module) or not all(idle)
+
+
+def fingerprint(model: Any) -> list[Any]:
+    """Changes with anything that `is_fusable` looks at, or that a graph has the address of."""
+    marks: list[Any] = [model.config._attn_implementation]
+    pending = list(model._modules.values())
+    for module in pending:  # Decoding calls this for each token, and `modules()` is slower.
+        state = vars(module)
+        pending += state["_modules"].values()
+        hooks = len(state["_forward_hooks"]), len(state["_forward_pre_hooks"])
+        marks += id(module), state["training"], "forward" in state, hooks
+        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
+            if tensor is not None:
+                marks += tensor.data_ptr(), tensor.is_inference() or tensor._version
+    return marks
 
 
 def _norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
     return kernels.rms_norm(x, norm.weight, norm.eps, residual=residual, offset=norm.offset)
+
+
+class _Places(NamedTuple):
+    """Where a pass's tokens stand, in the forms that the kernels take."""
+
+    angles: Tensor
+    slots: Tensor
+    spans: dict[int | None, Tensor]  # for each size of window
+    origin: Tensor | None
 
 
 class _Block:
@@ -56,9 +83,8 @@ class _Block:
         self.norms_heads = hasattr(self.attn, "q_norm")
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, tables: Tensor, positions: Tensor, spans: Tensor,
-        cache: Tensor,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        self, x: Tensor, residual: Tensor | None, places: _Places, cache: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The block's input is x + residual, and so is its output. The next norm does the add."""
         layer, attn = self.layer, self.attn
         if residual is None:
@@ -68,16 +94,16 @@ class _Block:
         q, k, v = self.qkv(x).view(x.shape[0], -1, attn.head_dim).split_with_sizes(self.heads, 1)
         if self.norms_heads:
             q, k = _norm(attn.q_norm, q), _norm(attn.k_norm, k)
-        q = rotate_and_store(q, k, v, tables, positions, cache)
-        q = q.view(*positions.shape, -1, attn.head_dim).transpose(1, 2)
-        attended = attend_to_cache(q, cache[0], cache[1], spans, attn.scaling)
+        q = rotate_and_store(q, k, v, places.angles, places.slots, cache)
+        q = q.view(*places.slots.shape, -1, attn.head_dim).transpose(1, 2)
+        attended = attend_to_cache(q, cache[0], cache[1], places.spans[self.window], places.origin, attn.scaling)
         x = attn.o_proj.forward(attended.view(x.shape[0], -1))
         x, residual = _norm(layer.post_attention_layernorm, x, residual)
         return layer.mlp.down_proj.forward(gated_silu(self.gate_up(x))), residual
 
 
 class Decoder:
-    """The model with a cache for `batch` sequences. A token's index in it is its position."""
+    """The model with a cache for `batch` sequences."""
 
     def __init__(self, model: Any, batch: int, capacity: int) -> None:
         config, self._body, self._head = model.config, model.model, model.lm_head
@@ -88,12 +114,22 @@ class Decoder:
         self._tables = torch.cat(self._body.rotary_emb(like, positions[None])).contiguous()
         self._spans = {block.window: _spans(positions, block.window) for block in self._blocks}
 
-    def hidden(self, ids: Tensor, positions: Tensor, first: int = 0) -> tuple[Tensor, Tensor]:
-        """Run tokens [sequences, tokens] through the blocks, for the sequences from `first` on."""
-        spans = {window: table[positions] for window, table in self._spans.items()}
+    def hidden(
+        self, ids: Tensor, positions: Tensor, first: int = 0, padding: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Run tokens [sequences, tokens] through the blocks, for the sequences from `first` on.
+
+        A token's place in the cache is its position, plus its sequence's int32 `padding`.
+        """
+        spans, slots = {size: table[positions] for size, table in self._spans.items()}, positions
+        if padding is not None:
+            slots = positions + padding[:, None]
+            for found in spans.values():
+                found[..., :2] += padding[:, None, None]
+        places = _Places(self._tables.index_select(1, positions.flatten()), slots, spans, padding)
         x, residual = self._body.embed_tokens(ids.flatten()), None
         for block, cache in zip(self._blocks, self.cache[:, :, first : first + len(ids)], strict=True):
-            x, residual = block(x, residual, self._tables, positions, spans[block.window], cache)
+            x, residual = block(x, residual, places, cache)
         return x, residual  # type: ignore[return-value]
 
     def logits(self, x: Tensor, residual: Tensor) -> Tensor:

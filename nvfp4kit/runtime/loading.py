@@ -24,6 +24,7 @@ from nvfp4kit.models.source import Source
 from nvfp4kit.runtime.fusion import join_siblings
 from nvfp4kit.runtime.invariant_model import make_invariant
 from nvfp4kit.runtime.modules import NVFP4Experts, NVFP4Linear
+from nvfp4kit.runtime.steps import add_fast_steps
 from nvfp4kit.tensor import NVFP4Tensor
 
 _INPUT_SCALE = "input_global_scale"
@@ -62,6 +63,7 @@ def load_source(source: Source, device: torch.device, dtype: torch.dtype | str |
     model.to(device).eval()
     join_siblings(model)
     make_invariant(model)
+    add_fast_steps(model)
     return model
 
 

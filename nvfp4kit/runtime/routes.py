@@ -1,22 +1,26 @@
 """The two ways to produce tokens: a fused decoder in a CUDA graph, and transformers' own loop."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import chain
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nvfp4kit.kernels.devices import on_device
-from nvfp4kit.runtime.decoder import Decoder, is_fusable
-from nvfp4kit.runtime.graphs import capture
+from nvfp4kit.runtime.decoder import Decoder, fingerprint, is_fusable
+from nvfp4kit.runtime.graphs import Replayed
 from nvfp4kit.runtime.sampling import Sampler
 
 # Prompts are read in pieces of at most this many tokens, which bounds their activations.
 PREFILL_TOKENS = 8192
+# Up to this many, launching the kernels takes longer than running them, so they get a graph.
+REPLAYED_TOKENS, MOST_GRAPHS = 1024, 16
 
 
 class Job(NamedTuple):
@@ -37,8 +41,8 @@ class _Session:
         self._device = device = model.device
         self._tokens, self._positions, self._step = torch.zeros(3, batch, 1, dtype=torch.long, device=device)
         self._draws = torch.zeros(batch, capacity, dtype=torch.float64, device=device)
-        self._graph: Any = None
-        self.key = (batch, capacity, sampler), _fingerprint(model)
+        self._graphs: defaultdict[Any, Replayed] = defaultdict(Replayed)
+        self.key = (batch, capacity, sampler), fingerprint(model)
 
     def run(self, job: Job) -> None:
         self._decoder.cache.zero_()
@@ -53,7 +57,7 @@ class _Session:
             if on_gpu:
                 # The next step is queued before this one is read, so the GPU never waits.
                 copied = torch.cuda.current_stream().record_event()
-                logits = self._replay() if step < job.steps else logits
+                logits = self._graphs["step"](self._device, self._advance) if step < job.steps else logits
                 copied.synchronize()
             if job.emit(tokens.flatten().tolist(), kept):
                 break
@@ -66,10 +70,16 @@ class _Session:
         """The state after each prompt's last token. Padding lands where later tokens overwrite it."""
         for first, group in _groups(prompts):
             ids = pad_sequence(group, batch_first=True).to(self._device)
+            replayed = ids.is_cuda and ids.numel() <= REPLAYED_TOKENS
+            if replayed:  # Rounding the length up lets prompts share a graph.
+                ids = F.pad(ids, (0, -ids.shape[1] % 32))
+            read, shape = partial(self._decoder.hidden, first=first), (first, *ids.shape)
+            if replayed and ids.shape[1] <= PREFILL_TOKENS and (shape in self._graphs or len(self._graphs) < MOST_GRAPHS):
+                read = partial(self._graphs[shape], self._device, read)
             for start in range(0, ids.shape[1], PREFILL_TOKENS):
                 piece = ids[:, start : start + PREFILL_TOKENS]
                 positions = torch.arange(start, start + piece.shape[1], device=self._device)
-                x, residual = self._decoder.hidden(piece, positions.repeat(len(ids), 1), first)
+                x, residual = read(piece, positions.repeat(len(ids), 1))
             ends = [row * piece.shape[1] + len(p) - 1 - start for row, p in enumerate(group)]
             yield torch.stack([x[end] for end in ends]), torch.stack([residual[end] for end in ends])
 
@@ -86,13 +96,6 @@ class _Session:
         self._positions += 1
         return logits
 
-    def _replay(self) -> Tensor:
-        if self._graph is None:
-            logits = self._advance()  # This compiles the kernels, which a capture may not.
-            self._graph = capture(lambda: setattr(self, "_logits", self._advance()))
-            return logits
-        self._graph.replay()
-        return self._logits  # type: ignore[attr-defined]
 
 
 def _groups(prompts: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
@@ -112,21 +115,12 @@ _sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
 _sessions_lock = threading.Lock()
 
 
-def _fingerprint(model: Any) -> list[Any]:
-    """Changes when a module is replaced, or a tensor that a graph has the address of."""
-    return [
-        (id(module), *((t.data_ptr(), t.is_inference() or t._version) for t in held if t is not None))
-        for module in model.modules()
-        for held in [chain(module._parameters.values(), module._buffers.values())]
-    ]
-
-
 def _run_fused(model: Any, job: Job) -> None:
     capacity = -(-(max(map(len, job.prompts)) + job.steps) // 256) * 256
     shape = len(job.prompts), capacity, job.sampler
     with _sessions_lock:
         session = _sessions.pop(model, None)
-        if session is None or session.key != (shape, _fingerprint(model)):
+        if session is None or session.key != (shape, fingerprint(model)):
             del session  # Its cache goes before the next is made.
             session = _Session(model, *shape)
     with on_device(model.device):
@@ -164,7 +158,8 @@ def _run_general(model: Any, job: Job) -> None:
 
 
 def run(model: Any, job: Job) -> None:
-    fused = is_fusable(model) and not torch.is_autocast_enabled(model.device.type)
+    hooked = model._forward_hooks or model._forward_pre_hooks
+    fused = is_fusable(model) and not hooked and not torch.is_autocast_enabled(model.device.type)
     # A session outlives the call, so its tensors must be usable outside inference mode.
     with torch.inference_mode(False), torch.no_grad():
         (_run_fused if fused else _run_general)(model, job)

@@ -24,9 +24,9 @@ def test_gated_silu_has_the_bits_of_its_separate_steps(device, dtype):
 @pytest.mark.parametrize("depth", [24, 128])
 def test_rotating_and_storing_has_the_bits_of_its_separate_steps(depth, device, dtype):
     q, k, v = torch.randn(6, 10, depth, device=device).to(dtype).split([6, 2, 2], 1)
-    tables = torch.randn(2, 16, depth, device=device).to(dtype)
-    positions = torch.tensor([[0, 1, 2], [13, 14, 15]], device=device)
+    angles = torch.randn(2, 6, depth, device=device).to(dtype)
+    slots = torch.tensor([[0, 1, 2], [13, 14, 15]], device=device)
     ours, twins = q.new_zeros(2, 2, 3, 2, 16, depth)[:, :, 1:]
-    found = rotate_and_store(q, k, v, tables, positions, ours)
-    assert torch.equal(found, rotate_and_store_torch(q, k, v, tables, positions, twins))
+    found = rotate_and_store(q, k, v, angles, slots, ours)
+    assert torch.equal(found, rotate_and_store_torch(q, k, v, angles, slots, twins))
     assert torch.equal(ours, twins)

@@ -1,4 +1,7 @@
+import copy
 import threading
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +10,7 @@ from hypothesis import strategies as st
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, generate
-from nvfp4kit.runtime.decoder import is_fusable
+from nvfp4kit.runtime.decoder import Decoder, is_fusable
 from nvfp4kit.runtime.sampling import Sampler, uniform_draws
 from nvfp4kit.runtime.text import Detokenizer
 from tiny_models import build, byte_tokenizer, convert, edit_tensors, save
@@ -134,3 +137,30 @@ def test_streamed_text_never_splits_a_character(text):
 def test_bad_arguments_are_named(prompt, options, message, checkpoints):
     with pytest.raises(NVFP4KitError, match=message):
         generate(nvfp4kit.load(checkpoints()[1], "cpu"), prompt, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}], ids=str)
+def test_transformers_generate_gives_the_same_bits_with_fast_steps(options, checkpoints, device):
+    """Enough tokens that the static cache has to grow, with left padding in the batch."""
+    fast = nvfp4kit.load(checkpoints("qwen3")[1], device, "bfloat16")
+    slow, fast = fast, copy.deepcopy(fast)
+    del slow.forward
+    ids = torch.randint(1, 256, (1 if "prompt_lookup_num_tokens" in options else 2, 90), device=device)
+    ids[1:, :5] = 0
+    options = options | {"min_new_tokens": 8 if options else 170, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"max_new_tokens": options["min_new_tokens"], "attention_mask": ids > 0, "pad_token_id": 0}
+    with mock.patch.object(Decoder, "hidden", autospec=True, side_effect=Decoder.hidden) as spy:
+        wanted = slow.generate(ids, **options)
+        assert not spy.called
+        found = fast.generate(ids, **options)
+    assert spy.called or "prompt_lookup_num_tokens" in options
+    assert torch.equal(found.sequences, wanted.sequences)
+    assert torch.equal(torch.stack(found.logits), torch.stack(wanted.logits))
+
+
+def test_a_dropped_model_is_freed_at_once(packed):
+    model = nvfp4kit.load(packed, "cpu")
+    generate(model, "a", max_new_tokens=2)
+    weights = weakref.ref(model.lm_head.weight)
+    del model
+    assert weights() is None

@@ -42,16 +42,16 @@ def _rotate(source: int, target: int, cos: int, sin: int, half: int, kind: int) 
 
 @Kernel
 def _rotate_and_store(
-    task: int, tasks: int, q: int, k: int, v: int, tables: int, positions: int, cache: int, y: int,
+    task: int, tasks: int, q: int, k: int, v: int, angles: int, slots: int, cache: int, y: int,
     q_row: int, k_row: int, v_row: int, v_skip: int, count: int, tokens: int, capacity: int,
     heads: int, key_heads: int, depth: int, kind: int,
 ) -> int:  # fmt: skip
     size = itemsize(kind)
-    line, places = depth * size, numba.carray(simd.as_pointer(positions), count, np.int64)
+    line, places = depth * size, numba.carray(simd.as_pointer(slots), count, np.int64)
     first, last = share(task, tasks, count)
     for token in range(first, last):
-        cos = tables + places[token] * line
-        sin = cos + capacity * line
+        cos = angles + token * line
+        sin = cos + count * line
         for head in range(heads):
             source = q + token * q_row * size + head * line
             _rotate(source, y + (token * heads + head) * line, cos, sin, depth // 2, kind)
@@ -65,12 +65,12 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, v: Tensor, tables: Tensor, positions: Tensor, cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, slots: Tensor, cache: Tensor
 ) -> Tensor:
     (count, heads, depth), y = q.shape, q.new_empty(q.shape)
     _rotate_and_store(
-        2 * q.numel(), *map(address, (q, k, v, tables, positions, cache, y)),
-        q.stride(0), k.stride(0), v.stride(0), cache.stride(0), count, positions.shape[1],
-        tables.shape[1], heads, k.shape[1], depth, KINDS[q.dtype],
+        2 * q.numel(), *map(address, (q, k, v, angles, slots, cache, y)),
+        q.stride(0), k.stride(0), v.stride(0), cache.stride(0), count, slots.shape[1],
+        cache.shape[3], heads, k.shape[1], depth, KINDS[q.dtype],
     )  # fmt: skip
     return y

@@ -63,6 +63,7 @@ def _feed(
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     for turn in range(_turns(sizes, C)):
         problem, first_row = steps.place(_job(turn), sizes, C)
+        await_inputs(90)
         blocks = _plan(problem, first_row, masking, C)
         for start in range(blocks[0], blocks[1], C.KEYS):
             for second in gl.static_range(2):
@@ -119,6 +120,7 @@ def _attend(
     nothing = (zeros + FLOOR, zeros, gl.zeros([64, C.WIDTH], gl.float32, VALUES))
     slot, phase, turns, q = gl.to_tensor(0), gl.to_tensor(0), _turns(sizes, C), queries[0]
     problem, first_row = steps.place(_job(gl.to_tensor(0)), sizes, C)
+    await_inputs(90)
     _fetch_queries(problem, first_row + skip, queries, C)
     for turn in range(turns):
         blocks = _plan(problem, first_row, masking, C)
@@ -182,7 +184,6 @@ def kernel(
     q = gl.allocate_shared_memory(K.dtype, [C.ROWS // 64, 64, C.WIDTH], gl.NVMMASharedLayout(128, 16))
     sizes = (q_length, k_length, window, sequences, segments)
     masking = (Mask, mask_strides, Spans, Origin, origin_stride)
-    await_inputs(ARCH)
     if C.ROWS == 64:
         gl.warp_specialize(
             [

@@ -46,7 +46,7 @@ def _rotate(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate_and_store(
-    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Tables: tl.tensor, Positions: tl.tensor,
+    Q: tl.tensor, K: tl.tensor, V: tl.tensor, Angles: tl.tensor, Slots: tl.tensor,
     Cache: tl.tensor, Y: tl.tensor, strides: tl.tuple, tokens: tl.tensor, capacity: tl.tensor,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr,
     WIDTH: tl.constexpr, ARCH: tl.constexpr,
@@ -56,13 +56,13 @@ def _rotate_and_store(
     across, member = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)[:, None]
     live, own = across < HALF, head * 2 * HALF + across
     await_inputs(ARCH)
-    position = tl.load(Positions + token)
-    cos = Tables + position * 2 * HALF + across
-    sin = cos + capacity * 2 * HALF
+    slot = tl.load(Slots + token)
+    cos = Angles + token * 2 * HALF + across
+    sin = cos + tl.num_programs(0).to(tl.int64) // KEY_HEADS * 2 * HALF
     table = (tl.load(cos, live), tl.load(cos + HALF, live), tl.load(sin, live), tl.load(sin + HALF, live))
     at = (head * GROUP + member) * 2 * HALF + across
     Y += token * KEY_HEADS * GROUP * 2 * HALF
-    Cache += ((token // tokens * KEY_HEADS + head) * capacity + position) * 2 * HALF + across
+    Cache += ((token // tokens * KEY_HEADS + head) * capacity + slot) * 2 * HALF + across
     V += token * strides[2] + own
     first, second = tl.load(V, mask=live), tl.load(V + HALF, mask=live)
     _rotate(Q + token * strides[0] + at, Y + at, live & (member < GROUP), table, HALF)
@@ -72,13 +72,13 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, v: Tensor, tables: Tensor, positions: Tensor, cache: Tensor
+    q: Tensor, k: Tensor, v: Tensor, angles: Tensor, slots: Tensor, cache: Tensor
 ) -> Tensor:
     (count, heads, depth), key_heads = q.shape, k.shape[1]
     y, group = q.new_empty(q.shape), heads // key_heads
     launch(
-        _rotate_and_store, (count * key_heads,), q.device, q, k, v, tables, positions, cache, y,
-        (q.stride(0), k.stride(0), v.stride(0), cache.stride(0)), positions.shape[1], tables.shape[1],
+        _rotate_and_store, (count * key_heads,), q.device, q, k, v, angles, slots, cache, y,
+        (q.stride(0), k.stride(0), v.stride(0), cache.stride(0)), slots.shape[1], cache.shape[3],
         KEY_HEADS=key_heads, GROUP=group, HALF=depth // 2, ROWS=power_of_two(group),
         WIDTH=power_of_two(depth // 2), num_warps=1,
     )  # fmt: skip

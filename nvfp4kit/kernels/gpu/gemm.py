@@ -37,9 +37,11 @@ def uses_hopper_route(x: Tensor) -> bool:
 def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, width: int) -> Tensor:
     x, m, (n, k) = aligned(x), len(x), weight.shape
     part_steps = tiles.steps_per_part(width, k)
-    parts = ceil_div(ceil_div(k, tiles.STEP), part_steps)
+    steps = ceil_div(k, tiles.STEP)
+    parts = ceil_div(steps, part_steps)
     if uses_hopper_route(x):
-        multiply, tile = gemm_hopper.multiply, tiles.hopper_tile(m, n, parts, card(x.device))
+        tile = tiles.hopper_tile(m, n, steps, parts, card(x.device).processors)
+        multiply = gemm_hopper.multiply
     else:
         multiply, tile = gemm_portable.multiply, tiles.portable_tile(m, parts, x.itemsize == 4)
     y = x.new_empty(m, n)

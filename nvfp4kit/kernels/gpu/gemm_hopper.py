@@ -50,22 +50,35 @@ def _locate(job: gl.tensor, work: gl.tuple, BM: gl.constexpr, BN: gl.constexpr) 
 
 
 @gluon.jit
-def _feed(sources: gl.tuple, ring: gl.tuple, work: gl.tuple) -> None:
+def _load_stage(
+    sources: gl.tuple, ring: gl.tuple, stage: gl.tensor, ready: gl.shared_memory_descriptor,
+    row: gl.tensor, column: gl.tensor, step: gl.tensor,
+) -> None:  # fmt: skip
     X, Codes, Scales = sources
-    xs, codes, scales, full, empty = ring
+    mbarrier.expect(ready, X.block_type.nbytes + Codes.block_type.nbytes + Scales.block_type.nbytes)
+    load_tile(Codes, [column // 16, step * 256], ready, ring[1].index(stage))
+    load_tile(Scales, [column // 16, step * 32], ready, ring[2].index(stage))
+    load_tile(X, [row, step * BK], ready, ring[0].index(stage))
+
+
+@gluon.jit
+def _feed(sources: gl.tuple, ring: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple) -> None:
+    xs, codes, _, full, empty = ring
     BM: gl.constexpr = xs.shape[1]
     BN: gl.constexpr = codes.shape[1] * 16
-    BYTES: gl.constexpr = X.block_type.nbytes + Codes.block_type.nbytes + Scales.block_type.nbytes
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     for job in range(gl.program_id(0), work[5], gl.num_programs(0)):
-        row, column, _, first, last = _locate(job, work, BM, BN)
+        row, column, _part, first, last = _locate(job, work, BM, BN)
+        if job == gl.program_id(0):
+            # This load may see stale data and is thrown away. It fetches the descriptors while
+            # the kernel before still runs. The other warps wait for real data, and so for that
+            # kernel too. Only then may the next matmul start, or several would crowd in.
+            _load_stage(sources, ring, stage, trial, row, column, first)
+            mbarrier.wait(trial, 0)
+            execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
         for step in range(first, last):
             mbarrier.wait(empty.index(stage), phase)
-            ready, group = full.index(stage), column // 16
-            mbarrier.expect(ready, BYTES)
-            load_tile(Codes, [group, step * 256], ready, codes.index(stage))
-            load_tile(Scales, [group, step * 32], ready, scales.index(stage))
-            load_tile(X, [row, step * BK], ready, xs.index(stage))
+            _load_stage(sources, ring, stage, full.index(stage), row, column, step)
             stage, phase = advance(stage, phase, xs)
 
 
@@ -171,12 +184,10 @@ def _kernel(
     codes = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 256], Codes.layout)
     scales = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32], Scales.layout)
     ring = (xs, codes, scales, barriers(STAGES, 1), barriers(STAGES, 1))
-    # Waiting first keeps the next matmul, and no later one, from prefetching beside this one.
-    execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
     gl.warp_specialize(
         [
             (_multiply, (ring, work, Y, GlobalScale, Bias, PARTIAL, SERIAL, B)),
-            (_feed, ((X, Codes, Scales), ring, work)),
+            (_feed, ((X, Codes, Scales), ring, barriers(1, 1).index(0), work)),
         ],
         [1],
         [24],

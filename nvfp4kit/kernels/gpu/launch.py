@@ -58,13 +58,14 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     with an add: it would do so differently in different variants of one kernel. Kernels call
     `tl.fma` where they want it.
     """
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    if device.index is not None and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return launch(kernel, grid, device, *args, **constants)
     # Triton's own look-up takes several times as long as most of these kernels run.
     key = (id(kernel), device.index, *constants.items(), *map(_traits, args))
     if known := _compiled.get(key):
-        return known[0][(*grid, 1, 1)](*args, *known[1])
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        return known[0][(*grid, 1, 1)](*args, *known[1], stream=stream)
     constants["ARCH"] = arch = card(device).arch
     compiled = kernel[grid](*args, **constants, launch_pdl=arch >= 90, enable_fp_fusion=False)
     if compiled is not None:

@@ -27,18 +27,23 @@ def _read(source: tl.tuple, start: tl.tensor, BLOCK: tl.constexpr, MIX: tl.const
 
 
 @triton.jit
+def _affine(vectors: tl.tuple, start: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    weight = 1.0
+    if vectors[0] is not None:
+        weight = tl.load(vectors[0] + columns, mask=columns < length).to(tl.float32) + vectors[2]
+    bias = -0.0 if vectors[1] is None else tl.load(vectors[1] + columns, mask=columns < length)
+    return weight, tl.cast(bias, tl.float32)
+
+
+@triton.jit
 def _write(
-    sink: tl.tuple, start: tl.tensor, x: tl.tensor, normed: tl.tensor, live: tl.tensor
+    sink: tl.tuple, start: tl.tensor, x: tl.tensor, normed: tl.tensor, affine: tl.tuple, live: tl.tensor
 ) -> None:
-    ys, sums, Weight, Bias, offset, length = sink
     columns = start + tl.arange(0, x.shape[1])[None, :]
-    if Weight is not None:
-        normed *= tl.load(Weight + columns, mask=columns < length).to(tl.float32) + offset
-    if Bias is not None:
-        normed += tl.load(Bias + columns, mask=columns < length).to(tl.float32)
-    tl.store(ys + columns, normed, mask=live)
-    if sums is not None:
-        tl.store(sums + columns, x, mask=live)
+    tl.store(sink[0] + columns, normed * affine[0] + affine[1], mask=live)
+    if sink[1] is not None:
+        tl.store(sink[1] + columns, x, mask=live)
 
 
 @triton.jit
@@ -59,6 +64,8 @@ def _kernel(
     BLOCK: tl.constexpr, ALIGN: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     length = hinted(length, ALIGN)
+    # Loading the weight beside x saves a trip to memory, where it does not crowd the registers.
+    EARLY: tl.constexpr = Bias is None and BLOCK <= 4096
     if MIX:
         tiles = tl.cdiv(length, ROWS)
         square = (tl.program_id(0) // tiles).to(tl.int64) * length * length
@@ -69,7 +76,8 @@ def _kernel(
         rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         at = rows * length
         source = (X + at, None if Residual is None else Residual + at, rows < count, length)
-    sink = (Y + at, None if Sum is None else Sum + at, Weight, Bias, offset, length)
+    sink = (Y + at, None if Sum is None else Sum + at)
+    vectors = (Weight, Bias, offset)
     await_inputs(ARCH)
     if LONG:
         mean = tl.zeros((ROWS, 1), tl.float32)
@@ -85,11 +93,16 @@ def _kernel(
         factor = _inverse_deviation(squares, length, eps)
         for start in range(0, length, BLOCK):
             x, live = _read(source, start, BLOCK, MIX)
-            _write(sink, start, x, (x - mean) * factor, live)
+            _write(sink, start, x, (x - mean) * factor, _affine(vectors, start, length, BLOCK), live)
     else:
         x, live = _read(source, 0, BLOCK, MIX)
+        if EARLY:
+            affine = _affine(vectors, 0, length, BLOCK)
         centered = tl.where(live, x - _mean(x, length), 0.0) if CENTER else x
-        _write(sink, 0, x, centered * _inverse_deviation(centered * centered, length, eps), live)
+        normed = centered * _inverse_deviation(centered * centered, length, eps)
+        if not EARLY:
+            affine = _affine(vectors, 0, length, BLOCK)
+        _write(sink, 0, x, normed, affine, live)
 
 
 def normalize(

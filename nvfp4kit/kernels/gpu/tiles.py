@@ -7,7 +7,7 @@ follow the row count, because no tile changes a bit of the result.
 from functools import lru_cache
 from typing import NamedTuple
 
-from nvfp4kit.kernels.gpu.launch import Card, ceil_div
+from nvfp4kit.kernels.gpu.launch import Card, ceil_div, power_of_two
 
 STEP = 128  # columns of K
 
@@ -24,21 +24,52 @@ class Tile(NamedTuple):
 
 
 def steps_per_part(n: int, k: int) -> int:
-    """Cut K until even one row of x gives a few hundred programs some work."""
+    """Cut K until even one row of x gives a few hundred programs some work.
+
+    Below the first limit N plays no part, so that q, k and v can be joined.
+    """
     steps = ceil_div(k, STEP)
     parts = 1 if n >= 12288 else 4 if k <= 8192 else 8
     return max(ceil_div(steps, parts), min(steps, 4))
 
 
+# For more than 32 rows: each tile with its microseconds for one step, on a busy multiprocessor
+# and alone on it. They were fitted to an H100's times on the layers in bench/shapes.py.
+_STEP_TIMES = {
+    Tile(64, 128, 4, 4, True, 2, 128): (0.5, 0.62),
+    Tile(64, 64, 4, 4, False, 2, 128): (0.3, 0.34),
+    Tile(128, 64, 4, 5, False, 1, 168): (0.46, 0.46),
+    Tile(128, 128, 8, 5, True, 1, 168): (0.8, 0.8),
+    Tile(128, 128, 8, 5, False, 1, 168): (0.72, 0.72),
+}
+# Twice the sums fill the registers, so this one is only for a K in one part.
+_TALL = Tile(256, 128, 8, 2, False, 1, 168)
+
+
+def _estimate(tile: Tile, m: int, n: int, steps: int, parts: int, processors: int) -> float:
+    busy, alone = _STEP_TIMES[tile]
+    if tile.columns == 64 and m % tile.rows:  # TMA is slow to pad, and narrow tiles wait for it.
+        busy, alone = 1.3 * busy, 1.3 * alone
+    shares = parts if tile.partial else 1
+    jobs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * shares
+    waves, rest = divmod(ceil_div(jobs, processors), tile.resident)
+    step = waves * tile.resident * busy + (max(alone, rest * busy) if rest else 0)
+    adding = 0.7 + 1.6e-6 * shares * m * n if shares > 1 else 0
+    return step * ceil_div(steps, shares) + adding
+
+
 @lru_cache(maxsize=4096)
-def hopper_tile(m: int, n: int, parts: int, card: Card) -> Tile:
-    if m <= 16:
-        return Tile(16, 64, 4, 4, parts > 1, 4, 64)
-    if m <= 64:
-        return Tile(64, 64, 4, 4, parts > 1, 2, 128)
-    if m <= 256:
-        return Tile(128, 64, 4, 3, parts > 1, 2, 128)
-    return Tile(128, 128, 8, 5) if parts > 1 else Tile(256, 128, 8, 2)
+def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int) -> Tile:
+    if m > 32:
+        tile = min(_STEP_TIMES, key=lambda tile: _estimate(tile, m, n, steps, parts, processors))
+        tile = _TALL if parts == 1 and m >= 1024 and n >= 12288 else tile
+    elif m > 16 or ceil_div(n, 64) * parts <= 4 * processors:
+        tile = Tile(max(power_of_two(m), 8), 64, 4, 4, True, 4, 64)
+    elif ceil_div(n, 128) * parts <= 3 * processors:  # Wider tiles keep it to one wave.
+        tile = Tile(max(power_of_two(m), 8), 128, 4, 4, True, 3, 80)
+    else:
+        tile = Tile(max(power_of_two(m), 8), 128, 4, 3, True, 4, 64, blocks=2)
+    return tile._replace(partial=tile.partial and parts > 1)
 
 
 def portable_tile(m: int, parts: int, wide_input: bool) -> Tile:
