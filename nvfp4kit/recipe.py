@@ -72,7 +72,9 @@ def _parse(content: bytes, name: str) -> Recipe:
         key = str(problem["loc"][0])
         if problem["type"] != "extra_forbidden":
             reason = problem["msg"].removeprefix("Input ")
-            raise RecipeError(f"{name} sets {key} to {problem['input']!r}, but it {reason}") from None
+            raise RecipeError(
+                f"{name} sets {key} to {problem['input']!r}, but it {reason}"
+            ) from None
         near = difflib.get_close_matches(key, Recipe.model_fields, 1)
         hint = f"Did you mean {near[0]!r}?" if near else f"Known: {', '.join(Recipe.model_fields)}."
         raise RecipeError(f"{name} has the unknown key {key!r}. {hint}") from None
@@ -88,14 +90,16 @@ def _settings(content: bytes, name: str) -> dict[str, Any]:
             raise RecipeError(f"{name} is nested more than {DEEPEST} levels deep")
         if isinstance(event, yaml.AliasEvent):
             raise RecipeError(f"{name} uses the YAML alias *{event.anchor}. Write the value out.")
-        if getattr(event, "tag", None):
-            raise RecipeError(f"{name} uses a YAML tag, {event.tag}. Write plain values.")
+        if tag := getattr(event, "tag", None):
+            raise RecipeError(f"{name} uses a YAML tag, {tag}. Write plain values.")
     root = yaml.compose(content, yaml.SafeLoader)
     if not isinstance(root, yaml.MappingNode):
         raise RecipeError(f"{name} must hold settings, such as 'method: search'")
     seen = set()
     for key, _ in root.value:
         if (lowered := str(key.value).lower()) in seen:
-            raise RecipeError(f"{name}, line {key.start_mark.line + 1} sets {lowered} a second time")
+            raise RecipeError(
+                f"{name}, line {key.start_mark.line + 1} sets {lowered} a second time"
+            )
         seen.add(lowered)
     return {str(key).lower(): value for key, value in yaml.safe_load(content).items()}

@@ -44,7 +44,9 @@ def device_by_route(request, monkeypatch):
     """As `device`, and then the GPU again with the kernels that cards other than sm_90 get."""
     if request.param == "portable":
         for module in ("gemm", "attention"):
-            monkeypatch.setattr(f"nvfp4kit.kernels.gpu.{module}.uses_hopper_route", lambda *_: False)
+            monkeypatch.setattr(
+                f"nvfp4kit.kernels.gpu.{module}.uses_hopper_route", lambda *_: False
+            )
     return "cpu" if request.param == "cpu" else "cuda"
 
 

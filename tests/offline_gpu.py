@@ -1,4 +1,4 @@
-"""Runs the GPU launch code on CPU tensors, compiling each kernel for a card in place of running it."""
+"""Runs the GPU launch code on CPU tensors, compiling each kernel for a card but not running it."""
 
 from contextlib import contextmanager
 from unittest import mock

@@ -18,7 +18,11 @@ def test_bom_and_line_ends_change_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b" \n", "holds no text"), (b"caf\xe9 ", "not UTF-8"), ("abc".encode("utf-16-le"), "not UTF-8")],
+    [
+        (b" \n", "holds no text"),
+        (b"caf\xe9 ", "not UTF-8"),
+        ("abc".encode("utf-16-le"), "not UTF-8"),
+    ],
 )
 def test_text_that_cannot_be_scored_is_refused(content, message, tmp_path):
     (tmp_path / "text.txt").write_bytes(content)

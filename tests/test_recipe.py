@@ -15,13 +15,21 @@ def read(tmp_path, content):
 
 
 def test_the_built_in_recipes():
-    assert {name: read_recipe(name).method for name in built_in_recipes()} == {"fast": "search", "rtn": "rtn"}
+    assert {name: read_recipe(name).method for name in built_in_recipes()} == {
+        "fast": "search",
+        "rtn": "rtn",
+    }
     assert read_recipe("RTN") == Recipe(method="rtn")
 
 
 @pytest.mark.parametrize(
     "content",
-    ["\ufeffmethod: rtn", "# café\r\n\r\nmethod: rtn\r\n", "Method: RTN\n", "method: rtn".encode("utf-16")],
+    [
+        "\ufeffmethod: rtn",
+        "# café\r\n\r\nmethod: rtn\r\n",
+        "Method: RTN\n",
+        "method: rtn".encode("utf-16"),
+    ],
 )
 def test_a_file_as_people_save_it_means_the_same(content, tmp_path):
     assert read(tmp_path, content) == Recipe(method="rtn")
@@ -55,10 +63,28 @@ def test_an_unknown_name_lists_the_known_ones():
         read_recipe("fastest")
 
 
-PIECES = ["method", ": ", "rtn", "\n", "[", "}", "- ", "? ", "!!int ", "!!timestamp ", "!!bool ", "<<", "1", "'", "---"]
+PIECES = [
+    "method",
+    ": ",
+    "rtn",
+    "\n",
+    "[",
+    "}",
+    "- ",
+    "? ",
+    "!!int ",
+    "!!timestamp ",
+    "!!bool ",
+    "<<",
+    "1",
+    "'",
+    "---",
+]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=9))
 def test_any_text_gives_a_recipe_or_a_recipe_error(tmp_path_factory, pieces):
     with contextlib.suppress(RecipeError):
-        assert isinstance(read(tmp_path_factory.mktemp("recipe"), "method: " + "".join(pieces)), Recipe)
+        assert isinstance(
+            read(tmp_path_factory.mktemp("recipe"), "method: " + "".join(pieces)), Recipe
+        )

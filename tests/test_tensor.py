@@ -13,7 +13,9 @@ def test_every_code_and_scale_byte_reads_as_in_compressed_tensors():
 
     stored = {
         "weight_packed": torch.arange(256, dtype=torch.uint8).repeat(127, 1),
-        "weight_scale": torch.arange(127, dtype=torch.uint8)[:, None].repeat(1, 32).view(torch.float8_e4m3fn),
+        "weight_scale": torch.arange(127, dtype=torch.uint8)[:, None]
+        .repeat(1, 32)
+        .view(torch.float8_e4m3fn),
         "weight_global_scale": torch.tensor([2.0**7]),
     }
     ours = NVFP4Tensor.from_packed(*stored.values()).dequantize()

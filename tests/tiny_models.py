@@ -46,7 +46,9 @@ def build(family="llama", sizes=SMALL, dtype=torch.float32, **changes):
         settings |= {name: sizes[name] for name in ("hidden_size", "num_attention_heads")}
     else:
         settings |= sizes | {"num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(family, **settings | _FAMILIES.get(family, {}) | changes)
+    config = transformers.AutoConfig.for_model(
+        family, **settings | _FAMILIES.get(family, {}) | changes
+    )
     torch.manual_seed(1)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     with torch.no_grad():  # Norms start at exactly 1 and biases at 0, which would hide mistakes.

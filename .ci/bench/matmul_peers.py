@@ -62,7 +62,9 @@ def summarize(name: str, result: Benchmark) -> None:
             for peer in timings[0].peers
         }
         ours = geometric_mean(timing.ours for timing in timings)
-        print(f"{rows:5} rows {ours:7.1f} us", *(f"{p} {r:.2f}" for p, r in ratios.items()), sep="  ")
+        print(
+            f"{rows:5} rows {ours:7.1f} us", *(f"{p} {r:.2f}" for p, r in ratios.items()), sep="  "
+        )
 
 
 if __name__ == "__main__":

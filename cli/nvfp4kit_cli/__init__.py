@@ -1,1 +1,1 @@
-"""The `nvfp4kit` command. Commands import the library in their bodies, so `--help` needs no torch."""
+"""The `nvfp4kit` command. It imports the library late, so that `--help` needs no torch."""

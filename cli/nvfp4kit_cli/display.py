@@ -16,7 +16,9 @@ def progress_bar() -> Iterator[Progress]:
     from rich.console import Console
 
     columns = (bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn())
-    bar = bars.Progress(*columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True)
+    bar = bars.Progress(
+        *columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True
+    )
     tasks: dict[str, Any] = {}
 
     def report(stage: str, done: int, total: int) -> None:
@@ -36,7 +38,10 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
     """The first row is the heading. The first `left` columns align left, and the rest right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for index, row in enumerate(rows):
-        cells = [c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths, strict=True))]
+        cells = [
+            c.ljust(w) if i < left else c.rjust(w)
+            for i, (c, w) in enumerate(zip(row, widths, strict=True))
+        ]
         click.secho("  ".join(cells).rstrip(), bold=index == 0 or None)
 
 
@@ -55,7 +60,9 @@ def show_scores(scores: Any) -> None:
     rows = [("Model", "Perplexity", "KL from FP32")]
     if scores.kl is not None:
         rows.append(("FP32", f"{scores.reference_perplexity:,.3f}", ""))
-    rows.append(("NVFP4", f"{scores.perplexity:,.3f}", "-" if scores.kl is None else f"{scores.kl:.4f}"))
+    rows.append(
+        ("NVFP4", f"{scores.perplexity:,.3f}", "-" if scores.kl is None else f"{scores.kl:.4f}")
+    )
     table(rows)
     click.echo(
         f"On {scores.tokens:,} tokens of {scores.data}, in {scores.windows:,} window(s) of up to "
@@ -72,9 +79,21 @@ def show_benchmark(result: Any) -> None:
     rows = [("What", "Case", "nvfp4kit", "Of the limit", "Peers (our advantage)")]
     for timing in result.timings:
         power = 1 if timing.unit == "tokens/s" else -1
-        peers = (f"{name} {_figure(value)} ({(timing.ours / value) ** power:.2f}x)" for name, value in timing.peers.items() if value)
+        peers = (
+            f"{name} {_figure(value)} ({(timing.ours / value) ** power:.2f}x)"
+            for name, value in timing.peers.items()
+            if value
+        )
         share = f"{timing.share_of_limit:.0%} {timing.limit}" if timing.limit else ""
-        rows.append((timing.name, timing.case, f"{_figure(timing.ours)} {timing.unit}", share, ", ".join(peers)))
+        rows.append(
+            (
+                timing.name,
+                timing.case,
+                f"{_figure(timing.ours)} {timing.unit}",
+                share,
+                ", ".join(peers),
+            )
+        )
     table(rows, left=5)
     machine = result.machine
     click.echo(

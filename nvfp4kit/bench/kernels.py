@@ -18,7 +18,10 @@ FP32, BF16 = torch.float32, torch.bfloat16
 OPS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "softmax": (lambda x, _: kernels.softmax(x), lambda x, _: x.softmax(-1)),
     "log_softmax": (lambda x, _: kernels.log_softmax(x), lambda x, _: x.log_softmax(-1)),
-    "layer_norm": (lambda x, w: kernels.layer_norm(x, w, w), lambda x, w: F.layer_norm(x, w.shape, w, w)),
+    "layer_norm": (
+        lambda x, w: kernels.layer_norm(x, w, w),
+        lambda x, w: F.layer_norm(x, w.shape, w, w),
+    ),
     "rms_norm": (kernels.rms_norm, lambda x, w: F.rms_norm(x, w.shape, w, 1e-6)),
     "token_mixing": (
         lambda x, w: kernels.token_mixing(x, w, w),
@@ -69,7 +72,9 @@ ATTENTION_CASES = {
 _CPU_ELEMENTS = 1 << 24
 
 
-def bench_kernels(device: torch.device, compiled: bool = True, progress: Progress = silent) -> Benchmark:
+def bench_kernels(
+    device: torch.device, compiled: bool = True, progress: Progress = silent
+) -> Benchmark:
     """torch.compile is a peer on the GPU only, and only with `compiled`."""
     machine, timings = measure_machine(device), list[Timing]()
     total = len(ROW_CASES) + len(ATTENTION_CASES[device.type])
@@ -107,7 +112,9 @@ def time_rows(case: Case, device: torch.device, compiled: bool, machine: Machine
     return machine.bounded(timing, x.nbytes + ours(x, vector).nbytes)
 
 
-def time_attention(shape: tuple[int, ...], device: torch.device, machine: Machine) -> Iterator[Timing]:
+def time_attention(
+    shape: tuple[int, ...], device: torch.device, machine: Machine
+) -> Iterator[Timing]:
     batch, heads, key_heads, queries, keys, width = shape
     sizes = [(heads, queries), (key_heads, keys), (key_heads, keys)]
     sdpa = partial(F.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=True)
@@ -124,4 +131,6 @@ def time_attention(shape: tuple[int, ...], device: torch.device, machine: Machin
         )
         name = "attention, prefill" if queries > 1 else "attention, decode"
         timing = Timing(name=name, case=_label(shape, dtype), ours=ours, peers={"SDPA": theirs})
-        yield machine.bounded(timing, nbytes, 2 * batch * heads * width * queries * (2 * keys - queries))
+        yield machine.bounded(
+            timing, nbytes, 2 * batch * heads * width * queries * (2 * keys - queries)
+        )

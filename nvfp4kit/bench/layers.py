@@ -23,7 +23,9 @@ ROWS = {"cuda": (1, 16, 64, 256, 4096), "cpu": (1, 16, 512)}
 
 
 def packed_layer(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
-    own = replace(weight, code_tiles=weight.code_tiles.clone(), scale_tiles=weight.scale_tiles.clone())
+    own = replace(
+        weight, code_tiles=weight.code_tiles.clone(), scale_tiles=weight.scale_tiles.clone()
+    )
     return partial(nvfp4_matmul, weight=own)
 
 
@@ -34,7 +36,9 @@ def _dense(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
 def _int4(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
     """torch's own 4-bit CPU kernel, with groups of 32 and arbitrary values."""
     n, k = weight.shape
-    codes = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (n, k), dtype=torch.int32), 1)
+    codes = torch._convert_weight_to_int4pack_for_cpu(
+        torch.randint(16, (n, k), dtype=torch.int32), 1
+    )
     scales = torch.rand(k // 32, n, 2).to(dtype)
     return lambda x: torch._weight_int4pack_mm_for_cpu(x, codes, 32, scales)
 
@@ -51,10 +55,14 @@ def bench_layers(
     rows = rows or ROWS[device.type]
     if any(n < 1 or k < 16 or k % 16 for n, k in shapes) or min(rows) < 1:
         raise InputError("sizes must be above 0, and K a multiple of 16")
-    machine, timings = measure_machine(device), []
+    machine, timings = measure_machine(device), list[Timing]()
     for n, k in shapes:
         progress("Timing", len(timings), len(shapes) * len(rows))
-        makers = {"": (packed_layer, dtype), "torch BF16": (_dense, torch.bfloat16), **(others or {})}
+        makers = {
+            "": (packed_layer, dtype),
+            "torch BF16": (_dense, torch.bfloat16),
+            **(others or {}),
+        }
         if device.type == "cpu":
             makers["torch FP32"] = _dense, torch.float32
             if n % 16 == k % 32 == 0:
@@ -72,7 +80,10 @@ def bench_layers(
 def _time(make: Maker, weight: NVFP4Tensor, rows: Sequence[int], dtype: torch.dtype) -> list[float]:
     (n, k), device = weight.shape, weight.device
     held = n * k * dtype.itemsize if make is _dense else weight.nbytes
-    layers, times = [make(weight, dtype) for _ in range(max(copies_for(held), 4 * (device.type == "cuda")))], []
+    layers, times = (
+        [make(weight, dtype) for _ in range(max(copies_for(held), 4 * (device.type == "cuda")))],
+        [],
+    )
     for m in rows:
         x = torch.randn(m, k, device=device, dtype=dtype)
         # Long runs of large products would heat the card until it slows, and favour who ran first.

@@ -43,11 +43,15 @@ def bench_model(
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), quiet_transformers():
         progress("Timing", 0, 3)
         source, packed = Path(scratch, "dense"), Path(scratch, "packed")
-        peers, dense_bytes = suite.dense(compiled and device.type == "cuda", source if named else None)
+        peers, dense_bytes = suite.dense(
+            compiled and device.type == "cuda", source if named else None
+        )
         progress("Timing", 1, 3)
         timings = [_conversion(source, packed, device)] if named else []
         progress("Timing", 2, 3)
-        timings += suite.packed(packed if named else model, peers, dense_bytes, machine.copy_bytes_per_second)
+        timings += suite.packed(
+            packed if named else model, peers, dense_bytes, machine.copy_bytes_per_second
+        )
     return Benchmark(machine=machine, timings=timings)
 
 
@@ -90,18 +94,26 @@ class _Suite:
     def _ids(self, batch: int, tokens: int) -> Tensor:
         return torch.randint(self._config.vocab_size, (batch, tokens), device=self._device)
 
-    def _rate(self, write: Callable[..., Any], batch: int, runs: int, warm_up: int = TOKENS_OUT) -> float:
+    def _rate(
+        self, write: Callable[..., Any], batch: int, runs: int, warm_up: int = TOKENS_OUT
+    ) -> float:
         ids = self._ids(batch, TOKENS_IN)
         write(ids, warm_up)
-        return round(batch * TOKENS_OUT / _seconds(partial(write, ids, TOKENS_OUT), self._device, runs), 1)
+        return round(
+            batch * TOKENS_OUT / _seconds(partial(write, ids, TOKENS_OUT), self._device, runs), 1
+        )
 
     def _prefill_ms(self, read: Callable[[Tensor], Any]) -> float:
         return round(1e3 * _seconds(partial(read, self._ids(1, self._prefill)), self._device, 4), 1)
 
-    def dense(self, compiled: bool, save_to: Path | None) -> tuple[dict[Any, dict[str, float]], int]:
+    def dense(
+        self, compiled: bool, save_to: Path | None
+    ) -> tuple[dict[Any, dict[str, float]], int]:
         """The peers' figures by batch size and for "prefill", and the bytes of the BF16 weights."""
         with torch.device(self._device):
-            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self._config), dtype=torch.bfloat16).eval()
+            model = transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(self._config), dtype=torch.bfloat16
+            ).eval()
         if save_to:
             model.save_pretrained(save_to, max_shard_size="5GB")
         peers: dict[Any, dict[str, float]] = {key: {} for key in (*self._batches, "prefill")}
@@ -133,27 +145,62 @@ class _Suite:
         nbytes, lengths = _weight_bytes(model), f"{TOKENS_IN} in, {TOKENS_OUT} out"
         timings = [
             Timing(name="load", case="to the first token", unit="s", ours=round(first_token, 2)),
-            Timing(name="memory", case="weights", unit="GB", ours=round(nbytes / 1e9, 3), peers={"BF16": round(dense_bytes / 1e9, 3)}),
-            *[Timing(name="memory", case="peak while loading", unit="GB", ours=round(peak / 1e9, 3))] * on_gpu,
+            Timing(
+                name="memory",
+                case="weights",
+                unit="GB",
+                ours=round(nbytes / 1e9, 3),
+                peers={"BF16": round(dense_bytes / 1e9, 3)},
+            ),
+            *[
+                Timing(
+                    name="memory", case="peak while loading", unit="GB", ours=round(peak / 1e9, 3)
+                )
+            ]
+            * on_gpu,
         ]
         # Decoding reads every weight once a step, but only one row of an untied embedding.
-        read = nbytes - (0 if self._config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes)
+        read = nbytes - (
+            0 if self._config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
+        )
         runs = [("nvfp4kit.generate", fast, batch, TOKENS_OUT) for batch in self._batches]
-        for name, write, batch, warm_up in (*runs, ("model.generate", partial(_plain, model), self._batches[0], 4)):
+        for name, write, batch, warm_up in (
+            *runs,
+            ("model.generate", partial(_plain, model), self._batches[0], 4),
+        ):
             rate = self._rate(write, batch, 3 if write is fast else 1, warm_up)
             share = round(rate / batch * read / bandwidth, 3)
             timings.append(
-                Timing(name=name, case=f"{batch} x ({lengths})", unit="tokens/s", ours=rate, peers=peers[batch], share_of_limit=share, limit="memory")
+                Timing(
+                    name=name,
+                    case=f"{batch} x ({lengths})",
+                    unit="tokens/s",
+                    ours=rate,
+                    peers=peers[batch],
+                    share_of_limit=share,
+                    limit="memory",
+                )
             )
-        for name, reader in (("nvfp4kit.generate", partial(fast, tokens=1)), ("model(...)", partial(model, logits_to_keep=1))):
+        for name, reader in (
+            ("nvfp4kit.generate", partial(fast, tokens=1)),
+            ("model(...)", partial(model, logits_to_keep=1)),
+        ):
             timings.append(
-                Timing(name=name, case=f"prefill of {self._prefill}", unit="ms", ours=self._prefill_ms(reader), peers=peers["prefill"])
+                Timing(
+                    name=name,
+                    case=f"prefill of {self._prefill}",
+                    unit="ms",
+                    ours=self._prefill_ms(reader),
+                    peers=peers["prefill"],
+                )
             )
         return [*timings, self._long_context(fast)]
 
     def _long_context(self, fast: Callable[..., Any]) -> Timing:
         ids = self._ids(1, self._context)
-        whole, prefill = (_seconds(partial(fast, ids, n), self._device, 2) for n in (TOKENS_OUT + 1, 1))
+        whole, prefill = (
+            _seconds(partial(fast, ids, n), self._device, 2) for n in (TOKENS_OUT + 1, 1)
+        )
         rate, case = round(TOKENS_OUT / (whole - prefill), 1), f"decoding after {self._context}"
         return Timing(name="nvfp4kit.generate", case=case, unit="tokens/s", ours=rate)
 

@@ -31,7 +31,10 @@ class Machine(BaseModel):
 
     def bounded(self, timing: Timing, nbytes: int, flops: int = 0) -> Timing:
         """Add how near `timing`, in microseconds, comes to what the work needs at the least."""
-        floors = {"memory": nbytes / self.copy_bytes_per_second, "compute": flops / self.flops_per_second}
+        floors = {
+            "memory": nbytes / self.copy_bytes_per_second,
+            "compute": flops / self.flops_per_second,
+        }
         timing.limit = max(floors, key=floors.__getitem__)
         timing.share_of_limit = round(floors[timing.limit] * 1e6 / timing.ours, 3)
         return timing
@@ -46,15 +49,21 @@ class Benchmark(BaseModel):
 @cache
 def measure_machine(device: torch.device) -> Machine:
     on_gpu = device.type == "cuda"
-    source, target = torch.ones(2, (1024 if on_gpu else 256) << 20, dtype=torch.uint8, device=device)
+    source, target = torch.ones(
+        2, (1024 if on_gpu else 256) << 20, dtype=torch.uint8, device=device
+    )
     size = 8192 if on_gpu else 2048
     x = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
     return Machine(
         device=torch.cuda.get_device_name(device) if on_gpu else _processor(),
         threads=torch.get_num_threads(),
         versions=_versions(),
-        copy_bytes_per_second=round(2e6 * source.nbytes / microseconds([partial(target.copy_, source)], device)),
-        flops_per_second=round(2e6 * size**3 / microseconds([partial(torch.mm, x, x.T)], device, 0.005)),
+        copy_bytes_per_second=round(
+            2e6 * source.nbytes / microseconds([partial(target.copy_, source)], device)
+        ),
+        flops_per_second=round(
+            2e6 * size**3 / microseconds([partial(torch.mm, x, x.T)], device, 0.005)
+        ),
     )
 
 

@@ -24,7 +24,7 @@ def microseconds(calls: Sequence[Call], device: torch.device | str, budget: floa
         return _on_cpu(calls, budget)
     calls[0]()
     graph = capture(lambda: _in_turn(calls))
-    flush, times = torch.empty(ROTATION_BYTES // 2, dtype=torch.uint8, device=device), []
+    flush, times = torch.empty(ROTATION_BYTES // 2, dtype=torch.uint8, device=device), list[float]()
     began = time.perf_counter()
     while len(times) < 5 or time.perf_counter() - began < budget:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

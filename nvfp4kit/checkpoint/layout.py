@@ -39,7 +39,9 @@ def packed_layers(entries: Mapping[str, Entry]) -> list[str]:
     return [key.removesuffix(f".{CODES}") for key in entries if key.endswith(f".{CODES}")]
 
 
-def make_config(dense_layers: list[str], recipe: dict[str, Any], source: str | None) -> dict[str, Any]:
+def make_config(
+    dense_layers: list[str], recipe: dict[str, Any], source: str | None
+) -> dict[str, Any]:
     """`source` is a hub id. A local path means nothing elsewhere, so it is never recorded."""
     weights = {
         "num_bits": 4,

@@ -109,7 +109,9 @@ def _weight_map(folder: Path) -> dict[str, str]:
         return {}
     if not (folder / INDEX).exists():
         pickled = any(folder.glob("pytorch_model*.bin"))
-        hint = " Its pytorch_model.bin is a pickle: save it as safetensors first." if pickled else ""
+        hint = (
+            " Its pytorch_model.bin is a pickle: save it as safetensors first." if pickled else ""
+        )
         raise CheckpointError(f"{folder} has neither {SINGLE} nor {INDEX}.{hint}")
     listed = read_json(folder / INDEX).get("weight_map")
     if not (isinstance(listed, dict) and listed):

@@ -14,7 +14,10 @@ from nvfp4kit.errors import CheckpointError, OutputError
 
 
 def check_output(output: Path, sources: Iterable[Path], overwrite: bool, nbytes: int) -> None:
-    """Refuse an output that may not or cannot be written. `sources` is the folder, then its files."""
+    """Refuse an output that may not or cannot be written.
+
+    `sources` is the source's folder and then its files, which may be links into another.
+    """
     try:
         _check_replaceable(output, [path.resolve() for path in sources], overwrite)
         parent = next(path for path in output.parents if path.exists())
@@ -27,7 +30,9 @@ def check_output(output: Path, sources: Iterable[Path], overwrite: bool, nbytes:
         raise OutputError(f"cannot write {output}: {error.strerror}") from error
     # Some file systems report no size at all.
     if 0 < free < nbytes:
-        raise OutputError(f"{output} needs {nbytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free")
+        raise OutputError(
+            f"{output} needs {nbytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free"
+        )
 
 
 def _check_replaceable(output: Path, sources: list[Path], overwrite: bool) -> None:

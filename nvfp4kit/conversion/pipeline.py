@@ -59,7 +59,9 @@ def quantize(
     return report
 
 
-def _score(report: Report, target: Path, source: Source, device: torch.device, progress: Progress) -> None:
+def _score(
+    report: Report, target: Path, source: Source, device: torch.device, progress: Progress
+) -> None:
     # Imported here, as the runtime takes a while to import and a plain conversion needs none of it.
     from nvfp4kit.evaluation.quality import evaluate
 

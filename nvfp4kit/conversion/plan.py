@@ -17,7 +17,8 @@ from nvfp4kit.tensor import BLOCK
 
 # Siblings that serving engines join into one matrix, which can have only one tensor scale.
 FUSED = [
-    {"q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_proj", "q_a_proj", "kv_a_proj_with_mqa", "kv_proj"},
+    {"q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_proj",
+     "q_a_proj", "kv_a_proj_with_mqa", "kv_proj"},
     {"query", "key", "value"},
     {"wq", "wk", "wv"},
     {"gate_proj", "up_proj"},
@@ -47,7 +48,9 @@ def make_plan(source: Source) -> Plan:
     siblings = defaultdict(list)
     for layer in match.layers:
         parent, _, leaf = layer.name.rpartition(".")
-        siblings[parent, next((i for i, names in enumerate(FUSED) if leaf in names), leaf)].append(layer)
+        siblings[parent, next((i for i, names in enumerate(FUSED) if leaf in names), leaf)].append(
+            layer
+        )
     reasons = {layer.name: _reason(model, layer, stored) for layer in match.layers}
     _keep_together(list(siblings.values()), match.layers, reasons)
     groups = [group for group in siblings.values() if not reasons[group[0].name]]
@@ -56,9 +59,10 @@ def make_plan(source: Source) -> Plan:
         raise CheckpointError(f"no linear layer of {source.name} can be packed ({why})")
 
     packed = {f"{layer.name}.weight": layer for group in groups for layer in group}
-    entries, dense = {}, {}
+    entries, dense = dict[str, Entry](), {}
     for key, entry in stored.items():
-        if layer := packed.get(key):
+        if key in packed:
+            layer = packed[key]
             entries |= {f"{layer.name}.{p}": e for p, e in layout.entries_of(*layer.shape).items()}
         else:
             entries[key] = entry
@@ -68,7 +72,9 @@ def make_plan(source: Source) -> Plan:
     heads = [n for n, m in model.named_modules() if m is model.get_output_embeddings()]
     ignored = list(dict.fromkeys([*(name for name, why in reasons.items() if why), *heads]))
     buffers = {name for name, _ in model.named_buffers()}
-    parameters = {key for key in dense if key in match.targets and match.targets[key] not in buffers}
+    parameters = {
+        key for key in dense if key in match.targets and match.targets[key] not in buffers
+    }
     return Plan(groups, dense, ignored, parameters, entries)
 
 
@@ -79,13 +85,15 @@ def _natural(item: tuple[str, Entry]) -> list[str]:
 def _check_not_quantized(source: Source) -> None:
     entries, quantization = source.shards.entries, source.quantization
     telling = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight")
-    narrow = (key for key, e in entries.items() if key.endswith(".weight") and e.dtype.itemsize == 1)
+    narrow = (
+        key for key, e in entries.items() if key.endswith(".weight") and e.dtype.itemsize == 1
+    )
     sign = next((key for key in entries if key.endswith(telling)), None) or next(narrow, None)
     if quantization or sign:
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         evidence = f"by {method}" if method else f"it holds {sign or 'a quantization_config'}"
         raise CheckpointError(
-            f"{source.name} is already quantized ({evidence}). Start from the FP32, BF16 or FP16 model."
+            f"{source.name} is already quantized ({evidence}). Start from the original model."
         )
 
 
@@ -95,7 +103,7 @@ def _check_experts(source: Source, targets: dict[str, str]) -> None:
         entry = source.shards.entries[key]
         if len(entry.shape) == 3 and re.search(r"expert|_moe\.", key) and min(entry.shape[1:]) > 1:
             raise CheckpointError(
-                f"{key} holds all experts in one tensor. Only experts stored one by one can be packed."
+                f"{key} holds all experts in one tensor. Only separate ones can be packed."
             )
 
 
@@ -114,7 +122,9 @@ def _reason(model: Any, layer: Layer, stored: dict[str, Entry]) -> str | None:
         return "outside the language model"
     if not any(isinstance(owner, nn.ModuleList) for owner in owners):
         return "outside the repeated blocks"
-    beside_experts = any("expert" in n for owner in owners[-3:-1] for n, _ in owner.named_children())
+    beside_experts = any(
+        "expert" in n for owner in owners[-3:-1] for n, _ in owner.named_children()
+    )
     if _ROUTER.search(layer.module) and beside_experts and not layer.expert:
         return "router"
     if layer.obstacle:

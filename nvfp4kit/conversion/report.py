@@ -39,7 +39,9 @@ class Report(BaseModel):
     not_scored: str | None = None  # why not
 
 
-def describe(plan: Plan, stored: dict[str, Entry], model: str, output: str, recipe: Recipe) -> Report:
+def describe(
+    plan: Plan, stored: dict[str, Entry], model: str, output: str, recipe: Recipe
+) -> Report:
     layers = [layer for group in plan.groups for layer in group]
     by_reason = defaultdict(list)
     for key, reason in plan.dense.items():

@@ -17,11 +17,16 @@ from nvfp4kit.kernels.quantize import Method, global_scale_for, largest_magnitud
 from nvfp4kit.models.layers import Layer
 from nvfp4kit.progress import Progress
 
-PIECE_BYTES, READ_AHEAD = 64 << 20, 4
+PIECE_BYTES = 16 << 20
 
 
 def write_weights(
-    shards: Shards, plan: Plan, method: Method, folder: Path, device: torch.device, progress: Progress
+    shards: Shards,
+    plan: Plan,
+    method: Method,
+    folder: Path,
+    device: torch.device,
+    progress: Progress,
 ) -> None:
     writer = ShardWriter(folder, plan.entries, SHARD_BYTES)
     done, total = 0, sum(entry.nbytes for entry in shards.entries.values())
@@ -43,18 +48,16 @@ def write_weights(
 def _read_groups(
     shards: Shards, groups: list[list[Layer]], device: torch.device
 ) -> Iterator[tuple[list[Layer], list[Tensor]]]:
-    """A GPU leaves the CPU free, so then the next group is read while this one is packed."""
+    """Reads ahead while a group is packed: by one group, or by several if the CPU is free."""
 
     def read(group: list[Layer]) -> list[Tensor]:
         return [shards.read(f"{layer.name}.weight").to(device) for layer in group]
 
-    if device.type == "cpu":
-        yield from ((group, read(group)) for group in groups)
-        return
-    with ThreadPoolExecutor(READ_AHEAD) as pool:
-        pending = [pool.submit(read, group) for group in groups[:READ_AHEAD]]
+    ahead = 1 if device.type == "cpu" else 4
+    with ThreadPoolExecutor(ahead) as pool:
+        pending = [pool.submit(read, group) for group in groups[:ahead]]
         for index, group in enumerate(groups):
-            pending += [pool.submit(read, later) for later in groups[index + READ_AHEAD :][:1]]
+            pending += [pool.submit(read, later) for later in groups[index + ahead :][:1]]
             yield group, pending.pop(0).result()
 
 
@@ -65,16 +68,23 @@ def _finite_largest(key: str, tensor: Tensor) -> float:
     return largest
 
 
-def _pack_group(group: list[Layer], weights: list[Tensor], method: Method, writer: ShardWriter) -> None:
+def _pack_group(
+    group: list[Layer], weights: list[Tensor], method: Method, writer: ShardWriter
+) -> None:
     pairs = list(zip(group, weights, strict=True))
     scale = global_scale_for(max(_finite_largest(f"{layer.name}.weight", w) for layer, w in pairs))
     for layer, weight in pairs:
-        stored = *pack(weight.T if layer.transposed else weight, scale, method), torch.tensor([scale], dtype=torch.float32)
+        stored = (
+            *pack(weight.T if layer.transposed else weight, scale, method),
+            torch.tensor([scale], dtype=torch.float32),
+        )
         for part, tensor in zip(layout.PARTS, stored, strict=True):
             writer.append(f"{layer.name}.{part}", tensor)
 
 
-def _copy(shards: Shards, key: str, check: bool, writer: ShardWriter, advance: Callable[[int], None]) -> None:
+def _copy(
+    shards: Shards, key: str, check: bool, writer: ShardWriter, advance: Callable[[int], None]
+) -> None:
     for piece in shards.pieces(key, PIECE_BYTES):
         if check and piece.dtype in FLOATS:
             _finite_largest(key, piece)

@@ -61,7 +61,9 @@ def verify(
     if not 4 <= tokens <= longest:
         raise InputError(f"this model can be verified on 4 to {longest} tokens, not {tokens}")
     generator = torch.Generator().manual_seed(0)
-    pool = torch.randint(config.vocab_size, (9, tokens + _PADDING), generator=generator, device="cpu")
+    pool = torch.randint(
+        config.vocab_size, (9, tokens + _PADDING), generator=generator, device="cpu"
+    )
     pool = pool.to(model.device)
     alone = _trace(model, partial(_batched, pool, tokens, 1, 0))
     ways = {
@@ -74,7 +76,7 @@ def verify(
         "token by token": partial(_stepped, pool, tokens, 1),
         "left padding, then token by token": partial(_padded, pool, tokens, _PADDING, steps=3),
     }
-    checks = []
+    checks: list[Check] = []
     for name, way in ways.items():
         progress("Verifying", len(checks), len(ways))
         culprit = _first_difference(alone, _trace(model, way))
@@ -119,9 +121,9 @@ def _trace(model: Any, way: Callable[[Feed], None]) -> Trace:
     def feed(ids: Tensor, row: int, columns: slice, cache: Any = None, **options: Any) -> Any:
         def note(label: str, value: Any) -> None:
             value = value[0] if isinstance(value, tuple) and value else value
-            if isinstance(value, Tensor) and value.is_floating_point() and value.ndim == 3:
-                if value.shape[:2] == ids.shape:
-                    seen[label].append(value[row, columns].to("cpu", copy=True))
+            per_token = isinstance(value, Tensor) and value.shape[:-1] == ids.shape
+            if per_token and value.is_floating_point():
+                seen[label].append(value[row, columns].to("cpu", copy=True))
 
         with ExitStack() as hooks, torch.no_grad():
             for hook in _watch(model, note):
@@ -136,15 +138,18 @@ def _trace(model: Any, way: Callable[[Feed], None]) -> Trace:
 
 def _watch(model: Any, note: Callable[[str, Any], None]) -> Iterator[Any]:
     """An input that differs, after equal outputs so far, is the doing of the enclosing module."""
+    whole = type(model).__name__
     for name, module in model.named_modules():
-        parent = name.rpartition(".")[0] or type(model).__name__
-        before = f"{parent} (before {name.rpartition('.')[2]})"
+        parent, _, child = name.rpartition(".")
+        before, after = f"{parent or whole} (before {child})", name or whole
         yield module.register_forward_pre_hook(lambda _, args, label=before: note(label, args))
-        yield module.register_forward_hook(lambda _, __, y, label=name or type(model).__name__: note(label, y))
+        yield module.register_forward_hook(lambda _, __, y, label=after: note(label, y))
 
 
 def _first_difference(wanted: Trace, found: Trace) -> str | None:
     if torch.equal(wanted[LOGITS], found[LOGITS]):
         return None
-    comparable = (label for label in wanted if label in found and found[label].shape == wanted[label].shape)
-    return next(label for label in comparable if not torch.equal(wanted[label], found[label]))
+    comparable = (
+        label for label in wanted if label in found and found[label].shape == wanted[label].shape
+    )
+    return next((name for name in comparable if not torch.equal(wanted[name], found[name])), LOGITS)

@@ -50,17 +50,23 @@ def evaluate(
     text, device, source = read_text(data), choose_device(device), Source.open(checkpoint)
     layout.check_readable(source.name, source.quantization)
     _check_causal(source)
-    if reference is None and is_hub_id(recorded := layout.recorded_source(source.quantization) or ""):
+    if reference is None and is_hub_id(
+        recorded := layout.recorded_source(source.quantization) or ""
+    ):
         reference = recorded
     original = None if reference is None else Source.open(reference)
     window = _checked_window(source, window, windows)
     rows = token_windows(text, load_tokenizer(source.folder, source.config), window, windows)
     vocabulary = source.config.get_text_config().vocab_size
     if (largest := max(int(row.max()) for row in rows)) >= vocabulary:
-        raise CheckpointError(f"{source.name} has {vocabulary} tokens, but its tokenizer gives {largest}")
+        raise CheckpointError(
+            f"{source.name} has {vocabulary} tokens, but its tokenizer gives {largest}"
+        )
     if original:
         _check_causal(original)
-        theirs = token_windows(text, load_tokenizer(original.folder, original.config), window, windows)
+        theirs = token_windows(
+            text, load_tokenizer(original.folder, original.config), window, windows
+        )
         alike = len(rows) == len(theirs) and all(map(torch.equal, rows, theirs))
         if not alike or original.config.get_text_config().vocab_size != vocabulary:
             raise InputError(f"{source.name} and {original.name} have different tokenizers")
@@ -83,7 +89,7 @@ def evaluate(
         perplexity=math.exp(loss),
         reference_perplexity=math.exp(reference_loss) if original else None,
         kl=kl if original else None,
-        reference=original and original.name,
+        reference=original.name if original else None,
         data=text.name,
         window=window,
         windows=len(rows),
@@ -98,7 +104,9 @@ def _check_causal(source: Source) -> None:
     writes = isinstance(model, transformers.GenerationMixin) and model.get_output_embeddings()
     if not writes or model.config.is_encoder_decoder:
         kind = type(model).__name__
-        raise InputError(f"{source.name} is a {kind}, and only causal language models can be scored")
+        raise InputError(
+            f"{source.name} is a {kind}, and only causal language models can be scored"
+        )
 
 
 def _checked_window(source: Source, window: int | None, windows: int | None) -> int:
@@ -107,7 +115,9 @@ def _checked_window(source: Source, window: int | None, windows: int | None) -> 
     if window < 2:
         raise InputError(f"a window needs at least 2 tokens, not {window}")
     if window > limit:
-        raise InputError(f"a window of {window} tokens is over the {limit} that {source.name} takes")
+        raise InputError(
+            f"a window of {window} tokens is over the {limit} that {source.name} takes"
+        )
     if windows is not None and windows < 1:
         raise InputError(f"at least 1 window must be scored, not {windows}")
     return window

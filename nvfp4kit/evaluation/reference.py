@@ -42,14 +42,20 @@ def load_reference(source: Source, device: torch.device) -> Any:
         return model.to(device).eval()
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device, torch.float32 if buffer.is_floating_point() else None))
+            setattr(
+                module,
+                name,
+                buffer.to(device, torch.float32 if buffer.is_floating_point() else None),
+            )
         _widen_on_use(module, device)
     return model.eval()
 
 
 def _stored_dtype(source: Source) -> torch.dtype:
     """The type that loses nothing of any parameter."""
-    types = {e.dtype for e in source.shards.entries.values() if e.dtype.is_floating_point and e.shape}
+    types = {
+        e.dtype for e in source.shards.entries.values() if e.dtype.is_floating_point and e.shape
+    }
     return types.pop() if len(types) == 1 else torch.float32
 
 

@@ -125,7 +125,7 @@ def _attention(
     """The result comes as [batch, queries, heads, dv], which is how the next layer reads it."""
     if not (q.numel() and v.numel()):
         return _output_like(q, k, v).zero_()
-    batch, heads, queries, _ = q.shape
+    batch, _, queries, _ = q.shape
     if mask is not None:
         mask = mask.expand(*mask.shape[:3], k.shape[2])
         mask = (mask if mask.stride(3) == 1 else mask.contiguous()).expand(*q.shape[:3], -1)
@@ -137,7 +137,9 @@ def _attention(
     return body("attention", q).attention(q, k, v, mask, spans, origin, *rest)
 
 
-def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, origin: Tensor | None, scale: float) -> Tensor:
+def attend_to_cache(
+    q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, origin: Tensor | None, scale: float
+) -> Tensor:
     """[batch, queries, heads, dv], with `spans` and `origin` as in a KeyMask that needs no mask."""
     return _attention(q, keys, values, None, spans, origin, False, 0, scale, 0.0)
 

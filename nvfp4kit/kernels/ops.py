@@ -61,7 +61,9 @@ def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
         if isinstance(arg, Tensor):
             if dual and forward_ad.unpack_dual(arg).tangent is not None:
                 raise NotImplementedError("nvfp4kit's kernels have no forward-mode gradients")
-            needed = needed or type(arg) not in _PLAIN or arg.is_meta or (grad and arg.requires_grad)
+            needed = (
+                needed or type(arg) not in _PLAIN or arg.is_meta or (grad and arg.requires_grad)
+            )
     return needed
 
 

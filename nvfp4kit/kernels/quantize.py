@@ -28,8 +28,8 @@ def largest_magnitude(w: Tensor) -> float:
         low, high = torch.aminmax(w)
         return torch.maximum(-low, high).item()
     # Without its sign a float orders like an integer, and CPUs compare those far faster.
-    bits = w.view(torch.int16).bitwise_and(0x7FFF).amax()
-    return bits.view(w.dtype).item()
+    pieces = w.reshape(-1).view(torch.int16).split(1 << 20)  # that stay in the cache
+    return torch.stack([(piece & 0x7FFF).amax() for piece in pieces]).amax().view(w.dtype).item()
 
 
 def global_scale_for(largest: float) -> float:
@@ -52,7 +52,9 @@ def pack(
     if w.numel():
         weights = torch.ones(k) if importance is None else importance
         weights = weights.to(w.device, torch.float32).contiguous()
-        body("quantize", w).quantize(w, weights, packed, scales, global_scale, SHIFTS[method], highest)
+        body("quantize", w).quantize(
+            w, weights, packed, scales, global_scale, SHIFTS[method], highest
+        )
     return packed, scales.view(torch.float8_e4m3fn)
 
 
@@ -72,4 +74,6 @@ def quantize_tensor(w: Tensor, method: Method = "search") -> NVFP4Tensor:
     if not math.isfinite(largest):
         raise InputError("the weight holds NaN or infinite values")
     scale = global_scale_for(largest)
-    return NVFP4Tensor.from_packed(*pack(w, scale, method), torch.tensor([scale], dtype=torch.float32))
+    return NVFP4Tensor.from_packed(
+        *pack(w, scale, method), torch.tensor([scale], dtype=torch.float32)
+    )

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +16,14 @@ from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.errors import CheckpointError
 
 _EXPERT = re.compile(r".*\.(\d+)\.(\w+)\.weight")
-_ROLES = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
+_ROLES = {
+    "gate_proj": "gate",
+    "w1": "gate",
+    "up_proj": "up",
+    "w3": "up",
+    "down_proj": "down",
+    "w2": "down",
+}
 
 
 class Expert(NamedTuple):
@@ -91,7 +98,8 @@ def _layer(model: Any, key: str, entry: Entry, target: str | None, converted: bo
     if type(module) not in (nn.Linear, Conv1D) and not _is_plain_subclass(module):
         return Layer(name, path, shape, obstacle="not a plain linear layer")
     parent, _, child = path.rpartition(".")
-    read = child in _weights_read_by(type(model.get_submodule(parent)))
+    owner: type = type(model.get_submodule(parent))
+    read = child in _weights_read_by(owner)
     transposed = isinstance(module, Conv1D)
     obstacle = "its weight is read directly by the model" if read else None
     return Layer(name, path, shape[::-1] if transposed else shape, transposed, None, obstacle)
@@ -120,6 +128,11 @@ def _expert(module: Any, key: str, shape: tuple[int, int]) -> Expert | None:
 
 
 @cache
+def source_of(function: Callable[..., Any]) -> str:
+    return inspect.getsource(function)
+
+
+@cache
 def _weights_read_by(owner: type) -> frozenset[str]:
     """The children whose `.weight` a module computes with, as Mamba's mixer does."""
     found: set[str] = set()
@@ -127,14 +140,20 @@ def _weights_read_by(owner: type) -> frozenset[str]:
         if base.__module__.startswith(("transformers.models", "torch.nn.modules.transformer")):
             for name, member in vars(base).items():
                 if inspect.isfunction(member) and not re.search("init|resize|tie|embeddings", name):
-                    source = inspect.getsource(member)
-                    found.update(re.findall(r"self\.(\w+)\.weight\b(?!\.dtype|\.device|, torch\.Tensor)", source))
+                    source = source_of(member)
+                    found.update(
+                        re.findall(
+                            r"self\.(\w+)\.weight\b(?!\.dtype|\.device|, torch\.Tensor)", source
+                        )
+                    )
     return frozenset(found)
 
 
 def _check_complete(model: Any, present: set[str], layers: list[Layer]) -> None:
     tied = model.all_tied_weights_keys
-    present |= {a for a, b in tied.items() if b in present} | {b for a, b in tied.items() if a in present}
+    present |= {a for a, b in tied.items() if b in present} | {
+        b for a, b in tied.items() if a in present
+    }
     optional = model._keys_to_ignore_on_load_missing or ()
     for name, _ in model.named_parameters():
         if name not in present and not any(re.search(pattern, name) for pattern in optional):

@@ -102,4 +102,6 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         reason = first_line(error)
-        raise CheckpointError(f"cannot read the tokenizer of {config.name_or_path}: {reason}") from error
+        raise CheckpointError(
+            f"cannot read the tokenizer of {config.name_or_path}: {reason}"
+        ) from error

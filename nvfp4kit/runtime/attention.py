@@ -25,10 +25,13 @@ def make_mask(
     attention_mask: Tensor | None = None, allow_is_causal_skip: bool = True, **rest: Any,
 ) -> Tensor | None:  # fmt: skip
     """transformers' boolean mask, or None where plain causal or full attention says the same."""
-    lined_up = not isinstance(q_offset, Tensor) and kv_offset == 0 and q_offset + q_length == kv_length
+    lined_up = (
+        not isinstance(q_offset, Tensor) and kv_offset == 0 and q_offset + q_length == kv_length
+    )
     mask = sdpa_mask(
         q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,
-        attention_mask=attention_mask, allow_is_causal_skip=allow_is_causal_skip and lined_up, **rest,
+        attention_mask=attention_mask, allow_is_causal_skip=allow_is_causal_skip and lined_up,
+        **rest,
     )  # fmt: skip
     if mask is None:
         return None
@@ -62,7 +65,9 @@ def attend(
     if dropout:  # Training with dropout is random in any case.
         sdpa = AttentionInterface()["sdpa"]
         extra = {"is_causal": is_causal, "softcap": softcap, "position_bias": position_bias}
-        return sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **extra)
+        return sdpa(
+            module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **extra
+        )
     mask: Any = attention_mask
     if position_bias is not None:
         if mask is not None and mask.dtype == torch.bool:
@@ -72,8 +77,12 @@ def attend(
     elif (prepared := getattr(mask, "nvfp4kit", None)) is not None:
         mask = prepared.keys
         if prepared.order is not None:
-            key, value = (x.take_along_dim(prepared.order[:, None, :, None], 2) for x in (key, value))
-    if not query.dtype == key.dtype == value.dtype:  # Under autocast, rotary leaves q and k in FP32.
+            key, value = (
+                x.take_along_dim(prepared.order[:, None, :, None], 2) for x in (key, value)
+            )
+    if (
+        not query.dtype == key.dtype == value.dtype
+    ):  # Under autocast, rotary leaves q and k in FP32.
         query, key = query.to(value.dtype), key.to(value.dtype)
     y = attention(query, key, value, mask, causal=causal, scale=scaling, softcap=softcap)
     return y.transpose(1, 2), None

@@ -39,7 +39,10 @@ def is_fusable(model: Any) -> bool:
 def _is_altered(module: nn.Module) -> bool:
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     # transformers leaves idle hooks of its own behind after a call with output_hidden_states.
-    idle = (h is skip_padding or str(getattr(h, "__module__", "")).startswith("transformers.") for h in hooks)
+    idle = (
+        h is skip_padding or str(getattr(h, "__module__", "")).startswith("transformers.")
+        for h in hooks
+    )
     return module.training or "forward" in vars(module) or not all(idle)
 
 
@@ -96,7 +99,9 @@ class _Block:
             q, k = _norm(attn.q_norm, q), _norm(attn.k_norm, k)
         q = rotate_and_store(q, k, v, places.angles, places.slots, cache)
         q = q.view(*places.slots.shape, -1, attn.head_dim).transpose(1, 2)
-        attended = attend_to_cache(q, cache[0], cache[1], places.spans[self.window], places.origin, attn.scaling)
+        attended = attend_to_cache(
+            q, cache[0], cache[1], places.spans[self.window], places.origin, attn.scaling
+        )
         x = attn.o_proj.forward(attended.view(x.shape[0], -1))
         x, residual = _norm(layer.post_attention_layernorm, x, residual)
         return layer.mlp.down_proj.forward(gated_silu(self.gate_up(x))), residual
@@ -107,9 +112,13 @@ class Decoder:
 
     def __init__(self, model: Any, batch: int, capacity: int) -> None:
         config, self._body, self._head = model.config, model.model, model.lm_head
-        self._blocks = [_Block(layer, config) for layer in self._body.layers[: config.num_hidden_layers]]
+        self._blocks = [
+            _Block(layer, config) for layer in self._body.layers[: config.num_hidden_layers]
+        ]
         like, depth = self._body.norm.weight, self._blocks[0].attn.head_dim
-        self.cache = like.new_zeros(len(self._blocks), 2, batch, config.num_key_value_heads, capacity, depth)
+        self.cache = like.new_zeros(
+            len(self._blocks), 2, batch, config.num_key_value_heads, capacity, depth
+        )
         positions = torch.arange(capacity, device=like.device)
         self._tables = torch.cat(self._body.rotary_emb(like, positions[None])).contiguous()
         self._spans = {block.window: _spans(positions, block.window) for block in self._blocks}
@@ -128,7 +137,9 @@ class Decoder:
                 found[..., :2] += padding[:, None, None]
         places = _Places(self._tables.index_select(1, positions.flatten()), slots, spans, padding)
         x, residual = self._body.embed_tokens(ids.flatten()), None
-        for block, cache in zip(self._blocks, self.cache[:, :, first : first + len(ids)], strict=True):
+        for block, cache in zip(
+            self._blocks, self.cache[:, :, first : first + len(ids)], strict=True
+        ):
             x, residual = block(x, residual, places, cache)
         return x, residual  # type: ignore[return-value]
 

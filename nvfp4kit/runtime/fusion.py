@@ -23,7 +23,9 @@ def _joinable(layers: Sequence[Any]) -> bool:
         and torch.equal(layer.global_scale, first.global_scale)
         for layer in layers
     )
-    return alike and can_join(tuple(x.out_features for x in layers), first.in_features, first.code_tiles)
+    return alike and can_join(
+        tuple(x.out_features for x in layers), first.in_features, first.code_tiles
+    )
 
 
 def _stack(layers: Sequence[NVFP4Linear], name: str) -> Tensor:
@@ -32,7 +34,10 @@ def _stack(layers: Sequence[NVFP4Linear], name: str) -> Tensor:
     whole = parts[0]._base
     if whole is not None and whole.shape[0] == sum(map(len, parts)):
         views = whole.split([len(part) for part in parts])
-        if all(a.data_ptr() == b.data_ptr() and a.shape == b.shape for a, b in zip(views, parts, strict=True)):
+        if all(
+            a.data_ptr() == b.data_ptr() and a.shape == b.shape
+            for a, b in zip(views, parts, strict=True)
+        ):
             return whole
     with torch.inference_mode(False):
         whole, start = torch.cat(parts), 0
@@ -53,7 +58,9 @@ def join_siblings(model: nn.Module) -> None:
     """Lay siblings out end to end at once, so that no later call has to move a weight."""
     for module in model.modules():
         for names in SIBLINGS:
-            if all(name in module._modules for name in names) and not isinstance(module, nn.ModuleDict):
+            if all(name in module._modules for name in names) and not isinstance(
+                module, nn.ModuleDict
+            ):
                 _joined_weight([module._modules[name] for name in names])
 
 

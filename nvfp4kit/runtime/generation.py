@@ -30,7 +30,9 @@ class Completion:
 class _Writer:
     """Collects one prompt's tokens."""
 
-    def __init__(self, text: Detokenizer | None, stops: set[int], stream: Callable[[str], Any] | None) -> None:
+    def __init__(
+        self, text: Detokenizer | None, stops: set[int], stream: Callable[[str], Any] | None
+    ) -> None:
         self._text, self._stops, self._stream = text, stops, stream
         self._completion, self._logits = Completion(), list[Tensor]()
 
@@ -93,7 +95,11 @@ def generate(
     rows = [encode(prompt, tokenizer, chat, config.vocab_size) for prompt in given]
     seeds, stops = _seeds(seed, len(rows)), _stop_ids(model, tokenizer, stop_tokens)
     writers = [
-        _Writer(tokenizer and Detokenizer(tokenizer, row), stops, stream and partial(stream, index))
+        _Writer(
+            None if tokenizer is None else Detokenizer(tokenizer, row),
+            stops,
+            stream and partial(stream, index),
+        )
         for index, row in enumerate(rows)
     ]
     for steps, members in _by_room(rows, config, max_new_tokens).items():
@@ -116,7 +122,9 @@ def _by_room(rows: list[Tensor], config: Any, wanted: int) -> dict[int, list[int
     limit, batches = getattr(config, "max_position_embeddings", None), defaultdict(list)
     for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
         if limit and len(rows[index]) >= limit:
-            raise InputError(f"a prompt of {len(rows[index])} tokens leaves no room in the model's {limit}")
+            raise InputError(
+                f"a prompt of {len(rows[index])} tokens leaves no room in the model's {limit}"
+            )
         batches[min(wanted, limit - len(rows[index])) if limit else wanted].append(index)
     return batches
 
@@ -131,13 +139,17 @@ def _seeds(seed: int | Sequence[int], count: int) -> list[int]:
 def _stop_ids(model: Any, tokenizer: Any, given: Iterable[int | str] | None) -> set[int]:
     if given is None:
         ends = model.generation_config.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer and tokenizer.eos_token_id]
+        ends = [
+            *(ends if isinstance(ends, list) else [ends]),
+            getattr(tokenizer, "eos_token_id", None),
+        ]
         return {end for end in ends if end is not None}
     stops = set()
     for stop in [given] if isinstance(given, str) else given:
         ids = [stop]
         if isinstance(stop, str):
-            ids = (tokenizer or tokenizer_of(model, required=True)).encode(stop, add_special_tokens=False)
+            reader = tokenizer_of(model, required=True) if tokenizer is None else tokenizer
+            ids = reader.encode(stop, add_special_tokens=False)
         if len(ids) != 1:
             raise InputError(f"a stop token must be one token, but {stop!r} is {len(ids)}")
         stops.add(int(ids[0]))

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from nvfp4kit.models.layers import source_of
 from nvfp4kit.runtime import attention, standins
 from nvfp4kit.runtime.mode import set_batch_invariant_mode
 from nvfp4kit.runtime.modules import NVFP4Experts, NVFP4Linear
@@ -17,6 +18,9 @@ _INVARIANT = (
     NVFP4Linear, standins.DenseLinear, standins.DenseConv1D, standins.LayerNorm, standins.RMSNorm,
     standins.Activation, nn.Embedding, nn.Dropout, nn.Identity, nn.ReLU, nn.Tanh,
 )  # fmt: skip
+_DIRECT = re.compile(
+    r"(F|functional|torch)\.(linear|matmul|bmm|softmax|silu|gelu|sigmoid)\(|\.(mean|sigmoid)\(| @ "
+)
 _entered = threading.local()
 
 
@@ -28,7 +32,7 @@ def make_invariant(model: Any) -> None:
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if name and (stand_in := standins.stand_in_for(module)):
             model.set_submodule(name, stand_in.train(module.training))
-    for block in _mixtures(model).values():
+    for block in _calls_torch(model).values():
         block.register_forward_pre_hook(_enter_mode)
         block.register_forward_hook(_leave_mode, always_call=True)
     if _can_take_our_attention(model):
@@ -41,13 +45,19 @@ def make_invariant(model: Any) -> None:
         warnings.warn(message, InvarianceWarning, stacklevel=4)
 
 
-def _mixtures(model: nn.Module) -> dict[str, nn.Module]:
-    """The blocks that route tokens. Their code calls torch directly, so it runs under the mode."""
+def _calls_torch(model: nn.Module) -> dict[str, nn.Module]:
+    """The parts of blocks that reduce or route by calling torch directly. They get the mode."""
     return {
         name: module
         for name, module in model.named_modules()
         if any(isinstance(child, NVFP4Experts) for child in module.children())
+        or (re.search(r"\.\d", name) and module._modules and _DIRECT.search(_forward_code(module)))
     }
+
+
+def _forward_code(module: nn.Module) -> str:
+    kind: Any = type(module)
+    return source_of(kind.forward) if kind.__module__.startswith("transformers.") else ""
 
 
 def _enter_mode(*_: Any) -> None:
@@ -80,7 +90,10 @@ def _counts_positions_from_zero(model: Any) -> bool:
 
 def skip_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """Number only real tokens, as `generate` does. A plain forward pass would count the padding."""
-    mask, tokens = kwargs.get("attention_mask"), [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
+    mask, tokens = (
+        kwargs.get("attention_mask"),
+        [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")],
+    )
     if kwargs.get("position_ids") is not None or getattr(mask, "ndim", 0) != 2 or len(args) > 2:
         return None
     length = next(given.shape[1] for given in tokens if given is not None)
@@ -90,16 +103,22 @@ def skip_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def outside_guarantee(model: Any) -> list[str]:
     """The layers whose results may depend on the batch, with layer numbers as `*`."""
-    found, mixtures = [], _mixtures(model)
+    found, under_mode = [], _calls_torch(model)
     if model.config.get_text_config()._attn_implementation != attention.NAME:
         found.append(f"attention ({type(model).__name__} keeps its own)")
     for name, module in model.named_modules():
-        kind, routes = type(module).__name__, name.rpartition(".")[0] in mixtures
+        kind, routes = type(module).__name__, name.rpartition(".")[0] in under_mode
         if "Rotary" in kind:
             if re.search("dynamic|longrope", str(getattr(module, "rope_type", ""))):
                 found.append(f"{name} (its frequencies follow the longest sequence)")
-        elif isinstance(module, _INVARIANT) or (routes and "Router" in kind) or kind == "ReLUSquaredActivation":
+        elif (
+            isinstance(module, _INVARIANT)
+            or (routes and "Router" in kind)
+            or kind == "ReLUSquaredActivation"
+        ):
             continue
-        elif list(module.parameters(recurse=False)) or not (module._modules or hasattr(module, "__len__")):
+        elif list(module.parameters(recurse=False)) or not (
+            module._modules or hasattr(module, "__len__")
+        ):
             found.append(f"{re.sub(r'[.][0-9]+', '.*', name)} ({kind})")
     return list(dict.fromkeys(found))

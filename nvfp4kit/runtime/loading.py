@@ -49,7 +49,7 @@ def load_source(source: Source, device: torch.device, dtype: torch.dtype | str |
     layout.check_readable(source.name, source.quantization)
     if dtype in (None, "auto"):
         dtype = source.config.dtype if source.config.dtype in FLOATS else torch.float32
-    dtype = choose_dtype(dtype)  # type: ignore[arg-type]
+    dtype = choose_dtype(dtype)
     layers, dense = _sort_tensors(source)
     with ThreadPoolExecutor(READERS if device.type == "cuda" else 1) as pool:
         weights = pool.map(lambda layer: _read_weight(source, layer.name, device), layers)
@@ -95,7 +95,9 @@ def _sort_tensors(source: Source) -> tuple[list[Layer], list[str]]:
     mixtures = {by_name[name].module for name in names if by_name[name].expert}
     for layer in match.layers:
         if layer.module in mixtures and layer.name not in shapes:
-            raise CheckpointError(f"the expert {layer.name} is dense, but others beside it are packed")
+            raise CheckpointError(
+                f"the expert {layer.name} is dense, but others beside it are packed"
+            )
     return [by_name[name] for name in names], [key for key in entries if key in match.targets]
 
 
@@ -104,7 +106,9 @@ def _read_weight(source: Source, name: str, device: torch.device) -> NVFP4Tensor
     return layout.from_stored(name, stored)
 
 
-def _placeholders(source: Source, layers: list[Layer], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+def _placeholders(
+    source: Source, layers: list[Layer], dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
     """Weights of the right shapes that take no memory, for transformers to load in their stead."""
     zero = torch.zeros((), dtype=dtype, device="cpu")
     for path in dict.fromkeys(layer.module for layer in layers):

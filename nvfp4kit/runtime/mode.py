@@ -74,7 +74,9 @@ def _matmul(input: Tensor, other: Any = None, *, mat2: Any = None) -> Any:
     return kernels.matmul(autocast(input), autocast(mat2 if other is None else other))
 
 
-def _add_product(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+def _add_product(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Any:
     if beta == alpha == 1 and input.shape == mat2.shape[-1:]:
         return kernels.matmul(autocast(mat1), autocast(mat2), input)
     product = _matmul(mat1, mat2) * alpha
@@ -94,7 +96,9 @@ def _attention(
     return y if query.ndim == 4 else y[0]
 
 
-def _activation(name: str, input: Tensor, inplace: bool = False, *, approximate: str = "none") -> Any:
+def _activation(
+    name: str, input: Tensor, inplace: bool = False, *, approximate: str = "none"
+) -> Any:
     y = activation(input, f"{name}_tanh" if approximate == "tanh" else name)
     return input.copy_(y) if inplace else y
 

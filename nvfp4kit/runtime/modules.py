@@ -28,8 +28,7 @@ class NVFP4Linear(nn.Module):
         self.out_features, self.in_features = weight.shape
         for name in _BUFFERS:
             self.register_buffer(name, getattr(weight, name), persistent=False)
-        plain = bias is not None and not isinstance(bias, nn.Parameter)
-        self.bias = nn.Parameter(bias) if plain else bias
+        self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
 
     @classmethod
     def from_linear(cls, layer: Any, method: Method = "search") -> Self:
@@ -44,8 +43,8 @@ class NVFP4Linear(nn.Module):
 
     @property
     def weight(self) -> NVFP4Tensor:
-        held, shape = self._buffers, (self.out_features, self.in_features)
-        return NVFP4Tensor(*(held[name] for name in _BUFFERS), shape)  # type: ignore[arg-type, call-arg]
+        shape = self.out_features, self.in_features
+        return NVFP4Tensor(self.code_tiles, self.scale_tiles, self.global_scale, shape)
 
     def forward(self, x: Tensor) -> Tensor:
         return nvfp4_matmul(autocast(x), self.weight, self.bias)

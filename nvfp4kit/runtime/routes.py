@@ -39,7 +39,9 @@ class _Session:
     def __init__(self, model: Any, batch: int, capacity: int, sampler: Sampler) -> None:
         self._sampler, self._decoder = sampler, Decoder(model, batch, capacity)
         self._device = device = model.device
-        self._tokens, self._positions, self._step = torch.zeros(3, batch, 1, dtype=torch.long, device=device)
+        self._tokens, self._positions, self._step = torch.zeros(
+            3, batch, 1, dtype=torch.long, device=device
+        )
         self._draws = torch.zeros(batch, capacity, dtype=torch.float64, device=device)
         self._graphs: defaultdict[Any, Replayed] = defaultdict(Replayed)
         self.key = (batch, capacity, sampler), fingerprint(model)
@@ -57,7 +59,11 @@ class _Session:
             if on_gpu:
                 # The next step is queued before this one is read, so the GPU never waits.
                 copied = torch.cuda.current_stream().record_event()
-                logits = self._graphs["step"](self._device, self._advance) if step < job.steps else logits
+                logits = (
+                    self._graphs["step"](self._device, self._advance)
+                    if step < job.steps
+                    else logits
+                )
                 copied.synchronize()
             if job.emit(tokens.flatten().tolist(), kept):
                 break
@@ -67,21 +73,28 @@ class _Session:
             torch.cuda.current_stream().synchronize()
 
     def _prefill(self, prompts: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The state after each prompt's last token. Padding lands where later tokens overwrite it."""
+        """The state after each prompt's last token. Later tokens overwrite what padding leaves."""
         for first, group in _groups(prompts):
             ids = pad_sequence(group, batch_first=True).to(self._device)
-            replayed = ids.is_cuda and ids.numel() <= REPLAYED_TOKENS
-            if replayed:  # Rounding the length up lets prompts share a graph.
-                ids = F.pad(ids, (0, -ids.shape[1] % 32))
-            read, shape = partial(self._decoder.hidden, first=first), (first, *ids.shape)
-            if replayed and ids.shape[1] <= PREFILL_TOKENS and (shape in self._graphs or len(self._graphs) < MOST_GRAPHS):
-                read = partial(self._graphs[shape], self._device, read)
+            if ids.is_cuda and ids.numel() <= min(REPLAYED_TOKENS, PREFILL_TOKENS - 32):
+                ids = F.pad(ids, (0, -ids.shape[1] % 32))  # so that more prompts share a graph
             for start in range(0, ids.shape[1], PREFILL_TOKENS):
                 piece = ids[:, start : start + PREFILL_TOKENS]
-                positions = torch.arange(start, start + piece.shape[1], device=self._device)
-                x, residual = read(piece, positions.repeat(len(ids), 1))
+                x, residual = self._read(piece, start, first)
             ends = [row * piece.shape[1] + len(p) - 1 - start for row, p in enumerate(group)]
-            yield torch.stack([x[end] for end in ends]), torch.stack([residual[end] for end in ends])
+            # Indexing by a list would copy it to the GPU, and wait for the whole prefill to do so.
+            yield (
+                torch.stack([x[end] for end in ends]),
+                torch.stack([residual[end] for end in ends]),
+            )
+
+    def _read(self, ids: Tensor, start: int, first: int) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(start, start + ids.shape[1], device=self._device)
+        read, shape = partial(self._decoder.hidden, first=first), (first, *ids.shape)
+        has_room = shape in self._graphs or len(self._graphs) < MOST_GRAPHS
+        if has_room and ids.numel() <= REPLAYED_TOKENS:
+            read = partial(self._graphs[shape], self._device, read)
+        return read(ids, positions.repeat(len(ids), 1))
 
     def _choose(self, x: Tensor, residual: Tensor) -> Tensor:
         logits, draws = self._decoder.logits(x, residual), self._draws
@@ -95,7 +108,6 @@ class _Session:
         logits = self._choose(*self._decoder.hidden(self._tokens, self._positions))
         self._positions += 1
         return logits
-
 
 
 def _groups(prompts: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
@@ -115,18 +127,22 @@ _sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
 _sessions_lock = threading.Lock()
 
 
-def _run_fused(model: Any, job: Job) -> None:
+def _take_session(model: Any, job: Job) -> _Session | None:
+    """The model's last session if it still fits, else a new one, or None if it cannot be fused."""
+    if (
+        model._forward_hooks
+        or model._forward_pre_hooks
+        or torch.is_autocast_enabled(model.device.type)
+    ):
+        return None
     capacity = -(-(max(map(len, job.prompts)) + job.steps) // 256) * 256
     shape = len(job.prompts), capacity, job.sampler
     with _sessions_lock:
         session = _sessions.pop(model, None)
-        if session is None or session.key != (shape, fingerprint(model)):
-            del session  # Its cache goes before the next is made.
-            session = _Session(model, *shape)
-    with on_device(model.device):
-        session.run(job)
-    with _sessions_lock:
-        _sessions[model] = session
+        if session and session.key == (shape, fingerprint(model)):
+            return session
+        del session  # Its cache goes before the next is made.
+        return _Session(model, *shape) if is_fusable(model) else None
 
 
 def _run_general(model: Any, job: Job) -> None:
@@ -158,8 +174,10 @@ def _run_general(model: Any, job: Job) -> None:
 
 
 def run(model: Any, job: Job) -> None:
-    hooked = model._forward_hooks or model._forward_pre_hooks
-    fused = is_fusable(model) and not hooked and not torch.is_autocast_enabled(model.device.type)
     # A session outlives the call, so its tensors must be usable outside inference mode.
-    with torch.inference_mode(False), torch.no_grad():
-        (_run_fused if fused else _run_general)(model, job)
+    with on_device(model.device), torch.inference_mode(False), torch.no_grad():
+        if (session := _take_session(model, job)) is None:
+            return _run_general(model, job)
+        session.run(job)
+    with _sessions_lock:
+        _sessions[model] = session

@@ -80,14 +80,20 @@ def _sharing(new: Any, old: Any) -> nn.Module:
 def _activation(module: nn.Module) -> nn.Module | None:
     probe = torch.linspace(-20, 20, 401, dtype=torch.float64, device="cpu")
     found = module(probe.clone())
-    same = (n for n, twin in TWINS.items() if found.shape == probe.shape and found.allclose(twin(probe), 0, 1e-7))
+    same = (
+        n
+        for n, twin in TWINS.items()
+        if found.shape == probe.shape and found.allclose(twin(probe), 0, 1e-7)
+    )
     return Activation(name) if (name := next(same, None)) else None
 
 
 def _norm(module: Any) -> nn.Module | None:
     parameters = dict(module.named_parameters())
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    shapes = {tuple(p.shape) for p in parameters.values()} or {tuple(getattr(module, "normalized_shape", (64,)))}
+    shapes = {tuple(p.shape) for p in parameters.values()} or {
+        tuple(getattr(module, "normalized_shape", (64,)))
+    }
     if (
         not isinstance(eps, float)
         or not set(parameters) <= {"weight", "bias"}
@@ -102,10 +108,15 @@ def _norm(module: Any) -> nn.Module | None:
         weight = like._parameters.get("weight")
         with torch.device("meta"):
             centered = _sharing(LayerNorm(size, eps), like)
-        plain = [] if "bias" in parameters else [RMSNorm(weight, eps, offset) for offset in (0.0, 1.0)]
+        plain = (
+            [] if "bias" in parameters else [RMSNorm(weight, eps, offset) for offset in (0.0, 1.0)]
+        )
         return [centered, *plain]
 
-    probed, generator = copy.deepcopy(module).to("cpu", torch.float32), torch.Generator().manual_seed(0)
+    probed, generator = (
+        copy.deepcopy(module).to("cpu", torch.float32),
+        torch.Generator().manual_seed(0),
+    )
     # Small enough that eps matters, and off centre so that subtracting the mean does.
     x = (torch.randn(2, 3, size, generator=generator, device="cpu") + 1) * eps**0.5
     with torch.no_grad():

@@ -17,8 +17,18 @@ from nvfp4kit.kernels.devices import on_device
 from nvfp4kit.runtime.decoder import Decoder, fingerprint, is_fusable
 from nvfp4kit.runtime.graphs import Replayed
 
+# A takeover that lasted fewer steps than this cost more than it saved.
+WORTHWHILE_STEPS = 4
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
-_UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep", *_CACHE_NAMES}
+_UNDERSTOOD = {
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+    *_CACHE_NAMES,
+}
 
 
 class _Stepper:
@@ -29,16 +39,21 @@ class _Stepper:
         self._decoder, self._graph = Decoder(model, batch, self.capacity), Replayed()
         self._halves = [half for layer in self._decoder.cache for half in layer]
         self._lent: list[Tensor] = []
-        self.marks = fingerprint(model)
+        self.marks, self.steps = fingerprint(model), 0
 
     def holds(self, held: list[Tensor]) -> bool:
-        return len(held) == len(self._lent) and all(a is b for a, b in zip(held, self._lent, strict=True))
+        return len(held) == len(self._lent) and all(
+            a is b for a, b in zip(held, self._lent, strict=True)
+        )
 
     def adopt(self, held: list[Tensor]) -> None:
         for half, given in zip(self._halves, held, strict=True):
             half[:, :, : given.shape[2]] = given
 
-    def step(self, layers: list[Any], length: int, ids: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
+    def step(
+        self, layers: list[Any], length: int, ids: Tensor, positions: Tensor, padding: Tensor
+    ) -> Tensor:
+        self.steps += 1
         logits = self._graph(ids.device, self._logits, ids, positions, padding)
         self._lent = list(self._decoder.cache[..., : length + 1, :].flatten(0, 1))
         for layer, keys, values in zip(layers, self._lent[::2], self._lent[1::2], strict=True):
@@ -56,28 +71,36 @@ _steppers: WeakKeyDictionary[Any, _Stepper | None] = WeakKeyDictionary()
 def _fast_step(model: Any, inputs: dict[str, Any]) -> Any:
     """The forward pass's output, or None if this is not a plain step of decoding."""
     name = next((name for name in _CACHE_NAMES if inputs.get(name) is not None), None)
-    cache, ids = inputs.get(name or ""), inputs.get("input_ids")
+    cache: Any = inputs.get(name or "")
+    ids = inputs.get("input_ids")
     if (
         type(cache) is not DynamicCache
         or ids is None
         or ids.shape[1:] != (1,)
         or not inputs.get("return_dict")
         or isinstance(inputs.get("logits_to_keep"), Tensor)
-        or any(key not in _UNDERSTOOD and not (v is None or v is False) for key, v in inputs.items())
+        or any(
+            key not in _UNDERSTOOD and not (v is None or v is False) for key, v in inputs.items()
+        )
         or cache.offloading
         or any(type(layer) is not DynamicLayer for layer in cache.layers)
         or not (length := cache.get_seq_length())
-        or (placed := _placed(ids, inputs.get("attention_mask"), inputs.get("position_ids"), length)) is None
+        or (
+            placed := _placed(ids, inputs.get("attention_mask"), inputs.get("position_ids"), length)
+        )
+        is None
         or (stepper := _stepper_for(model, cache, len(ids), length)) is None
     ):
         return None
     logits = stepper.step(cache.layers, length, ids, *placed)
-    field = next(name for name in _CACHE_NAMES if name in CausalLMOutputWithPast.__dataclass_fields__)
+    field = next(
+        name for name in _CACHE_NAMES if name in CausalLMOutputWithPast.__dataclass_fields__
+    )
     return CausalLMOutputWithPast(logits=logits, **{field: cache})
 
 
 def _placed(ids: Tensor, mask: Any, positions: Any, length: int) -> tuple[Tensor, Tensor] | None:
-    """Each sequence's position and left padding, if the mask and positions say no more than that."""
+    """Each sequence's position and left padding, if the inputs say no more than that."""
     mask = ids.new_ones(len(ids), length + 1) if mask is None else mask
     if not isinstance(mask, Tensor) or mask.shape != (len(ids), length + 1):
         return None
@@ -93,11 +116,14 @@ def _stepper_for(model: Any, cache: Any, batch: int, length: int) -> _Stepper | 
     held = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
     if cache in _steppers:
         stepper = _steppers[cache]
-        if stepper is None or not stepper.holds(held) or stepper.marks != fingerprint(model):
+        if stepper is None:
+            return None
+        intact = stepper.holds(held) and stepper.marks == fingerprint(model)
+        if intact and length < stepper.capacity:
+            return stepper
+        if stepper.steps < WORTHWHILE_STEPS:
             _steppers[cache] = None
             return None
-        if length < stepper.capacity:
-            return stepper
     usable = is_fusable(model) and len(held) == 2 * model.config.num_hidden_layers
     _steppers[cache] = stepper = _Stepper(model, batch, length) if usable else None
     if stepper:

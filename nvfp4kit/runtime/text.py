@@ -25,7 +25,9 @@ def tokenizer_of(model: Any, required: bool) -> Any:
         try:
             if not (folder or (required and model.name_or_path)):
                 raise CheckpointError("this model came from no folder, so pass its tokenizer")
-            _tokenizers[model] = load_tokenizer(Path(folder or locate(model.name_or_path)), model.config)
+            _tokenizers[model] = load_tokenizer(
+                Path(folder or locate(model.name_or_path)), model.config
+            )
         except CheckpointError:
             if required:
                 raise
@@ -36,8 +38,12 @@ def is_one_prompt(prompts: Any) -> bool:
     if isinstance(prompts, Tensor):
         return prompts.ndim == 1
     if not isinstance(prompts, Sequence):
-        raise InputError(f"prompts must be text, messages or token ids, not {type(prompts).__name__}")
-    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Mapping | Integral))
+        raise InputError(
+            f"prompts must be text, messages or token ids, not {type(prompts).__name__}"
+        )
+    return isinstance(prompts, str) or (
+        len(prompts) > 0 and isinstance(prompts[0], Mapping | Integral)
+    )
 
 
 def encode(prompt: Any, tokenizer: Any, chat: bool, vocabulary: int) -> Tensor:
@@ -49,7 +55,9 @@ def encode(prompt: Any, tokenizer: Any, chat: bool, vocabulary: int) -> Tensor:
     if not len(ids):
         raise InputError("the prompt is empty")
     if ids.ndim != 1 or ids.is_floating_point() or ids.min() < 0 or ids.max() >= vocabulary:
-        raise InputError(f"token ids must be a flat run of whole numbers from 0 to {vocabulary - 1}")
+        raise InputError(
+            f"token ids must be a flat run of whole numbers from 0 to {vocabulary - 1}"
+        )
     return ids.long()
 
 
@@ -65,7 +73,9 @@ def _templated(messages: Any, tokenizer: Any) -> list[int]:
     if not tokenizer.chat_template:
         raise InputError("this model has no chat template. Give it plain text.")
     try:
-        return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, return_dict=False)
+        return tokenizer.apply_chat_template(
+            list(messages), add_generation_prompt=True, return_dict=False
+        )
     except (TemplateError, TypeError) as error:
         raise InputError(f"the chat template refused the messages: {first_line(error)}") from error
 

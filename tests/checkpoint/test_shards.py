@@ -19,7 +19,10 @@ def raw(tensor):
 
 @given(st.lists(ENTRIES, min_size=1, max_size=6), st.integers(1, 400))
 def test_safetensors_reads_back_what_was_written(tmp_path_factory, listed, shard_bytes):
-    folder, entries = tmp_path_factory.mktemp("shards"), {f"é{i}.w": e for i, e in enumerate(listed)}
+    folder, entries = (
+        tmp_path_factory.mktemp("shards"),
+        {f"é{i}.w": e for i, e in enumerate(listed)},
+    )
     tensors = {key: torch.randint(2, e.shape).to(e.dtype) for key, e in entries.items()}
     writer = ShardWriter(folder, entries, shard_bytes)
     for key, tensor in tensors.items():
@@ -35,7 +38,10 @@ def test_safetensors_reads_back_what_was_written(tmp_path_factory, listed, shard
 
 @given(st.floats(0, 1, exclude_max=True))
 def test_a_shard_cut_anywhere_is_refused(checkpoints, tmp_path_factory, share):
-    whole, folder = (checkpoints()[0] / "model.safetensors").read_bytes(), tmp_path_factory.mktemp("cut")
+    whole, folder = (
+        (checkpoints()[0] / "model.safetensors").read_bytes(),
+        tmp_path_factory.mktemp("cut"),
+    )
     (folder / "model.safetensors").write_bytes(whole[: int(len(whole) * share**4)])
     with pytest.raises(CheckpointError, match="cut off or damaged"):
         Shards(folder)

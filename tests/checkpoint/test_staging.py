@@ -16,7 +16,9 @@ def earlier(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+@pytest.mark.parametrize(
+    "fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")]
+)
 def test_a_failed_run_leaves_the_earlier_output_and_nothing_else(fault, earlier):
     with pytest.raises((KeyboardInterrupt, OutputError)), staged(earlier, overwrite=True) as folder:
         (folder / "file").write_text("half")
@@ -29,7 +31,8 @@ def test_a_failed_run_leaves_the_earlier_output_and_nothing_else(fault, earlier)
 def test_a_killed_run_leaves_no_output_and_does_not_block_the_next(tmp_path):
     script = (
         "import os, pathlib, sys; from nvfp4kit.checkpoint.staging import staged\n"
-        "with staged(pathlib.Path(sys.argv[1]), False) as f: (f / 'half').touch(); os.kill(os.getpid(), 9)"
+        "with staged(pathlib.Path(sys.argv[1]), False) as f:\n"
+        "    (f / 'half').touch(); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "out"]).returncode == -9
     assert not (tmp_path / "out").exists()
@@ -41,7 +44,10 @@ def test_a_killed_run_leaves_no_output_and_does_not_block_the_next(tmp_path):
 def test_a_second_run_on_one_output_is_refused_and_harms_nothing(tmp_path):
     with staged(tmp_path / "out", overwrite=False) as folder:
         (folder / "file").touch()
-        with pytest.raises(OutputError, match="another run"), staged(tmp_path / "out", overwrite=True):
+        with (
+            pytest.raises(OutputError, match="another run"),
+            staged(tmp_path / "out", overwrite=True),
+        ):
             pass
     assert (tmp_path / "out" / "file").exists()
 

@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 
-import pytest
 import torch
 from click.testing import CliRunner
 
@@ -20,11 +19,14 @@ def run(*args, status=0):
 def test_no_help_page_imports_torch():
     script = (
         "import sys; from nvfp4kit_cli.main import main, bench\n"
-        "for page in [[], *([c] for c in main.commands), *(['bench', c] for c in bench.commands)]:\n"
+        "pages = [[c] for c in main.commands] + [['bench', c] for c in bench.commands]\n"
+        "for page in [[], *pages]:\n"
         "    main([*page, '--help'], standalone_mode=False)\n"
         "print('torch' in sys.modules)"
     )
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
     assert printed.stdout.count("Usage:") == 9
     assert printed.stdout.endswith("False\n")
 
@@ -32,7 +34,14 @@ def test_no_help_page_imports_torch():
 def test_quantize_ends_with_sizes_and_scores(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     printed = run("quantize", source.rename(tmp_path / "[bold]my model")).stdout
-    for words in ("7.1", "Whole model", "output head", "Perplexity", "KL from FP32", "[bold]my model-NVFP4"):
+    for words in (
+        "7.1",
+        "Whole model",
+        "output head",
+        "Perplexity",
+        "KL from FP32",
+        "[bold]my model-NVFP4",
+    ):
         assert words in printed
     assert "\x1b" not in printed
     assert (tmp_path / "[bold]my model-NVFP4" / "model.safetensors").exists()
@@ -40,9 +49,13 @@ def test_quantize_ends_with_sizes_and_scores(source, tmp_path, monkeypatch):
 
 def test_json_is_all_that_goes_to_standard_output(source, tmp_path):
     out = tmp_path / "out"
-    report = json.loads(run("quantize", source, "-o", out, "--recipe", "rtn", "--no-eval", "--json").stdout)
+    report = json.loads(
+        run("quantize", source, "-o", out, "--recipe", "rtn", "--no-eval", "--json").stdout
+    )
     assert (report["recipe"], report["scores"]) == ({"method": "rtn"}, None)
-    scores = json.loads(run("eval", out, "--reference", source, "--window", 64, "--windows", 2, "--json").stdout)
+    scores = json.loads(
+        run("eval", out, "--reference", source, "--window", 64, "--windows", 2, "--json").stdout
+    )
     assert scores["tokens"] == 126
     assert scores["kl"] > 0 and scores["perplexity"] != scores["reference_perplexity"]
     assert json.loads(run("verify", out, "--tokens", 8, "--json").stdout)["passed"]
@@ -56,12 +69,20 @@ def test_generate_streams_the_librarys_text(packed):
 
 
 def test_verify_fails_and_names_the_module(packed, monkeypatch):
-    monkeypatch.setattr(nvfp4kit.NVFP4Linear, "forward", lambda self, x, real=nvfp4kit.NVFP4Linear.forward: real(self, x) * len(x))
-    assert "differs first at model.layers.0.self_attn.q_proj" in run("verify", packed, status=1).stdout
+    monkeypatch.setattr(
+        nvfp4kit.NVFP4Linear,
+        "forward",
+        lambda self, x, real=nvfp4kit.NVFP4Linear.forward: real(self, x) * len(x),
+    )
+    assert (
+        "differs first at model.layers.0.self_attn.q_proj" in run("verify", packed, status=1).stdout
+    )
 
 
 def test_bench_reports_beside_torch(tmp_path):
-    printed = run("bench", "layers", "64x128", "--rows", 2, "--device", "cpu", "-o", tmp_path / "b.json").stdout
+    printed = run(
+        "bench", "layers", "64x128", "--rows", 2, "--device", "cpu", "-o", tmp_path / "b.json"
+    ).stdout
     [timing] = json.loads((tmp_path / "b.json").read_text())["timings"]
     assert "torch BF16" in printed and "torch BF16" in timing["peers"]
     assert (timing["name"], timing["case"]) == ("64 x 128", "M = 2")
@@ -70,7 +91,9 @@ def test_bench_reports_beside_torch(tmp_path):
 def test_bad_input_gets_one_line(source, packed, tmp_path):
     (tmp_path / "typo.yaml").write_text("metod: rtn")
     out = ["-o", tmp_path / "out"]
-    edit_tensors(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].fill_(torch.nan))
+    edit_tensors(
+        source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].fill_(torch.nan)
+    )
     for args, words in [
         ([tmp_path / "nowhere"], "does not exist"),
         ([packed, *out], "already quantized"),

@@ -11,7 +11,11 @@ from tiny_models import SMALL, build, convert, decoded_twin, edit_tensors, save,
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 def quantization(folder):
@@ -24,7 +28,12 @@ def test_only_block_linears_are_packed_and_the_rest_keeps_its_bits(tmp_path, dty
     for key, tensor in before.items():
         if "_proj" in key:
             assert after.pop(f"{key}_packed").shape == (len(tensor), tensor.shape[1] // 2)
-            assert 0x08 <= after[f"{key}_scale"].view(torch.uint8).min() <= after.pop(f"{key}_scale").view(torch.uint8).max() <= 0x7E
+            assert (
+                0x08
+                <= after[f"{key}_scale"].view(torch.uint8).min()
+                <= after.pop(f"{key}_scale").view(torch.uint8).max()
+                <= 0x7E
+            )
             assert after.pop(f"{key}_global_scale").shape == (1,)
         else:
             assert after[key].dtype == dtype and torch.equal(after.pop(key), tensor)
@@ -37,12 +46,17 @@ def test_siblings_share_a_tensor_scale_even_across_shards(tmp_path):
     with torch.no_grad():
         model.model.layers[0].self_attn.k_proj.weight *= 50
     tensors = stored_tensors(convert(save(model, tmp_path / "source", "20KB"), tmp_path / "out"))
-    scales = [tensors[f"model.layers.0.self_attn.{n}_proj.weight_global_scale"].item() for n in "qkvo"]
+    scales = [
+        tensors[f"model.layers.0.self_attn.{n}_proj.weight_global_scale"].item() for n in "qkvo"
+    ]
     assert scales[0] == scales[1] == scales[2] < scales[3]
 
 
 def test_the_same_weights_give_the_same_bytes_however_they_were_sharded(tmp_path):
-    outputs = [convert(save(build(), tmp_path / size, size), tmp_path / f"{size}-out") for size in ("20KB", "1GB")]
+    outputs = [
+        convert(save(build(), tmp_path / size, size), tmp_path / f"{size}-out")
+        for size in ("20KB", "1GB")
+    ]
     assert contents(outputs[0]) == contents(outputs[1])
     assert str(tmp_path).encode() not in b"".join(contents(outputs[0]).values())
 
@@ -63,35 +77,66 @@ def test_a_sharded_output_loads(source, packed, tmp_path, monkeypatch):
 
 def test_plain_transformers_reads_the_output(source, packed, tmp_path):
     twin, ids = decoded_twin(source, packed, tmp_path / "twin").bfloat16(), torch.arange(9)[None]
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(packed, dtype=torch.bfloat16, attn_implementation="eager")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        packed, dtype=torch.bfloat16, attn_implementation="eager"
+    )
     torch.testing.assert_close(theirs(ids).logits, twin(ids).logits, atol=0.02, rtol=0)
 
 
 def test_side_files_are_copied_but_not_secrets_or_other_weights(source, tmp_path):
-    for name in ("LICENSE", ".env", "pytorch_model.bin", "consolidated.safetensors", "hf_quant_config.json"):
+    for name in (
+        "LICENSE",
+        ".env",
+        "pytorch_model.bin",
+        "consolidated.safetensors",
+        "hf_quant_config.json",
+    ):
         (source / name).write_text("x")
     names = set(contents(convert(source, tmp_path / "out")))
-    assert names == {"LICENSE", "chat_template.jinja", "config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    assert names == {
+        "LICENSE",
+        "chat_template.jinja",
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
 
 
 def test_the_report_accounts_for_every_byte(tmp_path):
     source = save(build(dtype=torch.bfloat16, intermediate_size=88), tmp_path / "source")
     edit_tensors(source, lambda t: t.update({"mtp.head.weight": torch.ones(4, 16).bfloat16()}))
     report = nvfp4kit.quantize(source, tmp_path / "out", evaluate=False, device="cpu")
-    before, after = (sum(t.nbytes for t in stored_tensors(f).values()) for f in (source, tmp_path / "out"))
-    assert report.whole_model.model_dump() == {"fp32_bytes": 2 * before, "source_bytes": before, "packed_bytes": after}
-    assert report.quantized_layers.packed_bytes + sum(kept.bytes for kept in report.left_dense) == after
+    before, after = (
+        sum(t.nbytes for t in stored_tensors(f).values()) for f in (source, tmp_path / "out")
+    )
+    assert report.whole_model.model_dump() == {
+        "fp32_bytes": 2 * before,
+        "source_bytes": before,
+        "packed_bytes": after,
+    }
+    assert (
+        report.quantized_layers.packed_bytes + sum(kept.bytes for kept in report.left_dense)
+        == after
+    )
     assert {kept.reason: len(kept.tensors) for kept in report.left_dense} == {
         "embedding": 1, "output head": 1, "norm": 5, "88 inputs, which 16 does not divide": 2,
         "not used by transformers": 1,
     }  # fmt: skip
-    assert {"mtp.head", "model.layers.1.mlp.down_proj"} < set(quantization(tmp_path / "out")["ignore"])
+    assert {"mtp.head", "model.layers.1.mlp.down_proj"} < set(
+        quantization(tmp_path / "out")["ignore"]
+    )
 
 
 def test_routers_and_a_tied_head_stay_dense(tmp_path):
     source = save(build("qwen3_moe", tie_word_embeddings=True), tmp_path / "source")
     output = convert(source, tmp_path / "out")
-    assert quantization(output)["ignore"] == ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate", "lm_head"]
+    assert quantization(output)["ignore"] == [
+        "model.layers.0.mlp.gate",
+        "model.layers.1.mlp.gate",
+        "lm_head",
+    ]
     assert "model.layers.1.mlp.experts.3.down_proj.weight_packed" in stored_tensors(output)
 
 
@@ -130,15 +175,23 @@ def set_config(**changes):
 
 
 def spoil(key, value):
-    return lambda folder: edit_tensors(folder, lambda tensors: tensors[key].view(-1)[3:4].fill_(value))
+    return lambda folder: edit_tensors(
+        folder, lambda tensors: tensors[key].view(-1)[3:4].fill_(value)
+    )
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (spoil("model.layers.1.mlp.up_proj.weight", torch.nan), "layers.1.mlp.up_proj.weight holds NaN"),
+        (
+            spoil("model.layers.1.mlp.up_proj.weight", torch.nan),
+            "layers.1.mlp.up_proj.weight holds NaN",
+        ),
         (spoil("model.norm.weight", torch.inf), "model.norm.weight holds NaN or infinite"),
-        (lambda f: edit_tensors(f, lambda t: t.pop("model.norm.weight")), "model.norm.weight, but no shard"),
+        (
+            lambda f: edit_tensors(f, lambda t: t.pop("model.norm.weight")),
+            "model.norm.weight, but no shard",
+        ),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "not valid JSON"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "is a pickle"),

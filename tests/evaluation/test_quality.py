@@ -22,18 +22,29 @@ def text(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-def test_scores_match_a_plain_loop_when_logits_come_in_slices(family, checkpoints, text, tmp_path, monkeypatch):
+def test_scores_match_a_plain_loop_when_logits_come_in_slices(
+    family, checkpoints, text, tmp_path, monkeypatch
+):
     monkeypatch.setattr("nvfp4kit.evaluation.quality._BUDGETS", {"cpu": (130, 275 * 50)})
     source, packed = checkpoints(family)
     dense = transformers.AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager")
-    models, rows = (decoded_twin(source, packed, tmp_path / "twin"), dense), torch.tensor(byte_tokenizer().encode(TEXT)).split(64)
-    guess, truth = (torch.cat([m(row[None]).logits[0, :-1] for row in rows]).log_softmax(-1) for m in models)
+    models, rows = (
+        (decoded_twin(source, packed, tmp_path / "twin"), dense),
+        torch.tensor(byte_tokenizer().encode(TEXT)).split(64),
+    )
+    guess, truth = (
+        torch.cat([m(row[None]).logits[0, :-1] for row in rows]).log_softmax(-1) for m in models
+    )
     targets = torch.cat([row[1:] for row in rows])
     scores = nvfp4kit.evaluate(packed, source, data=text, window=64, device="cpu")
     assert (scores.tokens, scores.windows) == (len(targets), 4)
     assert scores.perplexity == pytest.approx(F.nll_loss(guess, targets).exp().item(), rel=1e-5)
-    assert scores.reference_perplexity == pytest.approx(F.nll_loss(truth, targets).exp().item(), rel=1e-5)
-    assert scores.kl == pytest.approx(F.kl_div(guess, truth, log_target=True, reduction="batchmean").item(), rel=1e-3)
+    assert scores.reference_perplexity == pytest.approx(
+        F.nll_loss(truth, targets).exp().item(), rel=1e-5
+    )
+    assert scores.kl == pytest.approx(
+        F.kl_div(guess, truth, log_target=True, reduction="batchmean").item(), rel=1e-3
+    )
 
 
 def test_a_reference_too_large_for_fp32_gives_the_same_scores(text, tmp_path, device, monkeypatch):
@@ -73,5 +84,8 @@ def test_the_real_model_scores_as_an_independent_judge_says(smollm):
 
 @needs_gpu
 def test_the_real_model_scores_on_the_gpu_as_on_the_cpu(smollm):
-    cpu, gpu = (nvfp4kit.evaluate(smollm[1], smollm[0], window=512, windows=1, device=d) for d in ("cpu", "cuda"))
+    cpu, gpu = (
+        nvfp4kit.evaluate(smollm[1], smollm[0], window=512, windows=1, device=d)
+        for d in ("cpu", "cuda")
+    )
     assert (gpu.perplexity, gpu.kl) == pytest.approx((cpu.perplexity, cpu.kl), rel=1e-4)

@@ -35,7 +35,9 @@ def test_the_twin_is_torchs_attention():
     torch.testing.assert_close(attention_torch(q, k, v, causal=True), wanted)
 
 
-@pytest.mark.parametrize("shape", [(2, 4, 4, 70, 70, 24), (1, 6, 2, 1, 1500, 128), (1, 2, 1, 130, 600, 256)])
+@pytest.mark.parametrize(
+    "shape", [(2, 4, 4, 70, 70, 24), (1, 6, 2, 1, 1500, 128), (1, 2, 1, 130, 600, 256)]
+)
 def test_it_matches_the_twin(shape, device, dtype):
     assert_matches_twin(*heads(*shape, device, dtype), causal=True)
 
@@ -61,7 +63,15 @@ def test_masks_match_the_twin(shape, device):
 def test_prefill_chunks_and_decode_give_the_same_bits(options, width, device, dtype):
     q, k, v = heads(2, 6, 2, 1200, 1200, width, device, dtype)
     whole = attention(q, k, v, **options)
-    for start, end in [(0, 1), (0, 77), (77, 700), (511, 512), (512, 513), (1100, 1103), (1199, 1200)]:
+    for start, end in [
+        (0, 1),
+        (0, 77),
+        (77, 700),
+        (511, 512),
+        (512, 513),
+        (1100, 1103),
+        (1199, 1200),
+    ]:
         part = attention(q[1:, :, start:end], k[1:, :, :end], v[1:, :, :end], **options)
         assert torch.equal(part, whole[1:, :, start:end]), (start, end)
 
@@ -83,10 +93,18 @@ def test_a_cache_that_dropped_old_keys_gives_the_same_bits(device, dtype):
     whole = attention(q, k, v, causal=True, window=600)
     kept = torch.ones(600, dtype=torch.bool, device=device)
     mask = prepare_mask(kept, origin=torch.tensor([-300], device=device))
-    assert torch.equal(attention(q[:, :, -1:], k[:, :, 300:], v[:, :, 300:], mask), whole[:, :, -1:])
+    assert torch.equal(
+        attention(q[:, :, -1:], k[:, :, 300:], v[:, :, 300:], mask), whole[:, :, -1:]
+    )
 
 
-@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 130), st.integers(1, 130), st.integers(1, 40))
+@given(
+    st.integers(1, 3),
+    st.integers(1, 3),
+    st.integers(1, 130),
+    st.integers(1, 130),
+    st.integers(1, 40),
+)
 def test_any_small_shape_matches_the_twin(group, key_heads, queries, keys, width):
     q, k, v = heads(2, group * key_heads, key_heads, queries, keys, width)
     assert_matches_twin(q, k, v[..., : width // 2 + 1], causal=True)

@@ -2,7 +2,12 @@ import pytest
 import torch
 
 from nvfp4kit.kernels.activations import TWINS, activation, activation_torch
-from nvfp4kit.kernels.blocks import gated_silu, gated_silu_torch, rotate_and_store, rotate_and_store_torch
+from nvfp4kit.kernels.blocks import (
+    gated_silu,
+    gated_silu_torch,
+    rotate_and_store,
+    rotate_and_store_torch,
+)
 
 
 @pytest.mark.parametrize("name", TWINS)

@@ -10,8 +10,8 @@ from support import assert_rounded
 
 @pytest.mark.parametrize(
     ("a", "b"),
-    [((5, 7), (7, 3)), ((7,), (7,)), ((7,), (2, 7, 3)), ((2, 5, 7), (7,)), ((2, 1, 5, 7), (3, 7, 4)),
-     ((0, 7), (7, 3)), ((5, 0), (0, 3)), ((300, 520), (520, 130))],
+    [((5, 7), (7, 3)), ((7,), (7,)), ((7,), (2, 7, 3)), ((2, 5, 7), (7,)),
+     ((2, 1, 5, 7), (3, 7, 4)), ((0, 7), (7, 3)), ((5, 0), (0, 3)), ((300, 520), (520, 130))],
 )  # fmt: skip
 def test_shapes_broadcast_as_in_torch(a, b, device, dtype):
     a, b = torch.randn(a, device=device).to(dtype), torch.randn(b, device=device).to(dtype)
@@ -30,7 +30,9 @@ def test_a_row_is_the_same_in_any_batch_and_layout(n, k, device, dtype):
         assert torch.equal(matmul(x[:rows].T.contiguous().T, w.T, bias), together[:rows])
 
 
-@given(st.integers(1, 3), st.integers(1, 30), st.integers(1, 70), st.integers(1, 300), st.booleans())
+@given(
+    st.integers(1, 3), st.integers(1, 30), st.integers(1, 70), st.integers(1, 300), st.booleans()
+)
 def test_any_small_product_is_right(batch, m, n, k, transposed):
     a, b = torch.randn(batch, m, k), torch.randn(batch, n, k).mT
     b = b if transposed else b.contiguous()

@@ -27,7 +27,9 @@ def device(device_by_route):
     return device_by_route
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 16), (3, 37, 48), (70, 200, 1296), (300, 96, 576)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1, 16), (3, 37, 48), (70, 200, 1296), (300, 96, 576)]
+)
 def test_only_the_output_is_rounded(m, n, k, device, dtype):
     weight, x = random_weight(n, k, device), torch.randn(m, k, device=device).to(dtype)
     bias = torch.randn(n, device=device).to(dtype)
@@ -59,12 +61,19 @@ def test_a_row_is_the_same_in_any_batch(device, dtype):
     bias = torch.randn(400, device=device).to(dtype)
     together = nvfp4_matmul(x, weight, bias)
     for rows in ROW_COUNTS:
-        assert torch.equal(nvfp4_matmul(x[7 : 7 + rows], weight, bias), together[7 : 7 + rows]), rows
+        assert torch.equal(nvfp4_matmul(x[7 : 7 + rows], weight, bias), together[7 : 7 + rows]), (
+            rows
+        )
 
 
 def test_strides_and_leading_shapes_change_nothing(device, dtype):
     weight, base = random_weight(48, 64, device), torch.randn(6, 130, 130, device=device).to(dtype)
-    for x in (base[:, :5, 1:65], base[::2, :64, :3].mT, base[0, 0, 1:129:2], base[0, :1, :64].expand(4, 64)):
+    for x in (
+        base[:, :5, 1:65],
+        base[::2, :64, :3].mT,
+        base[0, 0, 1:129:2],
+        base[0, :1, :64].expand(4, 64),
+    ):
         assert torch.equal(nvfp4_matmul(x, weight), nvfp4_matmul(x.contiguous(), weight))
         assert_rounded(nvfp4_matmul(x, weight), exact(x, weight), slack(x))
     assert nvfp4_matmul(base[:0, :, :64], weight).shape == (0, 130, 48)
@@ -104,7 +113,9 @@ def test_threads_and_streams_do_not_disturb_each_other(device):
         results = [nvfp4_matmul(x, weight) for _ in range(30)]
         same.append(all(torch.equal(result.cpu(), y) for result in results))
 
-    threads = [threading.Thread(target=work, args=pair) for pair in zip(inputs, wanted, strict=True)]
+    threads = [
+        threading.Thread(target=work, args=pair) for pair in zip(inputs, wanted, strict=True)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:

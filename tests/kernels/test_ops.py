@@ -49,7 +49,9 @@ def test_gradients_match_the_twins(name, device):
 def test_one_graph_serves_every_batch_size(name, training, device):
     function = partial(call_of(name, device)[0], getattr(kernels, name))
     torch.compiler.reset()
-    compiled = torch.compile(lambda x: function(x), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda x: function(x), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
     with torch._dynamo.config.patch(error_on_recompile=True):
         for batch in (3, 5, 40):
             x = torch.randn(batch, 32, 32, device=device, requires_grad=training)
@@ -100,7 +102,9 @@ def assert_replays(function, x):
 @needs_gpu
 def test_a_cuda_graph_replays_on_new_values(name):
     call, _ = call_of(name, "cuda", 128, torch.bfloat16)
-    assert_replays(partial(call, getattr(kernels, name)), torch.randn(3, 128, 128).cuda().bfloat16())
+    assert_replays(
+        partial(call, getattr(kernels, name)), torch.randn(3, 128, 128).cuda().bfloat16()
+    )
 
 
 @needs_gpu
@@ -108,7 +112,9 @@ def test_a_cuda_graph_replays_kernels_that_split_their_work():
     weight, x = random_weight(512, 8192, "cuda"), torch.randn(8, 8192).cuda().bfloat16()
     assert_replays(lambda x: kernels.nvfp4_matmul(x, weight), x)
     assert_replays(lambda x: kernels.softmax(x.view(1, -1)), x)
-    assert_replays(lambda x: kernels.attention(x.view(1, 1, -1, 64)[:, :, :1], *[x.view(1, 1, -1, 64)] * 2), x)
+    assert_replays(
+        lambda x: kernels.attention(x.view(1, 1, -1, 64)[:, :, :1], *[x.view(1, 1, -1, 64)] * 2), x
+    )
 
 
 @needs_gpu

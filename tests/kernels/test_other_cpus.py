@@ -12,7 +12,8 @@ from nvfp4kit.kernels.cpu.lanes import FEATURES
 assert not FEATURES & {"avx2", "fma", "f16c"}
 torch.manual_seed(0)
 scales = torch.randint(0x7F, (40, 5), dtype=torch.uint8).view(torch.float8_e4m3fn)
-weight = NVFP4Tensor.from_packed(torch.randint(256, (40, 40), dtype=torch.uint8), scales, torch.ones(1))
+codes = torch.randint(256, (40, 40), dtype=torch.uint8)
+weight = NVFP4Tensor.from_packed(codes, scales, torch.ones(1))
 eye = torch.eye(80, dtype=torch.float16)
 assert torch.equal(kernels.nvfp4_matmul(eye, weight), weight.dequantize().T.half())
 x = torch.randn(9, 80).half()
@@ -26,8 +27,12 @@ print("right")
 """
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU to stand in for an old one")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="needs an x86-64 CPU to stand in for an old one"
+)
 def test_the_matmuls_are_right_on_a_cpu_with_no_vector_extensions():
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    result = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True
+    )
     assert result.stdout == "right\n", result.stderr

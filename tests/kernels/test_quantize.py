@@ -20,7 +20,9 @@ def assert_rounded_once(w, q):
     raw = q.scales.view(torch.uint8)
     assert raw.min() >= 0x08 and raw.max() <= 0x7E
     step = (q.scales.double() / q.global_scale.double()).repeat_interleave(16, 1).cpu()
-    assert torch.equal(q.dequantize().cpu().double(), nearest_on_grid(w.cpu().double() / step) * step)
+    assert torch.equal(
+        q.dequantize().cpu().double(), nearest_on_grid(w.cpu().double() / step) * step
+    )
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -34,7 +36,9 @@ def test_ties_go_to_the_even_code(device):
     even = torch.tensor([0, 1, 1, 2, 2, 4, 4, 6.0], device=device)
     for scale in (1.0, 1.125, 1.875):
         w = torch.cat([ties, -ties])[None] * scale
-        assert torch.equal(quantize_tensor(w, "rtn").dequantize()[0], torch.cat([even, -even]) * scale)
+        assert torch.equal(
+            quantize_tensor(w, "rtn").dequantize()[0], torch.cat([even, -even]) * scale
+        )
         above = w.nextafter(w * 2)
         assert_rounded_once(above, quantize_tensor(above, "rtn"))
 
@@ -49,7 +53,8 @@ def test_rtn_takes_the_scale_nearest_to_a_sixth_of_the_largest_weight(device):
 def test_the_search_never_loses_to_plain_rounding(device):
     w = torch.randn(64, 512, device=device)
     plain, searched = (
-        (quantize_tensor(w, method).dequantize() - w).view(-1, 16).square().sum(1) for method in METHODS
+        (quantize_tensor(w, method).dequantize() - w).view(-1, 16).square().sum(1)
+        for method in METHODS
     )
     assert (searched <= plain * 1.00001).all()
     assert searched.sum() < 0.8 * plain.sum()

@@ -3,7 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvfp4kit.kernels import row_mean, row_mean_torch, row_prod, row_prod_torch, row_sum, row_sum_torch
+from nvfp4kit.kernels import (
+    row_mean,
+    row_mean_torch,
+    row_prod,
+    row_prod_torch,
+    row_sum,
+    row_sum_torch,
+)
 from support import assert_rows_alone_match
 
 INTEGERS = [torch.int32, torch.int16, torch.int8]
@@ -35,8 +42,10 @@ def test_floats_match_the_twin_and_themselves_alone(length, device, dtype):
     x = (1 + torch.randn(21, length, device=device) / 500).to(dtype)
     small = (x - 1).to(dtype)
     for ours, twin, given_x in (
-        (row_sum, row_sum_torch, small), (row_mean, row_mean_torch, x), (row_prod, row_prod_torch, x),
-    ):  # fmt: skip
+        (row_sum, row_sum_torch, small),
+        (row_mean, row_mean_torch, x),
+        (row_prod, row_prod_torch, x),
+    ):
         torch.testing.assert_close(ours(given_x), twin(given_x), rtol=8e-3, atol=1e-5)
         assert_rows_alone_match(ours, given_x)
 

@@ -16,7 +16,12 @@ from nvfp4kit.runtime.text import Detokenizer
 from tiny_models import build, byte_tokenizer, convert, edit_tensors, save
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3"]
-PROMPTS = ["a", "The quick brown fox jumps over the lazy dog, twice.", "Hello there", "Hello again!"]
+PROMPTS = [
+    "a",
+    "The quick brown fox jumps over the lazy dog, twice.",
+    "Hello there",
+    "Hello again!",
+]
 TOKENIZER = byte_tokenizer()
 
 
@@ -53,7 +58,11 @@ def test_changes_to_the_model_between_calls_are_seen(packed, device):
         lambda: None,
         lambda: model.to(torch.bfloat16),
         lambda: layer.up_proj.global_scale.mul_(2),
-        lambda: setattr(layer, "down_proj", nvfp4kit.NVFP4Linear.from_linear(torch.nn.Linear(96, 64, False, device))),
+        lambda: setattr(
+            layer,
+            "down_proj",
+            nvfp4kit.NVFP4Linear.from_linear(torch.nn.Linear(96, 64, False, device)),
+        ),
         lambda: layer.register_forward_hook(lambda _, __, y: y * 2),
     ]
     for change in changes:
@@ -74,11 +83,19 @@ def test_text_depends_only_on_the_prompt_and_its_seed(family, checkpoints, devic
 def test_greedy_tokens_stop_tokens_and_streaming(family, checkpoints, device):
     model, pieces = nvfp4kit.load(checkpoints(family)[1], device), {0: "", 1: ""}
     ids = torch.tensor([TOKENIZER.encode(PROMPTS[2])], device=device)
-    theirs = model.generate(ids, max_new_tokens=9, do_sample=False, pad_token_id=0)[0, ids.shape[1] :]
+    theirs = model.generate(ids, max_new_tokens=9, do_sample=False, pad_token_id=0)[
+        0, ids.shape[1] :
+    ]
     assert generate(model, ids[0], max_new_tokens=9).tokens == theirs.tolist()
     options = {"max_new_tokens": 9, "temperature": 1.0, "seed": [1, 2]}
     free = generate(model, PROMPTS[:2], stop_tokens=(), **options)
-    stopped = generate(model, PROMPTS[:2], stop_tokens=[free[0].tokens[3]], stream=lambda i, text: pieces.update({i: pieces[i] + text}), **options)
+    stopped = generate(
+        model,
+        PROMPTS[:2],
+        stop_tokens=[free[0].tokens[3]],
+        stream=lambda i, text: pieces.update({i: pieces[i] + text}),
+        **options,
+    )
     assert (stopped[0].tokens, stopped[0].finish_reason) == (free[0].tokens[:4], "stop")
     assert stopped[0].text == TOKENIZER.decode(free[0].tokens[:3])
     assert stopped[1] == free[1]
@@ -103,7 +120,12 @@ def test_each_prompt_stops_at_the_models_limit(tmp_path):
 def test_threads_can_share_a_model(packed, device):
     model, found = nvfp4kit.load(packed, device), {}
     wanted = dict(zip(PROMPTS, generate(model, PROMPTS, max_new_tokens=20), strict=True))
-    threads = [threading.Thread(target=lambda p=p: found.update({p: generate(model, p, max_new_tokens=20)})) for p in PROMPTS]
+    threads = [
+        threading.Thread(
+            target=lambda p=p: found.update({p: generate(model, p, max_new_tokens=20)})
+        )
+        for p in PROMPTS
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -119,7 +141,9 @@ def test_threads_can_share_a_model(packed, device):
 def test_samples_follow_the_distribution(sampler, shares, device):
     logits = torch.tensor([0.1, 0.6, 0, 0.3], device=device).log().expand(20_000, 4)
     tokens = sampler.choose(logits, uniform_draws([0], 20_000).T.contiguous().to(device))
-    assert (tokens.flatten().bincount(minlength=4) / 20_000).tolist() == pytest.approx(shares, abs=0.01)
+    assert (tokens.flatten().bincount(minlength=4) / 20_000).tolist() == pytest.approx(
+        shares, abs=0.01
+    )
 
 
 @given(st.text(max_size=20))
@@ -139,16 +163,28 @@ def test_bad_arguments_are_named(prompt, options, message, checkpoints):
         generate(nvfp4kit.load(checkpoints()[1], "cpu"), prompt, **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}], ids=str
+)
 def test_transformers_generate_gives_the_same_bits_with_fast_steps(options, checkpoints, device):
     """Enough tokens that the static cache has to grow, with left padding in the batch."""
     fast = nvfp4kit.load(checkpoints("qwen3")[1], device, "bfloat16")
     slow, fast = fast, copy.deepcopy(fast)
     del slow.forward
-    ids = torch.randint(1, 256, (1 if "prompt_lookup_num_tokens" in options else 2, 90), device=device)
+    ids = torch.randint(
+        1, 256, (1 if "prompt_lookup_num_tokens" in options else 2, 90), device=device
+    )
     ids[1:, :5] = 0
-    options = options | {"min_new_tokens": 8 if options else 170, "output_logits": True, "return_dict_in_generate": True}
-    options |= {"max_new_tokens": options["min_new_tokens"], "attention_mask": ids > 0, "pad_token_id": 0}
+    options = options | {
+        "min_new_tokens": 8 if options else 170,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    options |= {
+        "max_new_tokens": options["min_new_tokens"],
+        "attention_mask": ids > 0,
+        "pad_token_id": 0,
+    }
     with mock.patch.object(Decoder, "hidden", autospec=True, side_effect=Decoder.hidden) as spy:
         wanted = slow.generate(ids, **options)
         assert not spy.called

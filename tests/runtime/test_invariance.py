@@ -25,7 +25,10 @@ def test_every_family_is_invariant(family, dtype, checkpoints, device):
 
 
 def test_fp16_and_other_thread_counts_are_invariant(checkpoints, device):
-    model, ids = nvfp4kit.load(checkpoints("gemma2", wide=True)[1], device, "float16"), torch.arange(99)[None]
+    model, ids = (
+        nvfp4kit.load(checkpoints("gemma2", wide=True)[1], device, "float16"),
+        torch.arange(99)[None],
+    )
     assert failures(model, tokens=19) == {}
     threads, results = torch.get_num_threads(), []
     try:
@@ -40,7 +43,10 @@ def test_fp16_and_other_thread_counts_are_invariant(checkpoints, device):
 @needs_gpu
 def test_sequences_that_span_several_segments_of_keys_are_invariant(tmp_path):
     source = save(build("mistral", sliding_window=600, head_dim=128), tmp_path / "source")
-    assert failures(nvfp4kit.load(convert(source, tmp_path / "out"), "cuda", "bfloat16"), tokens=700) == {}
+    assert (
+        failures(nvfp4kit.load(convert(source, tmp_path / "out"), "cuda", "bfloat16"), tokens=700)
+        == {}
+    )
 
 
 def test_the_real_model_is_invariant(smollm, device):
@@ -72,9 +78,16 @@ def test_transformers_generate_is_invariant(side, cache, checkpoints, device):
     mask[0], mask[0, real] = 0, 1
     if side == "right":  # One more real token, so that the prompt's last logits are its own.
         mask[0, -1] = 1
-    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    options = {
+        "max_new_tokens": 4,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        "pad_token_id": 0,
+    }
     alone = model.generate(ids[:1, mask[0].bool()], **options)
-    together = model.generate(ids, attention_mask=mask, cache_implementation=cache, disable_compile=True, **options)
+    together = model.generate(
+        ids, attention_mask=mask, cache_implementation=cache, disable_compile=True, **options
+    )
     assert torch.equal(torch.stack(together.logits)[:, 0], torch.stack(alone.logits)[:, 0])
 
 
@@ -91,7 +104,10 @@ def test_a_loaded_model_compiles_as_one_graph(packed, device):
     ("changes", "named"),
     [
         ({"hidden_act": "mish"}, r"model.layers.\*.mlp.act_fn \(MishActivation\)"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "model.rotary_emb"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "model.rotary_emb",
+        ),
     ],
 )
 def test_a_layer_outside_the_guarantee_is_named_at_load(changes, named, tmp_path):

@@ -17,7 +17,11 @@ LAYER = "model.layers.1.mlp.up_proj"
 
 def held_bytes(model):
     """Every tensor that a module keeps, registered or not, counted once."""
-    kept = [t for m in model.modules() for t in (*m._parameters.values(), *m._buffers.values(), *vars(m).values())]
+    kept = [
+        t
+        for m in model.modules()
+        for t in (*m._parameters.values(), *m._buffers.values(), *vars(m).values())
+    ]
     storages = [t.untyped_storage() for t in kept if isinstance(t, torch.Tensor)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
@@ -40,13 +44,22 @@ def test_the_gpu_agrees_with_the_cpu(family, checkpoints):
 
 @needs_shared
 @pytest.mark.filterwarnings("ignore:.*weight-only")
-@pytest.mark.parametrize("name", ["llama-ct-nvfp4a16", "llama-ct-nvfp4", "qwen3moe-ct-nvfp4a16", "qwen3moe-ct-nvfp4"])
+@pytest.mark.parametrize(
+    "name", ["llama-ct-nvfp4a16", "llama-ct-nvfp4", "qwen3moe-ct-nvfp4a16", "qwen3moe-ct-nvfp4"]
+)
 def test_checkpoints_from_llm_compressor_give_their_expected_values(name):
     folder = SHARED / "fixtures" / name
-    model, expected = nvfp4kit.load(folder, "cpu", "float32"), load_file(folder / "expected/expected.safetensors")
-    torch.testing.assert_close(model(expected.pop("input_ids")).logits, expected.pop("logits"), atol=1e-4, rtol=0)
+    model, expected = (
+        nvfp4kit.load(folder, "cpu", "float32"),
+        load_file(folder / "expected/expected.safetensors"),
+    )
+    torch.testing.assert_close(
+        model(expected.pop("input_ids")).logits, expected.pop("logits"), atol=1e-4, rtol=0
+    )
     for key, weight in expected.items():
-        assert torch.equal(model.get_submodule(key.removeprefix("dequant.")).weight.dequantize(), weight)
+        assert torch.equal(
+            model.get_submodule(key.removeprefix("dequant.")).weight.dequantize(), weight
+        )
 
 
 def test_weights_stay_packed_and_in_one_copy(packed, device):
@@ -56,7 +69,12 @@ def test_weights_stay_packed_and_in_one_copy(packed, device):
     model(IDS.to(device))
     nvfp4kit.generate(model, "abc", max_new_tokens=3)
     assert before == held_bytes(model) < on_disk + 200
-    for changed in (model.to(torch.float16), model.bfloat16(), model.to("cpu", torch.float32), copy.deepcopy(model)):
+    for changed in (
+        model.to(torch.float16),
+        model.bfloat16(),
+        model.to("cpu", torch.float32),
+        copy.deepcopy(model),
+    ):
         assert torch.equal(changed.get_submodule(LAYER).weight.dequantize().cpu(), wanted)
     assert held_bytes(model) == before
 
@@ -68,7 +86,9 @@ def test_save_pretrained_writes_the_same_checkpoint(family, checkpoints, tmp_pat
     model.save_pretrained(tmp_path)
     before, after = stored_tensors(packed), stored_tensors(tmp_path)
     assert before.keys() == after.keys()
-    assert all(torch.equal(before[key].view(torch.uint8), after[key].view(torch.uint8)) for key in before)
+    assert all(
+        torch.equal(before[key].view(torch.uint8), after[key].view(torch.uint8)) for key in before
+    )
     configs = [json.loads((folder / "config.json").read_text()) for folder in (packed, tmp_path)]
     assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
     assert torch.equal(nvfp4kit.load(tmp_path, "cpu")(IDS).logits, model(IDS).logits)
@@ -76,8 +96,12 @@ def test_save_pretrained_writes_the_same_checkpoint(family, checkpoints, tmp_pat
 
 def test_generate_and_pipeline_work(packed, device):
     model, tokenizer = nvfp4kit.load(packed, device), byte_tokenizer()
-    ids = model.generate(**tokenizer("abc", return_tensors="pt").to(device), max_new_tokens=5, do_sample=False)
-    pipeline = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device=model.device)
+    ids = model.generate(
+        **tokenizer("abc", return_tensors="pt").to(device), max_new_tokens=5, do_sample=False
+    )
+    pipeline = transformers.pipeline(
+        "text-generation", model, tokenizer=tokenizer, device=model.device
+    )
     [found] = pipeline("abc", max_new_tokens=5, do_sample=False, return_tensors=True)
     assert found["generated_token_ids"] == ids[0].tolist()
 
@@ -99,7 +123,7 @@ def test_from_linear(device):
     other = NVFP4Linear.from_linear(torch.nn.Linear(64, 24, device=device))
     other.load_state_dict(ours.state_dict())
     assert torch.equal(other(x), ours(x))
-    with pytest.raises(RuntimeError, match="Missing key.*weight_packed"):
+    with pytest.raises(RuntimeError, match=r"Missing key.*weight_packed"):
         other.load_state_dict({"bias": layer.bias})
 
 
@@ -110,8 +134,14 @@ def test_from_linear(device):
         (lambda t: t.pop(f"{LAYER}.weight_packed"), "has no weight_packed"),
         (lambda t: t[f"{LAYER}.weight_global_scale"].zero_(), "above 0"),
         (lambda t: t[f"{LAYER}.weight_scale"].view(torch.uint8)[0].fill_(0x7F), "NaN or negative"),
-        (lambda t: t.update({f"{LAYER}.weight_scale": t[f"{LAYER}.weight_scale"][:9].clone()}), "do not match"),
-        (lambda t: t.update({f"{LAYER}.weight_packed": t[f"{LAYER}.weight_packed"][:9].clone()}), "config.json implies"),
+        (
+            lambda t: t.update({f"{LAYER}.weight_scale": t[f"{LAYER}.weight_scale"][:9].clone()}),
+            "do not match",
+        ),
+        (
+            lambda t: t.update({f"{LAYER}.weight_packed": t[f"{LAYER}.weight_packed"][:9].clone()}),
+            "config.json implies",
+        ),
     ],
 )
 def test_a_damaged_layer_is_named(damage, message, packed):
@@ -132,5 +162,8 @@ def test_wrong_arguments_are_named(source, packed):
 
 def test_the_real_model_takes_under_125_mb_and_writes_english(smollm, device):
     model = nvfp4kit.load(smollm[1], device, torch.bfloat16)
-    assert "four, five" in nvfp4kit.generate(model, "Counting: one, two, three,", max_new_tokens=6).text
+    assert (
+        "four, five"
+        in nvfp4kit.generate(model, "Counting: one, two, three,", max_new_tokens=6).text
+    )
     assert held_bytes(model) < 125e6

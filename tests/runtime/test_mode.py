@@ -11,7 +11,9 @@ from nvfp4kit import set_batch_invariant_mode
 from nvfp4kit.kernels import ops
 
 CALLS = {
-    "softmax": lambda x, w: x.softmax(-1) + F.softmax(x, dim=1) + torch.softmax(x, 2, torch.float32),
+    "softmax": lambda x, w: (
+        x.softmax(-1) + F.softmax(x, dim=1) + torch.softmax(x, 2, torch.float32)
+    ),
     "log_softmax": lambda x, w: torch.nn.LogSoftmax(-1)(x) + torch.special.log_softmax(x, dim=-1),
     "layer_norm": lambda x, w: F.layer_norm(x, (600,), w[0], w[1]) + torch.layer_norm(x, (8, 600)),
     "rms_norm": lambda x, w: F.rms_norm(x, [600], w[0]) + torch.rms_norm(x, [600], eps=0.1),
@@ -21,7 +23,9 @@ CALLS = {
     "matmul": lambda x, w: x @ w.T + torch.matmul(x, other=w.T) + (x @ w[0])[..., None],
     "mm": lambda x, w: torch.mm(x[:, 0], w.T) + torch.addmm(w[:, 0], x[:, 0], w.T, alpha=0.5),
     "bmm": lambda x, w: torch.bmm(x, x.mT) + torch.baddbmm(x[..., :8], x, x.mT, beta=0.5),
-    "attention": lambda x, w: F.scaled_dot_product_attention(x[:, :3, :64], *[x[..., :64]] * 2, is_causal=True),
+    "attention": lambda x, w: F.scaled_dot_product_attention(
+        x[:, :3, :64], *[x[..., :64]] * 2, is_causal=True
+    ),
     "activations": lambda x, w: F.silu(x) + x.sigmoid() + F.gelu(x) + F.gelu(x, approximate="tanh"),
 }
 
@@ -34,7 +38,11 @@ def is_routed(call=lambda: torch.ones(2).softmax(0)):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_torchs_calls_keep_their_meaning_and_become_invariant(name, device):
-    call, x, w = CALLS[name], torch.randn(37, 8, 600, device=device), torch.randn(70, 600, device=device)
+    call, x, w = (
+        CALLS[name],
+        torch.randn(37, 8, 600, device=device),
+        torch.randn(70, 600, device=device),
+    )
     wanted = call(x, w)
     with set_batch_invariant_mode(True):
         assert is_routed(lambda: call(x, w))

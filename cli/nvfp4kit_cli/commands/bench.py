@@ -11,7 +11,9 @@ _output = click.option(
     "-o", "--output", type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Also write the result to this JSON file.",
 )  # fmt: skip
-_no_compile = click.option("--no-compile", is_flag=True, help="Leave out torch.compile, which is slow to start.")
+_no_compile = click.option(
+    "--no-compile", is_flag=True, help="Leave out torch.compile, which is slow to start."
+)
 
 
 @click.group()
@@ -49,13 +51,18 @@ def kernels(no_compile: bool, **shared: Any) -> None:
 
 @bench.command()
 @click.argument("shapes", nargs=-1)
-@click.option("--rows", type=int, multiple=True, metavar="M", help="Rows of the input. Repeat it for several.")
+@click.option(
+    "--rows", type=int, multiple=True, metavar="M", help="Rows of the input. Repeat it for several."
+)
 @options.dtype("bfloat16")
 @options.device
 @_output
 @options.as_json
 def layers(shapes: tuple[str, ...], rows: tuple[int, ...], dtype: str, **shared: Any) -> None:
-    """The packed matmul. Each of SHAPES is NxK, or a named model such as llama-3.1-8b (the default)."""
+    """The packed matmul.
+
+    Each of SHAPES is NxK, or a named model such as llama-3.1-8b (the default).
+    """
     from nvfp4kit.bench.layers import bench_layers
     from nvfp4kit.bench.shapes import layer_shapes
     from nvfp4kit.kernels.devices import choose_dtype
@@ -69,13 +76,27 @@ def layers(shapes: tuple[str, ...], rows: tuple[int, ...], dtype: str, **shared:
 
 @bench.command()
 @click.argument("model")
-@click.option("--batch", type=int, multiple=True, default=(1, 16), show_default=True, metavar="N", help="Sequences at once.")
+@click.option(
+    "--batch",
+    type=int,
+    multiple=True,
+    default=(1, 16),
+    show_default=True,
+    metavar="N",
+    help="Sequences at once.",
+)
 @_no_compile
 @options.device
 @_output
 @options.as_json
 def model(model: str, batch: tuple[int, ...], no_compile: bool, **shared: Any) -> None:
-    """Loading, prefill and generation. MODEL is a checkpoint, or a named shape with random weights."""
+    """Loading, prefill and generation.
+
+    MODEL is a checkpoint, or a named shape such as llama-3.1-8b with random weights.
+    """
     from nvfp4kit.bench.models import bench_model
 
-    _run(lambda **where: bench_model(model, batches=batch, compiled=not no_compile, **where), **shared)
+    _run(
+        lambda **where: bench_model(model, batches=batch, compiled=not no_compile, **where),
+        **shared,
+    )

@@ -7,7 +7,11 @@ from nvfp4kit_cli import display, options
 
 @click.command("eval")
 @click.argument("checkpoint")
-@click.option("--reference", metavar="MODEL", help="The original model.  [default: the hub model that it was made from]")
+@click.option(
+    "--reference",
+    metavar="MODEL",
+    help="The original model.  [default: the hub model that it was made from]",
+)
 @click.option("--data", metavar="FILE", help="UTF-8 text to score.  [default: a built-in sample]")
 @click.option("--window", type=int, metavar="N", help="Tokens in a window.  [default: 1024]")
 @click.option("--windows", type=int, metavar="N", help="Score only the first N windows.")

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from typing import Any
 
 import click
@@ -17,13 +18,24 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 @click.option("--chat", is_flag=True, help="Send PROMPT through the model's chat template.")
 @click.option("--temperature", type=float, default=0.0, help="Above 0, sample.  [default: greedy]")
 @click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens.")
-@click.option("--top-p", type=float, default=1.0, metavar="P", help="Sample from the likeliest that add up to P.")
+@click.option(
+    "--top-p",
+    type=float,
+    default=1.0,
+    metavar="P",
+    help="Sample from the likeliest that add up to P.",
+)
 @click.option("--seed", type=int, default=0, show_default=True)
 @options.device
 @options.dtype()
 @options.as_json
 def generate(
-    checkpoint: str, prompt: str, device: str | None, dtype: str | None, as_json: bool, **settings: Any
+    checkpoint: str,
+    prompt: str,
+    device: str | None,
+    dtype: str | None,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
     """Continue PROMPT with CHECKPOINT, and stream the text."""
     import nvfp4kit
@@ -31,12 +43,14 @@ def generate(
     model = nvfp4kit.load(checkpoint, device, dtype)
     if as_json:
         found = nvfp4kit.generate(model, prompt, **settings)
-        click.echo(json.dumps({key: getattr(found, key) for key in ("text", "tokens", "finish_reason")}))
+        click.echo(
+            json.dumps({key: getattr(found, key) for key in ("text", "tokens", "finish_reason")})
+        )
     else:
         nvfp4kit.generate(model, prompt, stream=_show, **settings)
         click.echo()
 
 
 def _show(_: int, text: str) -> None:
-    on_terminal = click.get_text_stream("stdout").isatty()
+    on_terminal = sys.stdout.isatty()
     click.echo(_CONTROLS.sub("\ufffd", text) if on_terminal else text, nl=False, color=True)

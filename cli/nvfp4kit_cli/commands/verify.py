@@ -7,7 +7,14 @@ from nvfp4kit_cli import display, options
 
 @click.command()
 @click.argument("checkpoint")
-@click.option("--tokens", type=int, default=48, show_default=True, metavar="N", help="The length of the test sequence.")
+@click.option(
+    "--tokens",
+    type=int,
+    default=48,
+    show_default=True,
+    metavar="N",
+    help="The length of the test sequence.",
+)
 @options.device
 @options.dtype()
 @options.as_json
@@ -20,7 +27,10 @@ def verify(checkpoint: str, as_json: bool, **settings: Any) -> None:
     if as_json:
         display.show_json(result)
     else:
-        rows = [(c.name, "same bits" if c.passed else f"differs first at {c.first_difference}") for c in result.checks]
+        rows = [
+            (c.name, "same bits" if c.passed else f"differs first at {c.first_difference}")
+            for c in result.checks
+        ]
         display.table([("Check", "Result"), *rows], left=2)
         click.echo(f"On {result.tokens} tokens; {result.dtype} on {result.device}.")
     click.get_current_context().exit(0 if result.passed else 1)

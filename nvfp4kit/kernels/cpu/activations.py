@@ -1,6 +1,5 @@
 """Activations in which the last elements of a tensor round like all the others."""
 
-import torch
 from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd

@@ -30,7 +30,9 @@ def _tanh(x: simd.Vector) -> simd.Vector:
 
 
 @helper
-def _weigh(line: int, count: int, first: int, end: int, mask: tuple, scale: float, cap: float) -> float:
+def _weigh(
+    line: int, count: int, first: int, end: int, mask: tuple, scale: float, cap: float
+) -> float:
     """Turn `count` products into weights, zero outside `first` to `end`, and return their sum."""
     given, kind = mask
     scores = numba.carray(simd.as_pointer(line), count + LANES, np.float32)
@@ -68,7 +70,10 @@ def _multiply(
             simd.put(c + row * c_pitch, at, 0.0)
     for at in range(0, k, DEPTH):
         for left in range(0, n, WIDTH):
-            corner, depth = source + (at * k_stride + left * n_stride) * itemsize(kind), min(DEPTH, k - at)
+            corner, depth = (
+                source + (at * k_stride + left * n_stride) * itemsize(kind),
+                min(DEPTH, k - at),
+            )
             fill_panel(panel, corner, depth, n - left, k_stride, n_stride, kind)
             multiply_panel(c + left * 4, c_pitch, a + at * 4, a_pitch, rows, panel, depth, True)
 
@@ -105,7 +110,9 @@ def _attend(
             if first < end:
                 low, high = min(low, first), max(high, end)
             bounds[row, 0], bounds[row, 1], bounds[row, 2] = first, end, gaps
-            source = q + (item * q_batch + (key_head * group + member) * q_head + query * q_row) * size
+            source = (
+                q + (item * q_batch + (key_head * group + member) * q_head + query * q_row) * size
+            )
             for at in range(0, dk, LANES):
                 simd.put(queries + row * q_pitch, at, simd.load(source, at, dk, kind, 0.0))
         count = max(high - low, 0)
@@ -123,7 +130,10 @@ def _attend(
         _multiply(outputs, o_pitch, scores, s_pitch, rows, panel, values, dv, count)
         for row in range(rows):
             query, member = divmod(top + row, group)
-            target = y + (((item * q_length + query) * key_heads + key_head) * group + member) * dv * size
+            target = (
+                y
+                + (((item * q_length + query) * key_heads + key_head) * group + member) * dv * size
+            )
             factor = 0.0 if totals[row] == 0 else 1 / totals[row]
             for at in range(0, dv, LANES):
                 simd.store(target, at, dv, kind, simd.get(outputs + row * o_pitch, at) * factor)

@@ -18,7 +18,9 @@ def _gated_silu(task: int, tasks: int, x: int, y: int, rows: int, width: int, ki
         for at in range(0, width, LANES):
             gate = simd.load(x + 2 * row * size, at, width, kind, 0.0)
             up = simd.load(x + (2 * row + 1) * size, at, width, kind, 0.0)
-            simd.store(y + row * size, at, width, kind, simd.rounded_to(gate * sigmoid(gate), kind) * up)
+            simd.store(
+                y + row * size, at, width, kind, simd.rounded_to(gate * sigmoid(gate), kind) * up
+            )
     return 1
 
 
@@ -34,8 +36,12 @@ def _rotate(source: int, target: int, cos: int, sin: int, half: int, kind: int) 
     skip = half * itemsize(kind)
     for own, other, sign in ((0, skip, -1.0), (skip, 0, 1.0)):
         for at in range(0, half, LANES):
-            along = simd.load(source + own, at, half, kind, 0.0) * simd.load(cos + own, at, half, kind, 0.0)
-            turned = simd.load(source + other, at, half, kind, 0.0) * simd.load(sin + own, at, half, kind, 0.0)
+            along = simd.load(source + own, at, half, kind, 0.0) * simd.load(
+                cos + own, at, half, kind, 0.0
+            )
+            turned = simd.load(source + other, at, half, kind, 0.0) * simd.load(
+                sin + own, at, half, kind, 0.0
+            )
             value = simd.rounded_to(along, kind) + simd.rounded_to(turned, kind) * sign
             simd.store(target + own, at, half, kind, value)
 

@@ -20,9 +20,9 @@ def _transposed(b: Builder, four: list[Value]) -> list[Value]:
         order = [quad + p % 4 + p // 4 * 16 for quad in range(0, 16, 4) for p in picks]
         return lanes.shuffle(b, x, y, order)
 
-    low, high = ([mix(*pair, picks) for pair in (four[:2], four[2:])]
-                 for picks in ((0, 4, 1, 5), (2, 6, 3, 7)))  # fmt: skip
-    return [mix(*pair, picks) for pair in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
+    low = [mix(x, y, (0, 4, 1, 5)) for x, y in (four[:2], four[2:])]
+    high = [mix(x, y, (2, 6, 3, 7)) for x, y in (four[:2], four[2:])]
+    return [mix(x, y, picks) for x, y in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
 def _columns(b: Builder, rows: list[Value], kind: int, count: int) -> Iterator[Value]:

@@ -7,6 +7,7 @@ serves FP32, BF16 and FP16.
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -20,7 +21,8 @@ _ARM = _triple.startswith(("aarch64", "arm64"))
 FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
 _HAS_FMA, _HAS_HALF = _ARM or "fma" in FEATURES, _ARM or "f16c" in FEATURES
 
-Builder, Value = ir.IRBuilder, ir.Value
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
 F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, INTS, SHORTS = (ir.VectorType(element, LANES) for element in (F32, I32, I16))
 HALVES = ir.VectorType(ir.HalfType(), LANES)

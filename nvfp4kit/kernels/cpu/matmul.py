@@ -10,10 +10,28 @@ from torch import Tensor
 
 from nvfp4kit.kernels.cpu import dense, packed, simd
 from nvfp4kit.kernels.cpu.lanes import FP32, LANES
-from nvfp4kit.kernels.cpu.packed import GROUPS, PANEL_FLOATS
-from nvfp4kit.kernels.cpu.panels import DEPTH, FEW_ROWS, ROWS, WIDTH, fill_panel, multiply_panel, padded_rows, wide_rows
 from nvfp4kit.kernels.cpu.memory import output
-from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, helper, itemsize, release, scratch, share
+from nvfp4kit.kernels.cpu.packed import GROUPS, PANEL_FLOATS
+from nvfp4kit.kernels.cpu.panels import (
+    DEPTH,
+    FEW_ROWS,
+    ROWS,
+    WIDTH,
+    fill_panel,
+    multiply_panel,
+    padded_rows,
+    wide_rows,
+)
+from nvfp4kit.kernels.cpu.threads import (
+    KINDS,
+    Kernel,
+    address,
+    helper,
+    itemsize,
+    release,
+    scratch,
+    share,
+)
 from nvfp4kit.tensor import NVFP4Tensor
 
 # A job takes at most BAND rows of x. Its sums, and DEPTH columns of those rows, stay in L2.
@@ -108,7 +126,9 @@ def _product(
         _gather_rows(a, x + (item * x_batch + top * x_row) * size, x_row, rows, k, kind)
         for left in range(begin, end, span):
             width = min(span, end - left)
-            for at in range(0, (1 if rows == 1 and scales else padded_rows(rows)) * pitch // 4, LANES):
+            for at in range(
+                0, (1 if rows == 1 and scales else padded_rows(rows)) * pitch // 4, LANES
+            ):
                 simd.put(c, at, 0.0)
             if scales:
                 group, code_stride, scale_stride = left // 16, k * 8, -(-k // 32) * 32
@@ -129,7 +149,9 @@ def _product(
     return 1
 
 
-def _run(x: Tensor, weight: tuple[int, ...], strides: tuple[int, ...], bias: Tensor | None, n: int) -> Tensor:
+def _run(
+    x: Tensor, weight: tuple[int, ...], strides: tuple[int, ...], bias: Tensor | None, n: int
+) -> Tensor:
     """x is [M, K] or [batch, M, K]."""
     x = x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
     (batch, m, k), y = (1, *x.shape)[-3:], output(x, (*x.shape[:-1], n))
@@ -147,5 +169,9 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
-    parts = weight.code_tiles.data_ptr(), weight.scale_tiles.data_ptr(), weight.global_scale.data_ptr()
+    parts = (
+        weight.code_tiles.data_ptr(),
+        weight.scale_tiles.data_ptr(),
+        weight.global_scale.data_ptr(),
+    )
     return _run(x, parts, (0, 0, 0), bias, weight.shape[0])

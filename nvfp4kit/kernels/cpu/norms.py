@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd
@@ -10,7 +9,14 @@ from nvfp4kit.kernels.cpu.dense import transpose_into
 from nvfp4kit.kernels.cpu.lanes import FP32, LANES
 from nvfp4kit.kernels.cpu.memory import output
 from nvfp4kit.kernels.cpu.threads import (
-    KINDS, Kernel, address, helper, itemsize, release, scratch, share,
+    KINDS,
+    Kernel,
+    address,
+    helper,
+    itemsize,
+    release,
+    scratch,
+    share,
 )  # fmt: skip
 
 # Lanes add in FP32 for this many elements, and those sums add in FP64.

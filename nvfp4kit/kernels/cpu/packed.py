@@ -16,7 +16,18 @@ from numba import types
 from numba.core import cgutils
 
 from nvfp4kit.kernels.cpu import lanes, simd
-from nvfp4kit.kernels.cpu.lanes import F32, FEATURES, FLOATS, I8, I32, I64, INTS, LANES, Builder, Value
+from nvfp4kit.kernels.cpu.lanes import (
+    F32,
+    FEATURES,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    Builder,
+    Value,
+)
 from nvfp4kit.kernels.cpu.panels import DEPTH, FEW_ROWS, ROWS, WIDTH
 from nvfp4kit.tensor import VALUES
 
@@ -24,7 +35,9 @@ _AVX512 = "avx512f" in FEATURES
 _BYTE_TABLE = "avx2" in FEATURES and not _AVX512
 _WORDS, _BYTES = ir.VectorType(I32, 8), ir.VectorType(I8, 32)
 # Word by word, as the codes are stored.
-ORDER = [2 * word + 8 * upper + element for word in range(4) for upper in (0, 1) for element in (0, 1)]
+ORDER = [
+    2 * word + 8 * upper + element for word in range(4) for upper in (0, 1) for element in (0, 1)
+]
 # Row groups that one row of x takes together, so that additions need not wait for each other.
 GROUPS = 4 if _AVX512 else 2
 # A panel holds DEPTH lines of codes, and then a line of scales for each block.
@@ -60,7 +73,9 @@ def _by_byte_tables(b: Builder, words: Value) -> Iterator[Value]:
         nibbles = b.and_(nibbles, _BYTES([0x0F] * 32))
         found = [lanes.call(b, "llvm.x86.avx2.pshuf.b", _BYTES, table, nibbles) for table in tables]
         for e in range(2):
-            weave = [16 * lane + 8 * e + i + 32 * at for lane, i, at in product(*map(range, (2, 8, 2)))]
+            weave = [
+                16 * lane + 8 * e + i + 32 * at for lane, i, at in product(*map(range, (2, 8, 2)))
+            ]
             pairs = b.bitcast(lanes.shuffle(b, found[0], found[1], weave), _WORDS)
             halves = [b.shl(pairs, _WORDS([16] * 8)), b.and_(pairs, _WORDS([0xFFFF0000] * 8))]
             yield b.bitcast(lanes.concatenate(b, halves), FLOATS)
@@ -127,7 +142,9 @@ def add_row(
 
 
 @simd.primitive(types.void)
-def decode_into(b: Builder, panel: Value, codes: Value, scales: Value, start: Value, blocks: Value) -> None:
+def decode_into(
+    b: Builder, panel: Value, codes: Value, scales: Value, start: Value, blocks: Value
+) -> None:
     """Fill 16 lanes of a panel from one row group's blocks, from block `start` on."""
     with cgutils.for_range(b, blocks) as loop:
         block, lines = b.add(start, loop.index), b.add(panel, b.mul(loop.index, I64(16 * _LINE)))
@@ -139,7 +156,9 @@ def decode_into(b: Builder, panel: Value, codes: Value, scales: Value, start: Va
 
 def _accumulator(rows: int) -> Any:
     @simd.primitive(types.void)
-    def accumulate(b: Builder, c: Value, c_pitch: Value, a: Value, panel: Value, blocks: Value) -> None:
+    def accumulate(
+        b: Builder, c: Value, c_pitch: Value, a: Value, panel: Value, blocks: Value
+    ) -> None:
         """c += a @ panel, for rows of `a` that are DEPTH floats apart."""
         skips = range(0, _LINE, LANES * 4)
         with cgutils.for_range(b, blocks) as loop:

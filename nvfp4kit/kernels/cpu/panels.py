@@ -68,7 +68,11 @@ def padded_rows(rows: int) -> int:
 @helper
 def wide_rows(rows: int) -> int:
     """How many rows go ROWS at a time. The rest go FEW_ROWS at a time, where that is less work."""
-    return rows // ROWS * ROWS if rows % ROWS <= (ROWS - 1) // FEW_ROWS * FEW_ROWS else padded_rows(rows)
+    return (
+        rows // ROWS * ROWS
+        if rows % ROWS <= (ROWS - 1) // FEW_ROWS * FEW_ROWS
+        else padded_rows(rows)
+    )
 
 
 @helper

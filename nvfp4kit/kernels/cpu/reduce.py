@@ -42,7 +42,9 @@ def _floats(
 
 
 @helper
-def _integer_rows(x: int, y: int, first: int, last: int, length: int, product: int, t: type) -> None:
+def _integer_rows(
+    x: int, y: int, first: int, last: int, length: int, product: int, t: type
+) -> None:
     """Arithmetic that wraps gives the same result in any order."""
     rows = numba.carray(simd.as_pointer(x), (last, length), t)
     results = numba.carray(simd.as_pointer(y), last, t)

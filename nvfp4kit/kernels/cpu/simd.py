@@ -66,7 +66,7 @@ def primitive(result: Any = VECTOR) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-for _name, _emit in dict(add=Builder.fadd, sub=Builder.fsub, mul=Builder.fmul).items():
+for _name, _emit in {"add": Builder.fadd, "sub": Builder.fsub, "mul": Builder.fmul}.items():
     _forms = [(VECTOR, VECTOR), (VECTOR, types.Float), (types.Float, VECTOR)]
     _teach(getattr(operator, _name), _emit, VECTOR, _forms)
     _teach(getattr(operator, f"i{_name}"), _emit, VECTOR, _forms)

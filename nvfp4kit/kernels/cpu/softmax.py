@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd
@@ -34,7 +33,9 @@ def _summarize(x: int, length: int, kind: int, powers: int) -> tuple[float, floa
 
 
 @Kernel
-def _rows(task: int, tasks: int, x: int, y: int, count: int, length: int, kind: int, log: int) -> int:
+def _rows(
+    task: int, tasks: int, x: int, y: int, count: int, length: int, kind: int, log: int
+) -> int:
     owner, powers = scratch(0 if log else length)
     first, last = share(task, tasks, count)
     for row in range(first, last):

@@ -45,7 +45,7 @@ def share(task: int, tasks: int, count: int) -> tuple[int, int]:
 
 
 @helper
-def scratch(size: int) -> tuple[np.ndarray, int]:
+def scratch(size: int) -> tuple[np.ndarray, Any]:
     """Floats, and an address in them on a cache line. Pass the array to `release` when done."""
     array = np.empty(size + 32, np.float32)
     return array, (np.int64(array.ctypes.data) + 63) // 64 * 64

@@ -17,7 +17,14 @@ from torch import Tensor
 
 from nvfp4kit.kernels.gpu import attention_hopper, attention_portable
 from nvfp4kit.kernels.gpu.attention_portable import no_keys
-from nvfp4kit.kernels.gpu.attention_steps import FLOOR, SEGMENT, constants, merge, normalized, plain_column
+from nvfp4kit.kernels.gpu.attention_steps import (
+    FLOOR,
+    SEGMENT,
+    constants,
+    merge,
+    normalized,
+    plain_column,
+)
 from nvfp4kit.kernels.gpu.hopper import describe
 from nvfp4kit.kernels.gpu.launch import await_inputs, card, ceil_div, launch, power_of_two
 
@@ -57,7 +64,9 @@ def _rows_aligned(x: Tensor) -> Tensor:
     """`x` with each row in one piece and, if its length allows, on a 16-byte boundary."""
     *outer, last = x.stride()
     in_place = x.is_contiguous() or (last == 1 and all(s > 0 and s % 8 == 0 for s in outer))
-    return x if in_place and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    return (
+        x if in_place and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    )
 
 
 def uses_hopper_route(k: Tensor, v: Tensor) -> bool:
@@ -71,10 +80,14 @@ def _hopper_route(k: Tensor, v: Tensor, rows: int, sequences: int) -> Route:
     keys = 128 if width <= 128 else 64
     operands = describe(k, [1, 1, keys, width]), describe(v, [1, 1, keys, width])
     if rows > 64 and sequences * ceil_div(rows, 64) > processors:
-        return Route(attention_hopper.kernel, operands, {"maxnreg": 168}, 128, keys, width, processors)
+        return Route(
+            attention_hopper.kernel, operands, {"maxnreg": 168}, 128, keys, width, processors
+        )
     resident = 2 if width <= 128 else 1
     registers = {"maxnreg": 128 if resident == 2 else 168}
-    return Route(attention_hopper.kernel, operands, registers, 64, keys, width, resident * processors)
+    return Route(
+        attention_hopper.kernel, operands, registers, 64, keys, width, resident * processors
+    )
 
 
 def _portable_route(k: Tensor, v: Tensor) -> Route:
@@ -88,7 +101,14 @@ def _portable_route(k: Tensor, v: Tensor) -> Route:
     else:
         rows, keys, stages = 16, 16, 1
     operands = k, v, k.stride()[:3], v.stride()[:3]
-    return Route(attention_portable.kernel, operands, {"DK": dk, "WK": wk, "num_stages": stages}, rows, keys, wv)
+    return Route(
+        attention_portable.kernel,
+        operands,
+        {"DK": dk, "WK": wk, "num_stages": stages},
+        rows,
+        keys,
+        wv,
+    )
 
 
 def attention(
@@ -106,6 +126,7 @@ def attention(
     out = y = q.new_empty(batch, q_length, heads, dv)
     if split:
         out = q.new_empty((y.numel() // dv, segments, route.width + 4), dtype=torch.float32)
+    shape = key_heads, heads // key_heads, causal, softcap > 0, split
     # Scores stay in the units of the product, or of its tanh, until the exponential.
     unit = softcap or scale
     launch(
@@ -114,9 +135,18 @@ def attention(
         (0, 0, 0) if mask is None else mask.stride()[:3], 0 if origin is None else origin.stride(0),
         q_length, k_length, window or k_length, sequences, segments,
         (scale / unit, 1 / unit, unit * LOG2E),
-        C=constants(key_heads, heads // key_heads, causal, softcap > 0, split, route.rows, route.keys, dv, route.width),
-        **route.options,
+        C=constants(*shape, route.rows, route.keys, dv, route.width), **route.options,
     )  # fmt: skip
     if split:
-        launch(_merge_segments, (len(out),), q.device, out, y, segments, DV=dv, WV=route.width, num_warps=1)
+        launch(
+            _merge_segments,
+            (len(out),),
+            q.device,
+            out,
+            y,
+            segments,
+            DV=dv,
+            WV=route.width,
+            num_warps=1,
+        )
     return y

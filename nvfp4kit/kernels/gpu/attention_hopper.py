@@ -16,7 +16,6 @@ from nvfp4kit.kernels.gpu.attention_steps import FLOOR
 from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile
 from nvfp4kit.kernels.gpu.launch import await_inputs
 
-
 # Four threads to a row leave each with only two rows to work out the addresses of.
 LINES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
 
@@ -96,7 +95,9 @@ def _product(
 
 
 @gluon.jit
-def _fetch_queries(problem: gl.tuple, first_row: gl.tensor, queries: gl.tuple, C: gl.constexpr) -> None:
+def _fetch_queries(
+    problem: gl.tuple, first_row: gl.tensor, queries: gl.tuple, C: gl.constexpr
+) -> None:
     q, Q, strides = queries
     lines = first_row + gl.arange(0, 64, gl.SliceLayout(1, LINES))
     across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LINES))[None, :]
@@ -127,7 +128,11 @@ def _attend(
         rows = first_row + skip + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
         query, head, _ = steps.identify(rows, problem, C.GROUP)
         ranges = steps.key_ranges(query, problem, masking[2], C.CAUSAL)
-        mask_rows = None if masking[0] is None else masking[0] + steps.offsets(masking[1], problem, query, head)
+        mask_rows = (
+            None
+            if masking[0] is None
+            else masking[0] + steps.offsets(masking[1], problem, query, head)
+        )
         async_copy.wait_group(0)
         hopper.fence_async_shared()
         done, start = nothing, blocks[0]
@@ -137,7 +142,9 @@ def _attend(
             for at in range(start, end, C.KEYS):
                 scores = gl.zeros([64, C.KEYS], gl.float32, SCORES)
                 scores, slot, phase = _product(q, scores, ring, slot, phase, True)
-                scores = steps.adjusted(scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED)
+                scores = steps.adjusted(
+                    scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED
+                )
                 top, total, values, weights = steps.absorb(
                     (top, total, values), scores, factors[2], _column, _row_sums
                 )
@@ -154,7 +161,9 @@ def _attend(
 
 
 @gluon.jit
-def _write(Out: gl.tensor, done: gl.tuple, problem: gl.tuple, first_row: gl.tensor, C: gl.constexpr) -> None:
+def _write(
+    Out: gl.tensor, done: gl.tuple, problem: gl.tuple, first_row: gl.tensor, C: gl.constexpr
+) -> None:
     if C.SPLIT:
         rows = first_row + gl.arange(0, 64, done[0].type.layout)
         out, live = steps.output_rows(Out, rows, problem, C.KEY_HEADS, C.GROUP, C.WIDTH + 4)
@@ -181,7 +190,9 @@ def kernel(
     SLOTS: gl.constexpr = 3 if C.ROWS == 64 else 4
     slots = gl.allocate_shared_memory(K.dtype, [SLOTS, 1, 1, C.KEYS, C.WIDTH], K.layout)
     ring = (slots, barriers(SLOTS, 1), barriers(SLOTS, C.ROWS // 64))
-    q = gl.allocate_shared_memory(K.dtype, [C.ROWS // 64, 64, C.WIDTH], gl.NVMMASharedLayout(128, 16))
+    q = gl.allocate_shared_memory(
+        K.dtype, [C.ROWS // 64, 64, C.WIDTH], gl.NVMMASharedLayout(128, 16)
+    )
     sizes = (q_length, k_length, window, sequences, segments)
     masking = (Mask, mask_strides, Spans, Origin, origin_stride)
     if C.ROWS == 64:

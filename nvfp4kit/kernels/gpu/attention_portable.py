@@ -24,11 +24,11 @@ def _row_sums(weights: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=steps.SIZES)
 def kernel(
-    K: tl.tensor, V: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple, Q: tl.tensor, Mask: tl.tensor, Spans: tl.tensor, Origin: tl.tensor,
-    Out: tl.tensor, q_strides: tl.tuple, mask_strides: tl.tuple, origin_stride: tl.tensor,
-    q_length: tl.tensor, k_length: tl.tensor, window: tl.tensor, sequences: tl.tensor,
-    segments: tl.tensor, factors: tl.tuple, C: tl.constexpr, DK: tl.constexpr,
-    WK: tl.constexpr, ARCH: tl.constexpr,
+    K: tl.tensor, V: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple, Q: tl.tensor,
+    Mask: tl.tensor, Spans: tl.tensor, Origin: tl.tensor, Out: tl.tensor, q_strides: tl.tuple,
+    mask_strides: tl.tuple, origin_stride: tl.tensor, q_length: tl.tensor, k_length: tl.tensor,
+    window: tl.tensor, sequences: tl.tensor, segments: tl.tensor, factors: tl.tuple,
+    C: tl.constexpr, DK: tl.constexpr, WK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes = (q_length, k_length, window, sequences, segments)
     problem, first_row = steps.place(tl.program_id(0), sizes, C)
@@ -52,9 +52,7 @@ def kernel(
             v = V + steps.offsets(v_strides, problem, keys, key_head) + wv
             k, v = tl.load(k, present & (wk < DK), 0.0), tl.load(v, present & (wv < C.DEPTH), 0.0)
             scores = tl.dot(q, k.T, input_precision="tf32x3")
-            scores = steps.adjusted(
-                scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED
-            )
+            scores = steps.adjusted(scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED)
             top, total, values, weights = steps.absorb(
                 (top, total, values), scores, factors[2], plain_column, _row_sums
             )
@@ -62,7 +60,9 @@ def kernel(
             drain_tensor_cores(ARCH)
         done, start = steps.merge(done, (top, total, values), plain_column), end
 
-    out, live = steps.output_rows(Out, rows, problem, C.KEY_HEADS, C.GROUP, C.WIDTH + 4 if C.SPLIT else C.DEPTH)
+    out, live = steps.output_rows(
+        Out, rows, problem, C.KEY_HEADS, C.GROUP, C.WIDTH + 4 if C.SPLIT else C.DEPTH
+    )
     if C.SPLIT:
         tl.store(out[:, None] + wv, done[2], mask=live[:, None])
         tl.store(out + C.WIDTH, done[0], mask=live)

@@ -67,7 +67,9 @@ def offsets(strides: tl.tuple, problem: tl.tuple, query: tl.tensor, head: tl.ten
 
 
 @triton.jit
-def key_ranges(query: tl.tensor, problem: tl.tuple, Spans: tl.tensor, CAUSAL: tl.constexpr) -> tuple:
+def key_ranges(
+    query: tl.tensor, problem: tl.tuple, Spans: tl.tensor, CAUSAL: tl.constexpr
+) -> tuple:
     """Each query's first key and end, and whether the mask matters in between."""
     batch, _, q_length, k_length, window, _, _ = problem
     own = query + k_length - q_length
@@ -135,7 +137,9 @@ def adjusted(
 
 
 @triton.jit
-def absorb(run: tl.tuple, scores: tl.tensor, factor: tl.tensor, COLUMN: tl.constexpr, SUM: tl.constexpr) -> tuple:
+def absorb(
+    run: tl.tuple, scores: tl.tensor, factor: tl.tensor, COLUMN: tl.constexpr, SUM: tl.constexpr
+) -> tuple:
     """One step of online softmax. The caller then adds `weights @ v` to the values."""
     top, total, values = run
     raised = tl.maximum(top, tl.max(scores, 1) * factor)

@@ -59,7 +59,12 @@ def _rotate_and_store(
     slot = tl.load(Slots + token)
     cos = Angles + token * 2 * HALF + across
     sin = cos + tl.num_programs(0).to(tl.int64) // KEY_HEADS * 2 * HALF
-    table = (tl.load(cos, live), tl.load(cos + HALF, live), tl.load(sin, live), tl.load(sin + HALF, live))
+    table = (
+        tl.load(cos, live),
+        tl.load(cos + HALF, live),
+        tl.load(sin, live),
+        tl.load(sin + HALF, live),
+    )
     at = (head * GROUP + member) * 2 * HALF + across
     Y += token * KEY_HEADS * GROUP * 2 * HALF
     Cache += ((token // tokens * KEY_HEADS + head) * capacity + slot) * 2 * HALF + across

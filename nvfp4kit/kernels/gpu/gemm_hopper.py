@@ -62,7 +62,9 @@ def _load_stage(
 
 
 @gluon.jit
-def _feed(sources: gl.tuple, ring: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple) -> None:
+def _feed(
+    sources: gl.tuple, ring: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple
+) -> None:
     xs, codes, _, full, empty = ring
     BM: gl.constexpr = xs.shape[1]
     BN: gl.constexpr = codes.shape[1] * 16
@@ -84,7 +86,12 @@ def _feed(sources: gl.tuple, ring: gl.tuple, trial: gl.shared_memory_descriptor,
 
 @gluon.jit
 def _sum_part(
-    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr, B: gl.constexpr
+    ring: gl.tuple,
+    stage: gl.tensor,
+    phase: gl.tensor,
+    steps: gl.tensor,
+    MMA: gl.constexpr,
+    B: gl.constexpr,
 ) -> tuple:
     xs, codes, scales, full, empty = ring
     GROUPS: gl.constexpr = codes.shape[1]

@@ -16,7 +16,9 @@ load_tile = tma.async_copy_global_to_shared
 def _layout(itemsize: int, rank: int) -> gl.NVMMASharedLayout:
     """16-bit tiles go to the tensor cores, which want them swizzled. Packed words do not."""
     swizzle = 128 if itemsize == 2 else 0
-    return gl.NVMMASharedLayout(swizzle_byte_width=swizzle, element_bitwidth=8 * itemsize, rank=rank)
+    return gl.NVMMASharedLayout(
+        swizzle_byte_width=swizzle, element_bitwidth=8 * itemsize, rank=rank
+    )
 
 
 class _Descriptor(TensorDescriptor):
@@ -28,7 +30,10 @@ def describe(x: Tensor, box: list[int]) -> TensorDescriptor:
     """For TMA loads of `box` from x, whose rows start on 16-byte boundaries."""
     shape, strides = list(x.shape), list(x.stride())
     if 1 in shape:  # torch keeps any stride for such an axis, but TMA checks them all.
-        strides = [*(s if size > 1 else 16 for s, size in zip(strides[:-1], shape, strict=False)), 1]
+        strides = [
+            *(s if size > 1 else 16 for s, size in zip(strides[:-1], shape, strict=False)),
+            1,
+        ]
     return _Descriptor(x, shape, strides, box, _layout(x.itemsize, len(box)))
 
 

@@ -21,7 +21,7 @@ class Card:
 
 @cache
 def card(device: torch.device) -> Card:
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)
     if facts.major < 8:
         raise InputError(
             f"{facts.name} is sm_{facts.major}{facts.minor}, and the GPU kernels need sm_80 or "
@@ -51,7 +51,9 @@ def _traits(value: Any) -> Any:
     return value.base.dtype, *value.block_shape  # A tensor descriptor.
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any
+) -> None:
     """Run `kernel`, which takes the constant ARCH and calls `await_inputs` before any access.
 
     Constants, and options such as `num_warps`, go by name. The compiler may not fuse a multiply

@@ -38,7 +38,12 @@ def _affine(vectors: tl.tuple, start: tl.tensor, length: tl.tensor, BLOCK: tl.co
 
 @triton.jit
 def _write(
-    sink: tl.tuple, start: tl.tensor, x: tl.tensor, normed: tl.tensor, affine: tl.tuple, live: tl.tensor
+    sink: tl.tuple,
+    start: tl.tensor,
+    x: tl.tensor,
+    normed: tl.tensor,
+    affine: tl.tuple,
+    live: tl.tensor,
 ) -> None:
     columns = start + tl.arange(0, x.shape[1])[None, :]
     tl.store(sink[0] + columns, normed * affine[0] + affine[1], mask=live)
@@ -93,7 +98,9 @@ def _kernel(
         factor = _inverse_deviation(squares, length, eps)
         for start in range(0, length, BLOCK):
             x, live = _read(source, start, BLOCK, MIX)
-            _write(sink, start, x, (x - mean) * factor, _affine(vectors, start, length, BLOCK), live)
+            _write(
+                sink, start, x, (x - mean) * factor, _affine(vectors, start, length, BLOCK), live
+            )
     else:
         x, live = _read(source, 0, BLOCK, MIX)
         if EARLY:

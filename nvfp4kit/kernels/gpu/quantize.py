@@ -17,7 +17,9 @@ def to_grid(u: tl.tensor) -> tl.tensor:
     """The nearest E2M1 magnitude to u >= 0, ties to even. Adding 2^22 times u's power of two
     leaves one bit of u's mantissa."""
     u = tl.minimum(u, 6.0)
-    power = tl.maximum((u.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 1.0)
+    power = tl.maximum(
+        (u.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 1.0
+    )
     return tl.fma(power, -4194304.0, tl.fma(power, 4194304.0, u))
 
 

@@ -66,7 +66,10 @@ def _post(X: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, LONG: tl.constexpr
         for start in range(BLOCK, size, BLOCK):
             _, _, more_top, more = _summarize(X + start + columns, start + columns < size)
             raised = tl.maximum(top, more_top)
-            top, total = raised, total * _exp_below(top, raised) + more * _exp_below(more_top, raised)
+            top, total = (
+                raised,
+                total * _exp_below(top, raised) + more * _exp_below(more_top, raised),
+            )
     return _as_word(top, total)
 
 
@@ -91,7 +94,9 @@ def _finish(x: tl.tensor, top: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -
 @triton.jit
 def _locate(piece: tl.tensor, pieces: tl.tensor, length: tl.tensor, span: tl.tensor) -> tuple:
     start = (piece % pieces).to(tl.int64) * span
-    return (piece // pieces).to(tl.int64) * length + start, tl.minimum(length - start, span).to(tl.int32)
+    return (piece // pieces).to(tl.int64) * length + start, tl.minimum(length - start, span).to(
+        tl.int32
+    )
 
 
 @triton.jit(do_not_specialize=["length", "pieces", "count", "lag"])
