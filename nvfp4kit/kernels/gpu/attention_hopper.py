@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from nvfp4kit.kernels.gpu import attention_steps as steps
 from nvfp4kit.kernels.gpu.attention_steps import FLOOR
-from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile
+from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_rows, load_tile
 from nvfp4kit.kernels.gpu.launch import await_inputs
 
 # Four threads to a row leave each with only two rows to work out the addresses of.
@@ -104,7 +104,7 @@ def _fetch_queries(
     query, head, _ = steps.identify(lines, problem, C.GROUP)
     # The launcher has seen to it that rows start on 16-byte boundaries.
     at = gl.multiple_of(steps.offsets(strides, problem, query, head), 8)
-    async_copy.async_copy_global_to_shared(q, Q + at[:, None] + across, across < C.DEPTH)
+    load_rows(q, Q + at[:, None] + across, across < C.DEPTH)
     async_copy.commit_group()
 
 

@@ -6,10 +6,12 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-load_tile = tma.async_copy_global_to_shared
+# Triton 3.9 has only the first name, and 3.6 only the second.
+load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+load_rows = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @cache
