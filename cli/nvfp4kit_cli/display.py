@@ -97,6 +97,6 @@ def show_benchmark(result: Any) -> None:
     table(rows, left=5)
     machine = result.machine
     click.echo(
-        f"{machine.device}: copies {machine.copy_bytes_per_second / 1e9:,.0f} GB/s, multiplies "
+        f"{machine.device}: moves {machine.bytes_per_second / 1e9:,.0f} GB/s, multiplies "
         f"{machine.flops_per_second / 1e12:,.2f} TFLOP/s."
     )

@@ -50,7 +50,7 @@ def bench_model(
         timings = [_conversion(source, packed, device)] if named else []
         progress("Timing", 2, 3)
         timings += suite.packed(
-            packed if named else model, peers, dense_bytes, machine.copy_bytes_per_second
+            packed if named else model, peers, dense_bytes, machine.bytes_per_second
         )
     return Benchmark(machine=machine, timings=timings)
 

@@ -26,13 +26,13 @@ class Machine(BaseModel):
     device: str
     threads: int
     versions: dict[str, str]
-    copy_bytes_per_second: float
+    bytes_per_second: float  # of memory: the better of a copy and a plain read
     flops_per_second: float  # of a large matmul: BF16 on a GPU, FP32 on a CPU
 
     def bounded(self, timing: Timing, nbytes: int, flops: int = 0) -> Timing:
         """Add how near `timing`, in microseconds, comes to what the work needs at the least."""
         floors = {
-            "memory": nbytes / self.copy_bytes_per_second,
+            "memory": nbytes / self.bytes_per_second,
             "compute": flops / self.flops_per_second,
         }
         timing.limit = max(floors, key=floors.__getitem__)
@@ -49,18 +49,16 @@ class Benchmark(BaseModel):
 @cache
 def measure_machine(device: torch.device) -> Machine:
     on_gpu = device.type == "cuda"
-    source, target = torch.ones(
-        2, (1024 if on_gpu else 256) << 20, dtype=torch.uint8, device=device
-    )
+    source, target = torch.ones(2, (256 if on_gpu else 128) << 20, device=device)
+    copying = 2 / microseconds([partial(torch.neg, source, out=target)], device)
+    reading = 1 / microseconds([source.sum, target.sum], device)
     size = 8192 if on_gpu else 2048
     x = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
     return Machine(
         device=torch.cuda.get_device_name(device) if on_gpu else _processor(),
         threads=torch.get_num_threads(),
         versions=_versions(),
-        copy_bytes_per_second=round(
-            2e6 * source.nbytes / microseconds([partial(target.copy_, source)], device)
-        ),
+        bytes_per_second=round(1e6 * source.nbytes * max(copying, reading)),
         flops_per_second=round(
             2e6 * size**3 / microseconds([partial(torch.mm, x, x.T)], device, 0.005)
         ),

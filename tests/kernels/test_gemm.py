@@ -66,6 +66,16 @@ def test_a_row_is_the_same_in_any_batch(device, dtype):
         )
 
 
+@given(st.integers(-120, 110), st.floats(0, 3), st.sampled_from([torch.bfloat16, torch.float32]))
+def test_one_row_keeps_its_bits_at_any_size_and_spread(exponent, spread, dtype):
+    """One row of x has shortcuts of its own, for blocks whose values are alike in size."""
+    weight, x = random_weight(40, 512), torch.randn(5, 512) * (torch.randn(5, 512) * spread).exp()
+    x[1, :48] = torch.tensor([0, 32767, -32768]).repeat_interleave(16)
+    x = (x * 2.0**exponent).bfloat16().to(dtype)
+    alone = torch.stack([nvfp4_matmul(row, weight) for row in x])
+    torch.testing.assert_close(alone, nvfp4_matmul(x, weight), rtol=0, atol=0, equal_nan=True)
+
+
 def test_strides_and_leading_shapes_change_nothing(device, dtype):
     weight, base = random_weight(48, 64, device), torch.randn(6, 130, 130, device=device).to(dtype)
     for x in (

@@ -25,6 +25,7 @@ Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
 F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOATS, INTS, SHORTS = (ir.VectorType(element, LANES) for element in (F32, I32, I16))
+WORDS, BYTES = ir.VectorType(I32, 8), ir.VectorType(I8, 32)
 HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
@@ -59,6 +60,12 @@ def call(b: Builder, name: str, result: ir.Type, *args: Value) -> Value:
 
 def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
     return call(b, "llvm.fma.v16f32", FLOATS, x, y, z) if _HAS_FMA else b.fadd(b.fmul(x, y), z)
+
+
+def look_up(b: Builder, table: Value, words: Value, shift: int) -> Value:
+    """With AVX2: the entry of `table` for the nibble at `shift` in each byte of eight words."""
+    nibbles = b.and_(b.bitcast(b.lshr(words, WORDS([shift] * 8)), BYTES), BYTES([0x0F] * 32))
+    return call(b, "llvm.x86.avx2.pshuf.b", BYTES, table, nibbles)
 
 
 def offset(b: Builder, address: Value, by: int | Value) -> Value:

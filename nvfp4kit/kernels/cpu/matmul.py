@@ -106,12 +106,14 @@ def _product(
     batch: int, m: int, n: int, k: int, x_batch: int, x_row: int, w_batch: int, k_stride: int,
     n_stride: int, kind: int, bias_kind: int,
 ) -> int:  # fmt: skip
-    size, bands = itemsize(kind), -(-m // BAND)
-    band = padded_rows(-(-m // bands))
+    # Two rows are quicker one by one than through a decoded panel.
+    size, bands = itemsize(kind), m if scales and m == 2 else -(-m // BAND)
+    room = padded_rows(-(-m // bands))
+    band = 1 if bands == m else room
     # Few rows are limited by memory, which is fastest when few rows of w stream at once.
     span = NARROW_SPAN if m <= 24 and n_stride != 1 else SPAN
     units, pitch = -(-n // NARROW_SPAN), (span + LANES) * 4
-    a_floats, c_floats = band * -(-k // DEPTH) * DEPTH, band * pitch // 4
+    a_floats, c_floats = room * -(-k // DEPTH) * DEPTH, room * pitch // 4
     owner, a = scratch(a_floats + c_floats + PANEL_FLOATS)
     c, panel = a + a_floats * 4, a + (a_floats + c_floats) * 4
     factor = 1 / simd.element(global_scale, 0, FP32) if scales else 1.0
@@ -124,6 +126,8 @@ def _product(
         if rows <= 0:
             continue
         _gather_rows(a, x + (item * x_batch + top * x_row) * size, x_row, rows, k, kind)
+        if rows == 1 and scales:
+            packed.prepare_row(a, k // 16)
         for left in range(begin, end, span):
             width = min(span, end - left)
             for at in range(

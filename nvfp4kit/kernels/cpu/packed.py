@@ -7,7 +7,7 @@ or AVX2, and by arithmetic on any other CPU.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -15,16 +15,17 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from nvfp4kit.kernels.cpu import lanes, simd
+from nvfp4kit.kernels.cpu import lanes, simd, whole_numbers
 from nvfp4kit.kernels.cpu.lanes import (
+    BYTES,
     F32,
     FEATURES,
     FLOATS,
-    I8,
     I32,
     I64,
     INTS,
     LANES,
+    WORDS,
     Builder,
     Value,
 )
@@ -32,8 +33,7 @@ from nvfp4kit.kernels.cpu.panels import DEPTH, FEW_ROWS, ROWS, WIDTH
 from nvfp4kit.tensor import VALUES
 
 _AVX512 = "avx512f" in FEATURES
-_BYTE_TABLE = "avx2" in FEATURES and not _AVX512
-_WORDS, _BYTES = ir.VectorType(I32, 8), ir.VectorType(I8, 32)
+BYTE_TABLE = "avx2" in FEATURES and not _AVX512
 # Word by word, as the codes are stored.
 ORDER = [
     2 * word + 8 * upper + element for word in range(4) for upper in (0, 1) for element in (0, 1)
@@ -52,10 +52,10 @@ def _both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
 
 
 def _scales(b: Builder, scales: Value, block: Value) -> Value:
-    words = lanes.read(b, b.add(scales, b.shl(b.lshr(block, I64(1)), I64(5))), _WORDS)
+    words = lanes.read(b, b.add(scales, b.shl(b.lshr(block, I64(1)), I64(5))), WORDS)
     odd = lanes.splat(b, b.trunc(b.shl(b.and_(block, I64(1)), I64(3)), I32))
     up = b.sub(ir.Constant(INTS, [20] * 8 + [12] * 8), odd)
-    raw = lanes.concatenate(b, [words, b.lshr(words, ir.Constant(_WORDS, [8] * 8))])
+    raw = lanes.concatenate(b, [words, b.lshr(words, ir.Constant(WORDS, [8] * 8))])
     # In these bits an E4M3 number, subnormal or not, reads as its value / 2^120.
     moved = b.bitcast(b.and_(b.shl(raw, up), lanes.ints(0x07F00000)), FLOATS)
     return b.fmul(moved, lanes.floats(2.0**120))
@@ -65,19 +65,17 @@ def _by_byte_tables(b: Builder, words: Value) -> Iterator[Value]:
     """Two lookups give the two bytes of each code as a BF16, and a BF16 is half a float."""
     # In each 128-bit lane, the bytes of the even column first and those of the odd one after.
     gather = [16 * lane + 4 * g + 2 * e + h for lane, e, g, h in product(*map(range, (2, 2, 4, 2)))]
-    raw = b.bitcast(words, _BYTES)
-    words = b.bitcast(lanes.shuffle(b, raw, raw, gather), _WORDS)
-    tables = [ir.Constant(_BYTES, [struct.pack("<f", v)[at] for v in VALUES] * 2) for at in (2, 3)]
+    raw = b.bitcast(words, BYTES)
+    words = b.bitcast(lanes.shuffle(b, raw, raw, gather), WORDS)
+    tables = [ir.Constant(BYTES, [struct.pack("<f", v)[at] for v in VALUES] * 2) for at in (2, 3)]
     for shift in (0, 4):
-        nibbles = b.bitcast(b.lshr(words, _WORDS([shift] * 8)), _BYTES)
-        nibbles = b.and_(nibbles, _BYTES([0x0F] * 32))
-        found = [lanes.call(b, "llvm.x86.avx2.pshuf.b", _BYTES, table, nibbles) for table in tables]
+        found = [lanes.look_up(b, table, words, shift) for table in tables]
         for e in range(2):
             weave = [
                 16 * lane + 8 * e + i + 32 * at for lane, i, at in product(*map(range, (2, 8, 2)))
             ]
-            pairs = b.bitcast(lanes.shuffle(b, found[0], found[1], weave), _WORDS)
-            halves = [b.shl(pairs, _WORDS([16] * 8)), b.and_(pairs, _WORDS([0xFFFF0000] * 8))]
+            pairs = b.bitcast(lanes.shuffle(b, found[0], found[1], weave), WORDS)
+            halves = [b.shl(pairs, WORDS([16] * 8)), b.and_(pairs, WORDS([0xFFFF0000] * 8))]
             yield b.bitcast(lanes.concatenate(b, halves), FLOATS)
 
 
@@ -91,7 +89,7 @@ def _by_arithmetic(b: Builder, code: Value) -> Value:
 
 def _codes(b: Builder, words: Value) -> Iterator[Value]:
     """The four columns that eight words hold."""
-    if _BYTE_TABLE:
+    if BYTE_TABLE:
         yield from _by_byte_tables(b, words)
         return
     for shift in (0, 4):
@@ -104,13 +102,17 @@ def _codes(b: Builder, words: Value) -> Iterator[Value]:
                 yield _by_arithmetic(b, code)
 
 
-def _tile(b: Builder, codes: Value, block: Value) -> Iterator[Value]:
-    """A block's columns in ORDER."""
+def _tile(b: Builder, codes: Value, block: Value) -> Value:
     tile = b.add(codes, b.shl(block, I64(7)))
     for line in (1024, 1088):
         lanes.prefetch(b, tile, line)
+    return tile
+
+
+def _columns(b: Builder, tile: Value) -> Iterator[Value]:
+    """A block's columns in ORDER."""
     for word in range(4):
-        yield from _codes(b, lanes.read(b, tile, _WORDS, 32 * word))
+        yield from _codes(b, lanes.read(b, tile, WORDS, 32 * word))
 
 
 def _step(b: Builder, factor: Value, codes: Value, total: Value | None) -> Value:
@@ -121,24 +123,53 @@ def _add_scaled(b: Builder, y: Value, skip: int, total: Value, scales: Value) ->
     lanes.write(b, y, lanes.fma(b, total, scales, lanes.read(b, y, FLOATS, skip)), skip)
 
 
+def _float_sums(b: Builder, x: Value, tiles: list[Value]) -> list[Value]:
+    columns, totals = [_columns(b, tile) for tile in tiles], [None] * len(tiles)
+    for first in range(0, 16, 2):
+        pair = [lanes.splat(b, lanes.read(b, x, F32, 4 * k)) for k in ORDER[first:][:2]]
+        for group, own in enumerate(columns):
+            for factor in pair:
+                totals[group] = _step(b, factor, next(own), totals[group])
+    return totals
+
+
+@simd.primitive(types.void)
+def prepare_row(b: Builder, x: Value, blocks: Value) -> None:
+    """Follow the floats of one row with what `add_row` needs to know of them, in as much room."""
+    if BYTE_TABLE:
+        whole_numbers.write_records(b, b.add(x, b.shl(blocks, I64(6))), x, blocks)
+
+
 @simd.primitive(types.void)
 def add_row(
     b: Builder, y: Value, x: Value, codes: Value, scales: Value, code_stride: Value,
     scale_stride: Value, count: Value, blocks: Value,
 ) -> None:  # fmt: skip
-    """y += x @ w for one row of x and `count` row groups, at most GROUPS."""
+    """y += x @ w for one prepared row of x and `count` row groups, at most GROUPS."""
     picks = [b.select(b.icmp_signed("<", I64(g), count), I64(g), I64(0)) for g in range(GROUPS)]
+    starts = [
+        (b.add(codes, b.mul(p, code_stride)), b.add(scales, b.mul(p, scale_stride))) for p in picks
+    ]
     with cgutils.for_range(b, blocks) as loop:
-        tiles = [_tile(b, b.add(codes, b.mul(pick, code_stride)), loop.index) for pick in picks]
-        totals, factors = [None] * GROUPS, b.add(x, b.shl(loop.index, I64(6)))
-        for first in range(0, 16, 2):
-            pair = [lanes.splat(b, lanes.read(b, factors, F32, 4 * k)) for k in ORDER[first:][:2]]
-            for group, tile in enumerate(tiles):
-                for factor in pair:
-                    totals[group] = _step(b, factor, next(tile), totals[group])
-        for group, pick in enumerate(picks):
-            found = _scales(b, b.add(scales, b.mul(pick, scale_stride)), loop.index)
-            _add_scaled(b, y, group * LANES * 4, totals[group], found)
+        tiles = [_tile(b, start, loop.index) for start, _ in starts]
+        factors = b.add(x, b.shl(loop.index, I64(6)))
+
+        def add(totals: Iterable[Value]) -> None:
+            for group, total in enumerate(totals):
+                _add_scaled(
+                    b, y, group * LANES * 4, total, _scales(b, starts[group][1], loop.index)
+                )
+
+        if not BYTE_TABLE:
+            add(_float_sums(b, factors, tiles))
+        else:
+            record = b.add(factors, b.shl(blocks, I64(6)))
+            whole = b.fcmp_ordered(">", whole_numbers.unit_of(b, record), F32(0.0))
+            with b.if_else(whole, likely=True) as (quick, general):
+                with quick:
+                    add(whole_numbers.block_sum(b, record, tile) for tile in tiles)
+                with general:
+                    add(_float_sums(b, factors, tiles))
 
 
 @simd.primitive(types.void)
@@ -148,7 +179,7 @@ def decode_into(
     """Fill 16 lanes of a panel from one row group's blocks, from block `start` on."""
     with cgutils.for_range(b, blocks) as loop:
         block, lines = b.add(start, loop.index), b.add(panel, b.mul(loop.index, I64(16 * _LINE)))
-        for line, column in enumerate(_tile(b, codes, block)):
+        for line, column in enumerate(_columns(b, _tile(b, codes, block))):
             lanes.write(b, lines, column, line * _LINE)
         place = b.add(panel, b.mul(loop.index, I64(_LINE)))
         lanes.write(b, place, _scales(b, scales, block), DEPTH * _LINE)

@@ -135,8 +135,13 @@ def softmax(x: Tensor, log: bool) -> Tensor:
         grid = (ceil_div(count, tile["ROWS"]),)
         launch(_whole_rows, grid, x.device, x, y, count, length, LOG=log, **tile)
         return y
-    span = PIECE * ceil_div(length, PIECE * MOST_PIECES)
-    pieces, tile = ceil_div(length, span), row_tile(length, x.itemsize, PIECE)
+    # Rows of odd length load element by element, and do better in small programs.
+    block, warps = (PIECE // 2, 2) if length * x.itemsize % 4 else (PIECE, 4)
+    span = block * ceil_div(length, block * MOST_PIECES)
+    pieces, tile = (
+        ceil_div(length, span),
+        row_tile(length, x.itemsize, block) | {"num_warps": warps},
+    )
     total, lag = count * pieces, max(LAG_BYTES // (span * x.itemsize), pieces)
     board = torch.empty(total, dtype=torch.int64, device=x.device)
     if total > lag:
@@ -147,6 +152,6 @@ def softmax(x: Tensor, log: bool) -> Tensor:
     for programs, posting, behind in passes:
         launch(
             _long_rows, (programs,), x.device, x, y, board, length, span, pieces, posting, behind,
-            LOG=log, LONG=span > PIECE, SLOTS=power_of_two(pieces), **tile,
+            LOG=log, LONG=span > block, SLOTS=power_of_two(pieces), **tile,
         )  # fmt: skip
     return y
