@@ -96,6 +96,11 @@ class NVFP4Tensor:
         return self.code_tiles.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The type that the weight decodes to. Adapter libraries ask for it."""
+        return torch.float32
+
+    @property
     def nbytes(self) -> int:
         return self.code_tiles.nbytes + self.scale_tiles.nbytes + self.global_scale.nbytes
 

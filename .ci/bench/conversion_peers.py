@@ -29,7 +29,8 @@ config, folder = config_of("llama-3.2-1b"), Path(sys.argv[1])
 config.update({"num_hidden_layers": int(sys.argv[2]), "architectures": ["LlamaForCausalLM"]})
 config.save_pretrained(folder)
 with torch.device("meta"):
-    shapes = {k: tuple(p.shape) for k, p in transformers.LlamaForCausalLM(config).named_parameters()}
+    model = transformers.LlamaForCausalLM(config)
+shapes = {key: tuple(parameter.shape) for key, parameter in model.named_parameters()}
 writer = ShardWriter(folder, {k: Entry(torch.bfloat16, s) for k, s in shapes.items()}, SHARD_BYTES)
 values = {shape: (torch.randn(shape) * 0.02).bfloat16() for shape in set(shapes.values())}
 for key, shape in shapes.items():

@@ -45,7 +45,7 @@ def test_the_row_kernels_compile(arch):
     assert_all_fit(compiled, arch)
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 128), (torch.float32, 64)], ids=str)
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 128), (torch.float32, 128)], ids=str)
 def test_attention_and_the_dense_matmul_compile(arch, dtype, width):
     x = torch.empty(1, 2, 4096, width, dtype=dtype)
     mask = torch.empty(1, 2, 1, 4096, dtype=torch.bool)

@@ -61,6 +61,12 @@ def _weigh(
 
 
 @helper
+def _pitch(floats: int) -> int:
+    """Bytes for whole panels, in an odd number of cache lines so that rows share no cache set."""
+    return -(-floats // 64) * 256 + 64
+
+
+@helper
 def _multiply(
     c: int, c_pitch: int, a: int, a_pitch: int, rows: int, panel: int, matrix: tuple, n: int, k: int
 ) -> None:
@@ -88,9 +94,7 @@ def _attend(
 ) -> int:  # fmt: skip
     size, bands = itemsize(kind), -(-q_length * group // BAND)
     band = padded_rows(min(BAND, q_length * group))
-    # An odd number of cache lines from row to row keeps rows out of each other's cache sets.
-    q_pitch, s_pitch = -(-dk // 32) * 128 + 64, -(-k_length // 32) * 128 + 64
-    o_pitch = -(-dv // 32) * 128 + 64
+    q_pitch, s_pitch, o_pitch = _pitch(dk), _pitch(k_length), _pitch(dv)
     owner, queries = scratch(band * (q_pitch + s_pitch + o_pitch) // 4 + DEPTH * WIDTH)
     scores, outputs = queries + band * q_pitch, queries + band * (q_pitch + s_pitch)
     panel, bounds, totals = outputs + band * o_pitch, np.empty((band, 3), np.int64), np.empty(band)

@@ -36,7 +36,7 @@ from nvfp4kit.tensor import NVFP4Tensor
 
 # A job takes at most BAND rows of x. Its sums, and DEPTH columns of those rows, stay in L2.
 NARROW_SPAN = GROUPS * LANES
-BAND, SPAN = 192, 256 // NARROW_SPAN * NARROW_SPAN
+BAND, SPAN = 192, 8 * NARROW_SPAN
 
 
 @helper

@@ -15,8 +15,8 @@ from nvfp4kit.kernels.cpu.lanes import FEATURES, FLOATS, I64, LANES, Builder, Va
 from nvfp4kit.kernels.cpu.threads import helper, itemsize
 
 # A panel is DEPTH x WIDTH floats and stays in L1. ROWS x WIDTH sums fill the registers.
-DEPTH = 256
-ROWS, WIDTH = (12, 32) if "avx512f" in FEATURES else (6, 16)
+ROWS = 6
+DEPTH, WIDTH = (128, 64) if "avx512f" in FEATURES else (256, 16)
 FEW_ROWS = 4
 
 

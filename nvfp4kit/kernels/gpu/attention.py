@@ -94,21 +94,15 @@ def _portable_route(k: Tensor, v: Tensor) -> Route:
     dk, dv = k.shape[3], v.shape[3]
     wk, wv = max(power_of_two(dk), 16), max(power_of_two(dv), 16)
     row_bytes = max(wk, wv) * k.itemsize
-    if row_bytes <= 256 and k.itemsize == 2:
-        rows, keys, stages = 64, 64, 2
-    elif row_bytes <= 512 and card(k.device).shared_bytes > 200_000:
-        rows, keys, stages = 64, 32, 2
-    else:
-        rows, keys, stages = 16, 16, 1
+    if k.itemsize == 2 and row_bytes <= 256:
+        rows, keys, warps, stages = 64, 64, 4, 2
+    elif k.itemsize == 2 and row_bytes <= 512 and card(k.device).shared_bytes > 160_000:
+        rows, keys, warps, stages = 64, 32, 4, 2
+    else:  # FP32 takes three products for each, and spills from any larger tile.
+        rows, keys, warps, stages = (16, 32, 2, 2) if row_bytes <= 512 else (16, 16, 4, 1)
     operands = k, v, k.stride()[:3], v.stride()[:3]
-    return Route(
-        attention_portable.kernel,
-        operands,
-        {"DK": dk, "WK": wk, "num_stages": stages},
-        rows,
-        keys,
-        wv,
-    )
+    options = {"DK": dk, "WK": wk, "num_warps": warps, "num_stages": stages}
+    return Route(attention_portable.kernel, operands, options, rows, keys, wv)
 
 
 def attention(
