@@ -9,18 +9,20 @@ Each SHAPE is a named model; the default is llama-3.1-8b. Needs a GPU and
 import json
 import sys
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean
 
 import torch
 from humming.layer import HummingLayer
+from humming.tune import get_heuristics_config
 
 from nvfp4kit import NVFP4Tensor
 from nvfp4kit.bench.layers import Layer, bench_layers, packed_layer
 from nvfp4kit.bench.results import Benchmark
 from nvfp4kit.bench.shapes import layer_shapes
 
-ROWS = (1, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 1024, 4096)
 SCHEME = {
     "quant_method": "compressed-tensors",
     "format": "nvfp4-pack-quantized",
@@ -43,7 +45,10 @@ def humming(invariant: bool, weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
     )
     layer.transform()
     mode = json.dumps({"use_batch_invariant": invariant, "gemm_type": "dense"})
-    return lambda x: layer(x, compute_config=mode)
+    # Its own choice for each row count. The whole table would take minutes to compile.
+    choose = partial(get_heuristics_config, layer.humming_config, use_batch_invariant=invariant)
+    tuning = json.dumps([[low, m, choose(m)] for low, m in pairwise((0, *ROWS))])
+    return lambda x: layer(x, compute_config=mode, tuning_config=tuning)
 
 
 PEERS = {

@@ -46,7 +46,9 @@ def _locate(job: gl.tensor, work: gl.tuple, BM: gl.constexpr, BN: gl.constexpr) 
     height = gl.minimum(tiles_m - band, 8)
     first = part * job_steps
     last = gl.minimum(first + job_steps, steps)
-    return (band + inside % height) * BM, inside // height * BN, part, first, last
+    # TMA is slow to pad, so the last tile backs up over rows that another writes the same bits to.
+    row = gl.minimum((band + inside % height) * BM, gl.maximum(M - BM, 0))
+    return row, inside // height * BN, part, first, last
 
 
 @gluon.jit

@@ -48,7 +48,7 @@ _TALL = Tile(256, 128, 8, 2, False, 1, 168)
 
 def _estimate(tile: Tile, m: int, n: int, steps: int, parts: int, processors: int) -> float:
     busy, alone = _STEP_TIMES[tile]
-    if tile.columns == 64 and m % tile.rows:  # TMA is slow to pad, and narrow tiles wait for it.
+    if tile.columns == 64 and m < tile.rows:  # TMA is slow to pad, and narrow tiles wait for it.
         busy, alone = 1.3 * busy, 1.3 * alone
     shares = parts if tile.partial else 1
     jobs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * shares
