@@ -102,8 +102,8 @@ def _fetch_queries(
     lines = first_row + gl.arange(0, 64, gl.SliceLayout(1, LINES))
     across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LINES))[None, :]
     query, head, _ = steps.identify(lines, problem, C.GROUP)
-    # The launcher has seen to it that rows start on 16-byte boundaries.
-    at = gl.multiple_of(steps.offsets(strides, problem, query, head), 8)
+    # The launcher has seen to it that rows start on 16-byte boundaries. This tells the compiler.
+    at = steps.offsets(strides, problem, query, head) // 8 * 8
     load_rows(q, Q + at[:, None] + across, across < C.DEPTH)
     async_copy.commit_group()
 
