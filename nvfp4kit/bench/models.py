@@ -19,8 +19,9 @@ from nvfp4kit.conversion.pipeline import quantize
 from nvfp4kit.errors import InputError
 from nvfp4kit.models.source import Source
 from nvfp4kit.progress import Progress, silent
+from nvfp4kit.runtime.building import quiet_transformers
 from nvfp4kit.runtime.generation import generate
-from nvfp4kit.runtime.loading import load, quiet_transformers
+from nvfp4kit.runtime.loading import load
 
 TOKENS_IN = TOKENS_OUT = 128
 PREFILL = {"cuda": 4096, "cpu": 512}
@@ -56,9 +57,9 @@ def bench_model(
 
 
 def _seconds(call: Callable[[], Any], device: torch.device, runs: int = 1) -> float:
-    """The least wall time of `runs` calls."""
-    times = []
-    for _ in range(runs):
+    """The least wall time of `runs` calls, or of fewer on a CPU once they have taken 10 s."""
+    times: list[float] = []
+    while len(times) < runs and (device.type == "cuda" or sum(times) < 10):
         began = time.perf_counter()
         call()
         if device.type == "cuda":
@@ -87,6 +88,8 @@ def _conversion(source: Path, packed: Path, device: torch.device) -> Timing:
 class _Suite:
     def __init__(self, config: Any, device: torch.device, batches: Sequence[int]) -> None:
         self._config, self._device, self._batches = config, device, batches
+        # On a GPU torch plans its attention anew for each length, so a warm-up has to see them all.
+        self._warm_up = TOKENS_OUT if device.type == "cuda" else 4
         limit = getattr(config, "max_position_embeddings", None) or 1 << 20
         self._prefill = min(PREFILL[device.type], limit - 1)
         self._context = min(CONTEXT[device.type], limit - TOKENS_OUT - 1)
@@ -122,7 +125,7 @@ class _Suite:
             model = model.float() if name == "FP32" else model
             peers["prefill"][name] = self._prefill_ms(partial(model, logits_to_keep=1))
             for batch in self._batches:
-                peers[batch][name] = self._rate(partial(_plain, model), batch, 1, warm_up=4)
+                peers[batch][name] = self._rate(partial(_plain, model), batch, 1, self._warm_up)
         for batch in self._batches if compiled else ():
             torch.compiler.reset()
             static = partial(_plain, model, cache_implementation="static")
@@ -166,7 +169,7 @@ class _Suite:
         runs = [("nvfp4kit.generate", fast, batch, TOKENS_OUT) for batch in self._batches]
         for name, write, batch, warm_up in (
             *runs,
-            ("model.generate", partial(_plain, model), self._batches[0], 4),
+            ("model.generate", partial(_plain, model), self._batches[0], self._warm_up),
         ):
             rate = self._rate(write, batch, 3 if write is fast else 1, warm_up)
             share = round(rate / batch * read / bandwidth, 3)

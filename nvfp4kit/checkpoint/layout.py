@@ -11,6 +11,7 @@ from nvfp4kit.errors import CheckpointError, InputError
 from nvfp4kit.tensor import BLOCK, NVFP4Tensor
 
 CODES, SCALES, GLOBAL_SCALE = PARTS = "weight_packed", "weight_scale", "weight_global_scale"
+INPUT_SCALE = "input_global_scale"
 FORMAT = "nvfp4-pack-quantized"
 # The key of our own record in `quantization_config`, and the version of what it holds.
 RECORD, RECORD_VERSION = "nvfp4kit", 1
@@ -35,8 +36,21 @@ def from_stored(layer: str, stored: Mapping[str, Tensor]) -> NVFP4Tensor:
         raise CheckpointError(f"in the layer {layer}, {error}") from error
 
 
-def packed_layers(entries: Mapping[str, Entry]) -> list[str]:
-    return [key.removesuffix(f".{CODES}") for key in entries if key.endswith(f".{CODES}")]
+def sort_keys(entries: Mapping[str, Entry]) -> tuple[list[str], list[str]]:
+    """The names of the packed layers, each checked to be whole, and all the other keys."""
+    names = [key.removesuffix(f".{CODES}") for key in entries if key.endswith(f".{CODES}")]
+    parts = {f"{name}.{part}" for name in names for part in PARTS}
+    if lacking := parts - entries.keys():
+        name, _, part = min(lacking).rpartition(".")
+        raise CheckpointError(f"the layer {name} has no {part}")
+    for name in names:
+        if len(entries[f"{name}.{CODES}"].shape) != 2 or f"{name}.weight" in entries:
+            raise CheckpointError(f"the layer {name} is not stored as one packed matrix")
+    others = [key for key in entries if key not in parts]
+    for key in others:
+        if key.endswith((SCALES, GLOBAL_SCALE)):
+            raise CheckpointError(f"{key} belongs to a layer that has no {CODES}")
+    return names, others
 
 
 def make_config(

@@ -16,7 +16,7 @@ from nvfp4kit.checkpoint.folder import read_json, write_json
 from nvfp4kit.errors import CheckpointError, first_line
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-SHARD_BYTES = 5_000_000_000
+SHARD_BYTES, PIECE_BYTES = 5_000_000_000, 16 << 20
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I64": torch.int64,
@@ -52,55 +52,65 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 class Shards:
-    """The tensors of a folder. Opening it checks every header against its file's size."""
+    """The tensors of a folder. Opening it checks every header against its file's size.
+
+    Tensors come by plain reads. Unlike a memory map those leave nothing resident and outlive the
+    file, and unlike the library's own they let other threads run.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.entries: dict[str, Entry] = {}
-        self._homes: dict[str, Path] = {}
-        self._last: tuple[Path, Any] | None = None
+        self._places: dict[str, tuple[Path, int]] = {}
         listed = _weight_map(folder)
         self.files = [folder / name for name in sorted(set(listed.values()) or {SINGLE})]
         for path in self.files:
             self._read_header(path)
         for key, name in listed.items():
-            if self._homes.get(key) != folder / name:
+            if key not in self._places or self._places[key][0] != folder / name:
                 raise CheckpointError(f"{folder / INDEX} puts {key} in {name}, which lacks it")
 
-    def _open(self, path: Path) -> Any:
-        # Plain reads, unlike a memory map, leave nothing resident and outlive the file.
-        last = self._last
-        if last is None or last[0] != path:
-            last = self._last = path, safe_open(path, "pt", backend="pread")
-        return last[1]
-
     def _read_header(self, path: Path) -> None:
-        with _reading(path):
-            file = self._open(path)
-            for key in file.offset_keys():
+        with _reading(path), safe_open(path, "pt", backend="pread") as file:
+            # safetensors has checked that the tensors fill the end of the file with no gap.
+            offset = path.stat().st_size
+            for key in reversed(file.offset_keys()):
                 stored = file.get_slice(key)
-                if key in self._homes:
-                    raise CheckpointError(f"{key} is in both {self._homes[key]} and {path.name}")
+                if key in self._places:
+                    raise CheckpointError(
+                        f"{key} is in both {self._places[key][0]} and {path.name}"
+                    )
                 if stored.get_dtype() not in DTYPES:
                     raise CheckpointError(f"{key} has the unsupported type {stored.get_dtype()}")
                 self.entries[key] = Entry(DTYPES[stored.get_dtype()], tuple(stored.get_shape()))
-                self._homes[key] = path
+                offset -= self.entries[key].nbytes
+                self._places[key] = path, offset
 
-    def read(self, key: str) -> Tensor:
-        with _reading(self._homes[key]):
-            return self._open(self._homes[key]).get_tensor(key)
+    def _fill(self, buffer: Tensor, key: str, skip: int) -> Tensor:
+        path, offset = self._places[key]
+        with _reading(path), path.open("rb") as file:
+            file.seek(offset + skip)
+            if file.readinto(buffer.numpy().data) != len(buffer):
+                raise OSError("it became shorter while it was being read")
+        return buffer
 
-    def pieces(self, key: str, most_bytes: int) -> Iterator[Tensor]:
-        """The tensor's rows in order, in runs of about `most_bytes`."""
-        entry, path = self.entries[key], self._homes[key]
-        if entry.nbytes <= most_bytes:
-            yield self.read(key)
-            return
-        step = max(most_bytes * entry.shape[0] // entry.nbytes, 1)
-        for start in range(0, entry.shape[0], step):
-            # Only the map reads part of a tensor. Closing it after each run drops its pages.
-            with _reading(path), safe_open(path, "pt") as file:
-                piece = file.get_slice(key)[start : min(start + step, entry.shape[0])]
-            yield piece
+    def pieces(self, key: str, pinned: bool = False) -> Iterator[Tensor]:
+        """The tensor's elements in order, in flat runs of at most PIECE_BYTES."""
+        entry = self.entries[key]
+        for skip in range(0, entry.nbytes, PIECE_BYTES):
+            size = min(PIECE_BYTES, entry.nbytes - skip)
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            yield self._fill(buffer, key, skip).view(entry.dtype)
+
+    def read(self, key: str, device: torch.device | str = "cpu") -> Tensor:
+        entry = self.entries[key]
+        flat = torch.empty(entry.numel, dtype=entry.dtype, device=device)
+        if flat.is_cpu:
+            self._fill(flat.view(torch.uint8), key, 0)
+        else:
+            targets = flat.split(PIECE_BYTES // flat.itemsize)
+            for target, piece in zip(targets, self.pieces(key, pinned=True), strict=False):
+                target.copy_(piece, non_blocking=True)
+        return flat.view(entry.shape)
 
 
 def _weight_map(folder: Path) -> dict[str, str]:

@@ -17,8 +17,6 @@ from nvfp4kit.kernels.quantize import Method, global_scale_for, largest_magnitud
 from nvfp4kit.models.layers import Layer
 from nvfp4kit.progress import Progress
 
-PIECE_BYTES = 16 << 20
-
 
 def write_weights(
     shards: Shards,
@@ -51,7 +49,7 @@ def _read_groups(
     """Reads ahead while a group is packed: by one group, or by several if the CPU is free."""
 
     def read(group: list[Layer]) -> list[Tensor]:
-        return [shards.read(f"{layer.name}.weight").to(device) for layer in group]
+        return [shards.read(f"{layer.name}.weight", device) for layer in group]
 
     ahead = 1 if device.type == "cpu" else 4
     with ThreadPoolExecutor(ahead) as pool:
@@ -85,7 +83,7 @@ def _pack_group(
 def _copy(
     shards: Shards, key: str, check: bool, writer: ShardWriter, advance: Callable[[int], None]
 ) -> None:
-    for piece in shards.pieces(key, PIECE_BYTES):
+    for piece in shards.pieces(key):
         if check and piece.dtype in FLOATS:
             _finite_largest(key, piece)
         writer.append(key, piece)

@@ -10,7 +10,7 @@ from torch import nn
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.models.layers import match_layers
 from nvfp4kit.models.source import Source
-from nvfp4kit.runtime.loading import quiet_transformers
+from nvfp4kit.runtime.building import quiet_transformers
 
 
 def free_bytes(device: torch.device) -> int:

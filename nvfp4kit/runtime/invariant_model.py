@@ -42,7 +42,7 @@ def make_invariant(model: Any) -> None:
         model.base_model.register_forward_pre_hook(skip_padding, with_kwargs=True)
     if outside := outside_guarantee(model):
         message = f"these layers are outside the batch-invariance guarantee: {'; '.join(outside)}"
-        warnings.warn(message, InvarianceWarning, stacklevel=4)
+        warnings.warn(message, InvarianceWarning, stacklevel=5)
 
 
 def _calls_torch(model: nn.Module) -> dict[str, nn.Module]:

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -33,7 +34,8 @@ def test_safetensors_reads_back_what_was_written(tmp_path_factory, listed, shard
     assert shards.entries == entries
     for key, tensor in tensors.items():
         assert raw(found[key]) == raw(shards.read(key)) == raw(tensor)
-        assert [byte for piece in shards.pieces(key, 8) for byte in raw(piece)] == raw(tensor)
+        with mock.patch("nvfp4kit.checkpoint.shards.PIECE_BYTES", 8):
+            assert [byte for piece in shards.pieces(key) for byte in raw(piece)] == raw(tensor)
 
 
 @given(st.floats(0, 1, exclude_max=True))
