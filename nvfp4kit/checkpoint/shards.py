@@ -110,6 +110,8 @@ class Shards:
             targets = flat.split(PIECE_BYTES // flat.itemsize)
             for target, piece in zip(targets, self.pieces(key, pinned=True), strict=False):
                 target.copy_(piece, non_blocking=True)
+            # The caller may be on another thread, and so on another stream.
+            torch.cuda.current_stream(flat.device).synchronize()
         return flat.view(entry.shape)
 
 

@@ -46,13 +46,14 @@ def load_source(source: Source, device: torch.device, dtype: torch.dtype | str |
         # Importing transformers' models takes seconds, in which the weights can be read.
         from nvfp4kit.runtime.building import build, finish
 
-        _ = source.skeleton
         model = build(
             source,
             dict(zip(names, weights, strict=True)),
             dict(zip(others, dense, strict=True)),
             dtype,
         )
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # The readers may have used other streams than ours.
     return finish(model, device)
 
 

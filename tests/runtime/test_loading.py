@@ -139,7 +139,7 @@ def test_from_linear(device):
             "do not match",
         ),
         (
-            lambda t: t.update({f"{LAYER}.weight_packed": t[f"{LAYER}.weight_packed"][:9].clone()}),
+            lambda t: t.update({k: t[k][:9].clone() for k in t if k.startswith(LAYER)}),
             "config.json implies",
         ),
     ],
