@@ -120,7 +120,8 @@ def attention(
     out = y = q.new_empty(batch, q_length, heads, dv)
     if split:
         out = q.new_empty((y.numel() // dv, segments, route.width + 4), dtype=torch.float32)
-    shape = key_heads, heads // key_heads, causal, softcap > 0, split
+    single = split or (origin is None and k_length <= SEGMENT.value)
+    shape = key_heads, heads // key_heads, causal, softcap > 0, split, single
     # Scores stay in the units of the product, or of its tanh, until the exponential.
     unit = softcap or scale
     launch(

@@ -150,8 +150,11 @@ def _attend(
                 )
                 weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, VALUES, 2))
                 values, slot, phase = _product(weights, values, ring, slot, phase, False)
-            # A split job has one segment, and is spared the registers for a second sum.
-            done = steps.merge(nothing if C.SPLIT else done, (top, total, values), _column)
+            # Merging one segment with nothing would change no bit.
+            if C.SINGLE:
+                done = (top, total, values)
+            else:
+                done = steps.merge(done, (top, total, values), _column)
             start = end
         next_problem, next_row = steps.place(_job(turn + 1), sizes, C)
         if turn + 1 < turns:

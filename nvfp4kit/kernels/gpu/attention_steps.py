@@ -24,6 +24,7 @@ class Constants:
     CAUSAL: tl.constexpr
     CAPPED: tl.constexpr
     SPLIT: tl.constexpr  # one job for each segment
+    SINGLE: tl.constexpr  # no job spans two segments
     ROWS: tl.constexpr
     KEYS: tl.constexpr
     DEPTH: tl.constexpr  # of a value
