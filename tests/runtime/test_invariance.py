@@ -72,7 +72,7 @@ def test_the_first_module_that_differs_is_named(packed):
 def test_transformers_generate_is_invariant(side, cache, checkpoints, device):
     """With right padding, the padding ends up between the prompt and the new tokens."""
     model = nvfp4kit.load(checkpoints("llama", wide=True)[1], device, "bfloat16")
-    ids = torch.randint(256, (2, 30), device=device)
+    ids = torch.randint(1, 256, (2, 30)).to(device)
     mask = torch.ones_like(ids)
     real = slice(7, None) if side == "left" else slice(None, -7)
     mask[0], mask[0, real] = 0, 1
@@ -80,6 +80,7 @@ def test_transformers_generate_is_invariant(side, cache, checkpoints, device):
         mask[0, -1] = 1
     options = {
         "max_new_tokens": 4,
+        "eos_token_id": None,
         "output_logits": True,
         "return_dict_in_generate": True,
         "pad_token_id": 0,
