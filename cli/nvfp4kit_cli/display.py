@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from nvfp4kit.progress import Progress
+from nvfp4kit.progress import Progress, silent
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def progress_bar() -> Iterator[Progress]:
         bar.update(tasks[stage], completed=done, total=total)
 
     try:
-        yield report if sys.stderr.isatty() else lambda *_: None
+        yield report if sys.stderr.isatty() else silent
     finally:
         if tasks:
             bar.stop()

@@ -11,6 +11,7 @@ from torch import Tensor
 from nvfp4kit import kernels
 from nvfp4kit.bench.results import Benchmark, Machine, Timing, measure_machine
 from nvfp4kit.bench.timing import copies_for, microseconds
+from nvfp4kit.kernels.devices import dtype_name
 from nvfp4kit.progress import Progress, silent
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -89,7 +90,7 @@ def bench_kernels(
 
 
 def _label(shape: tuple[int, ...], dtype: torch.dtype) -> str:
-    return f"{' x '.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}"
+    return f"{' x '.join(map(str, shape))}, {dtype_name(dtype)}"
 
 
 def time_rows(case: Case, device: torch.device, compiled: bool, machine: Machine) -> Timing:

@@ -5,12 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from nvfp4kit.checkpoint import layout
 from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.errors import CheckpointError
+from nvfp4kit.kernels.devices import dtype_name
+from nvfp4kit.kernels.ops import FLOATS
 from nvfp4kit.models.layers import Layer, match_layers
 from nvfp4kit.models.source import Source
 from nvfp4kit.tensor import BLOCK
@@ -28,7 +29,6 @@ FUSED = [
     {"wq_a", "wkv_a_with_mqa", "wkv", "wgate"},
 ]  # fmt: skip
 _ROUTER = re.compile(r"(^|\.)(router|gate|gating|wg|shared_experts?_gate)(\.|$)")
-_DENSE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _natural(item: tuple[str, Entry]) -> list[str]:
 
 def _check_not_quantized(source: Source) -> None:
     entries, quantization = source.shards.entries, source.quantization
-    telling = ("weight_packed", "weight_scale", "weight_scale_inv", "qweight")
+    telling = (layout.CODES, layout.SCALES, "weight_scale_inv", "qweight")
     narrow = (
         key for key, e in entries.items() if key.endswith(".weight") and e.dtype.itemsize == 1
     )
@@ -134,7 +134,7 @@ def _reason(model: Any, layer: Layer, stored: dict[str, Entry]) -> str | None:
     if layer.shape[1] % BLOCK:
         return f"{layer.shape[1]} inputs, which 16 does not divide"
     dtype = stored[f"{layer.name}.weight"].dtype
-    return None if dtype in _DENSE_TYPES else f"stored as {str(dtype).removeprefix('torch.')}"
+    return None if dtype in FLOATS else f"stored as {dtype_name(dtype)}"
 
 
 def _keep_together(

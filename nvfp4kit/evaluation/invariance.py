@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.kernels.devices import dtype_name
 from nvfp4kit.progress import Progress, silent
 from nvfp4kit.runtime.invariant_model import outside_guarantee
 from nvfp4kit.runtime.loading import load
@@ -87,7 +88,7 @@ def verify(
         checks=checks,
         outside_guarantee=outside_guarantee(model),
         tokens=tokens,
-        dtype=str(model.dtype).removeprefix("torch."),
+        dtype=dtype_name(model.dtype),
         device=model.device.type,
     )
 

@@ -19,7 +19,7 @@ from nvfp4kit.errors import CheckpointError, InputError
 from nvfp4kit.evaluation.logits import logit_slices
 from nvfp4kit.evaluation.reference import load_reference
 from nvfp4kit.evaluation.scores import Scores
-from nvfp4kit.kernels.devices import choose_device
+from nvfp4kit.kernels.devices import choose_device, dtype_name
 from nvfp4kit.models.source import Source, load_tokenizer
 from nvfp4kit.progress import Progress, silent
 from nvfp4kit.runtime.invariant_model import InvarianceWarning
@@ -94,7 +94,7 @@ def evaluate(
         window=window,
         windows=len(rows),
         tokens=tokens,
-        dtype=str(model.dtype).removeprefix("torch."),
+        dtype=dtype_name(model.dtype),
         device=device.type,
     )
 

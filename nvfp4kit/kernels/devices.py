@@ -40,8 +40,12 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def choose_dtype(dtype: torch.dtype | str) -> torch.dtype:
     for known in FLOATS:
-        if str(dtype).lower().removeprefix("torch.") == str(known).removeprefix("torch."):
+        if str(dtype).lower().removeprefix("torch.") == dtype_name(known):
             return known
     raise InputError(f"the dtype must be float32, bfloat16 or float16, not {dtype!r}")

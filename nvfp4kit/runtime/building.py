@@ -137,4 +137,4 @@ def _install(
             model.set_submodule(layer.module, linear)
     for path, experts in mixtures.items():
         act_fn, ordered = model.get_submodule(path).act_fn, [experts[n] for n in sorted(experts)]
-        model.set_submodule(path, NVFP4Experts(list(ordered), roles, act_fn))
+        model.set_submodule(path, NVFP4Experts(ordered, roles, act_fn))

@@ -1,6 +1,6 @@
 """Modules that hold packed weights. They keep no dense copy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -89,7 +89,10 @@ class NVFP4Experts(nn.Module):
     """A mixture's experts, each a gated MLP of packed layers under its stored names."""
 
     def __init__(
-        self, experts: list[Mapping[str, NVFP4Linear]], names: Mapping[str, str], act_fn: nn.Module
+        self,
+        experts: Sequence[Mapping[str, NVFP4Linear]],
+        names: Mapping[str, str],
+        act_fn: nn.Module,
     ) -> None:
         """`names` gives the keys of each expert's "gate", "up" and "down" layer."""
         super().__init__()
