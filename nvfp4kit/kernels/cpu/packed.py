@@ -7,7 +7,7 @@ or AVX2, and by arithmetic on any other CPU.
 """
 
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
@@ -42,7 +42,7 @@ ORDER = [
 GROUPS = 4 if _AVX512 else 2
 # A panel holds DEPTH lines of codes, and then a line of scales for each block.
 PANEL_FLOATS = (DEPTH + DEPTH // 16) * WIDTH
-_LINE = WIDTH * 4
+_LINE, _AHEAD = WIDTH * 4, 1024
 
 
 def _both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
@@ -51,14 +51,15 @@ def _both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
     return b.lshr(lanes.concatenate(b, [words, words]), shifts)
 
 
-def _scales(b: Builder, scales: Value, block: Value) -> Value:
+def _scales(b: Builder, scales: Value, block: Value, factor: Value | None = None) -> Value:
+    """A block's scales, or with `factor` those times factor / 2^120."""
     words = lanes.read(b, b.add(scales, b.shl(b.lshr(block, I64(1)), I64(5))), WORDS)
     odd = lanes.splat(b, b.trunc(b.shl(b.and_(block, I64(1)), I64(3)), I32))
     up = b.sub(ir.Constant(INTS, [20] * 8 + [12] * 8), odd)
     raw = lanes.concatenate(b, [words, b.lshr(words, ir.Constant(WORDS, [8] * 8))])
     # In these bits an E4M3 number, subnormal or not, reads as its value / 2^120.
     moved = b.bitcast(b.and_(b.shl(raw, up), lanes.ints(0x07F00000)), FLOATS)
-    return b.fmul(moved, lanes.floats(2.0**120))
+    return b.fmul(moved, lanes.floats(2.0**120) if factor is None else lanes.splat(b, factor))
 
 
 def _by_byte_tables(b: Builder, words: Value) -> Iterator[Value]:
@@ -102,10 +103,10 @@ def _codes(b: Builder, words: Value) -> Iterator[Value]:
                 yield _by_arithmetic(b, code)
 
 
-def _tile(b: Builder, codes: Value, block: Value) -> Value:
+def _tile(b: Builder, codes: Value, block: Value, leap: int | Value = 0) -> Value:
     tile = b.add(codes, b.shl(block, I64(7)))
-    for line in (1024, 1088):
-        lanes.prefetch(b, tile, line)
+    for line in (0, 64):
+        lanes.prefetch(b, lanes.offset(b, tile, leap), _AHEAD + line)
     return tile
 
 
@@ -135,7 +136,7 @@ def _float_sums(b: Builder, x: Value, tiles: list[Value]) -> list[Value]:
 
 @simd.primitive(types.void)
 def prepare_row(b: Builder, x: Value, blocks: Value) -> None:
-    """Follow the floats of one row with what `add_row` needs to know of them, in as much room."""
+    """Follow the floats of one row with what `add_row` needs to know of them, in twice the room."""
     if BYTE_TABLE:
         whole_numbers.write_records(b, b.add(x, b.shl(blocks, I64(6))), x, blocks)
 
@@ -151,23 +152,29 @@ def add_row(
         (b.add(codes, b.mul(p, code_stride)), b.add(scales, b.mul(p, scale_stride))) for p in picks
     ]
     with cgutils.for_range(b, blocks) as loop:
-        tiles = [_tile(b, start, loop.index) for start, _ in starts]
+        # Near its end a group looks ahead to the one that will take its place, not to its neighbour.
+        ending = b.icmp_signed(">=", b.add(loop.index, I64(_AHEAD // 128)), blocks)
+        leap = b.select(ending, b.mul(code_stride, I64(GROUPS - 1)), I64(0))
+        tiles = [_tile(b, start, loop.index, leap) for start, _ in starts]
         factors = b.add(x, b.shl(loop.index, I64(6)))
+        for _, steps in starts:
+            later = b.add(b.shl(loop.index, I64(4)), b.mul(scale_stride, I64(GROUPS)))
+            lanes.prefetch(b, b.add(steps, later), 0)
 
-        def add(totals: Iterable[Value]) -> None:
+        def add(totals: list[Value], factor: Value | None = None) -> None:
             for group, total in enumerate(totals):
-                _add_scaled(
-                    b, y, group * LANES * 4, total, _scales(b, starts[group][1], loop.index)
-                )
+                steps = _scales(b, starts[group][1], loop.index, factor)
+                _add_scaled(b, y, group * LANES * 4, total, steps)
 
         if not BYTE_TABLE:
             add(_float_sums(b, factors, tiles))
         else:
-            record = b.add(factors, b.shl(blocks, I64(6)))
-            whole = b.fcmp_ordered(">", whole_numbers.unit_of(b, record), F32(0.0))
-            with b.if_else(whole, likely=True) as (quick, general):
+            records = b.add(x, b.shl(blocks, I64(6)))
+            record = b.add(records, b.mul(loop.index, I64(whole_numbers.RECORD)))
+            factor = whole_numbers.factor_of(b, record)
+            with b.if_else(b.fcmp_ordered(">", factor, F32(0.0)), likely=True) as (quick, general):
                 with quick:
-                    add(whole_numbers.block_sum(b, record, tile) for tile in tiles)
+                    add(whole_numbers.block_sums(b, record, tiles), factor)
                 with general:
                     add(_float_sums(b, factors, tiles))
 

@@ -14,11 +14,15 @@ BLOCK = 32768
 
 @helper
 def _float_block(x: int, length: int, kind: int, product: int) -> float:
-    """Two vectors at a time, so that one add need not wait for the one before."""
+    """Two vectors at a time, so that one add need not wait for the one before. In a whole block
+    they come from its two halves, since two streams draw more from memory than one."""
     even = odd = neutral = simd.vector(float(product))
-    for at in range(0, length, 2 * LANES):
+    apart, step = (BLOCK // 2, LANES) if length == BLOCK else (LANES, 2 * LANES)
+    for at in range(0, apart if length == BLOCK else length, step):
+        simd.prefetch(x + at * itemsize(kind) + 2048)
+        simd.prefetch(x + (at + apart) * itemsize(kind) + 2048)
         a = simd.load(x, at, length, kind, neutral)
-        b = simd.load(x, at + LANES, length, kind, neutral) if at + LANES < length else neutral
+        b = simd.load(x, at + apart, length, kind, neutral) if at + apart < length else neutral
         even, odd = (even * a, odd * b) if product else (even + a, odd + b)
     return simd.lane_product(even * odd) if product else simd.lane_sum(even + odd)
 

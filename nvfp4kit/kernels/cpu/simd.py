@@ -94,6 +94,11 @@ def put(b: Builder, base: Value, at: Value, x: Value) -> None:
     lanes.write(b, b.add(base, b.shl(at, I64(2))), x)
 
 
+@primitive(types.void)
+def prefetch(b: Builder, address: Value) -> None:
+    lanes.prefetch(b, address, 0)
+
+
 @primitive(types.voidptr)
 def as_pointer(b: Builder, address: Value) -> Value:
     return lanes.pointer(b, address, I8)
