@@ -16,14 +16,15 @@ if TYPE_CHECKING:
     from nvfp4kit.kernels.norms import TokenMixing
     from nvfp4kit.kernels.quantize import quantize_tensor
     from nvfp4kit.recipe import Recipe
+    from nvfp4kit.runtime.experts import NVFP4Experts
     from nvfp4kit.runtime.generation import generate
     from nvfp4kit.runtime.loading import load
     from nvfp4kit.runtime.mode import set_batch_invariant_mode
-    from nvfp4kit.runtime.modules import NVFP4Experts, NVFP4Linear
+    from nvfp4kit.runtime.modules import NVFP4Linear
     from nvfp4kit.tensor import NVFP4Tensor
 
 _HOMES = {
-    "NVFP4Experts": "runtime.modules",
+    "NVFP4Experts": "runtime.experts",
     "NVFP4Linear": "runtime.modules",
     "NVFP4Tensor": "tensor",
     "Recipe": "recipe",

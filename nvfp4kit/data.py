@@ -1,5 +1,7 @@
-"""Text to windows of tokens."""
+"""Reads text and JSON Lines, and cuts text into windows of tokens."""
 
+import hashlib
+import json
 import os
 from dataclasses import dataclass
 from importlib import resources
@@ -9,23 +11,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import InputError, first_line
 
 MOST_BYTES = 64 << 20
 SAMPLE_NAME = "built-in sample"
+_RECORDS = (".jsonl", ".ndjson")
+Document = str | list[dict[str, Any]]  # or chat messages
 
 
 @dataclass(frozen=True)
 class Text:
     name: str
-    content: str
+    documents: list[Document]
+
+    @classmethod
+    def of(cls, name: str, documents: list[Document]) -> "Text":
+        if not (kept := [d for d in documents if not isinstance(d, str) or d.strip()]):
+            raise InputError(f"{name} holds no text")
+        return cls(name, kept)
+
+    @property
+    def content(self) -> str:
+        if not all(isinstance(document, str) for document in self.documents):
+            raise InputError(f"{self.name} holds chat messages, and only plain text can be scored")
+        return "\n\n".join(map(str, self.documents))
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.documents, sort_keys=True).encode()).hexdigest()
 
 
 def read_text(path: str | os.PathLike[str] | None) -> Text:
-    """A UTF-8 file, with or without a BOM and with any line ends. None is the built-in sample."""
+    """A UTF-8 file, with or without a BOM and with any line ends. None is the built-in sample.
+
+    A .jsonl or .ndjson file holds a record on each line, with `text` or `messages`.
+    """
     if path is None:
         sample = resources.files("nvfp4kit") / "sample.txt"
-        return Text(SAMPLE_NAME, sample.read_text(encoding="utf-8"))
+        return Text(SAMPLE_NAME, [sample.read_text(encoding="utf-8")])
+    content, name = _decoded(path), Path(path).name
+    if not name.lower().endswith(_RECORDS):
+        if name.lower().endswith(".json") or content.lstrip().startswith(
+            ('{"text"', '{"messages"')
+        ):
+            raise InputError(f"{path} looks like JSON. Save it with a record a line, as .jsonl.")
+        return Text.of(name, [content])
+    lines = enumerate(content.split("\n"), 1)
+    return Text.of(name, [_record(x, f"{path}, line {n}") for n, x in lines if x.strip()])
+
+
+def _record(line: str, place: str) -> Document:
+    try:
+        return document_of(json.loads(line), place)
+    except (json.JSONDecodeError, RecursionError) as error:
+        reason = getattr(error, "msg", "it is nested too deeply")
+        raise InputError(f"{place} is not valid JSON: {reason}") from error
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place} holds half of a Unicode surrogate pair") from error
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{place} is not valid JSON: {first_line(error)}") from error
+
+
+def document_of(record: Any, place: str) -> Document:
+    fields = {key.lower(): x for key, x in record.items()} if isinstance(record, dict) else {}
+    found = fields.get("messages") or fields.get("text")
+    turns = isinstance(found, list) and all(isinstance(x, dict) and "role" in x for x in found)
+    if not (isinstance(found, str) or (turns and found)):
+        raise InputError(f"{place} needs `text`, or `messages` that each have a `role`")
+    json.dumps(found, ensure_ascii=False, default=str).encode()  # Tokenizers need valid Unicode.
+    return found
+
+
+def _decoded(path: str | os.PathLike[str]) -> str:
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
             too_long = os.fstat(file.fileno()).st_size > MOST_BYTES
@@ -35,12 +94,16 @@ def read_text(path: str | os.PathLike[str] | None) -> Text:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from error
     if too_long or len(content) > MOST_BYTES:
-        raise InputError(f"{path} is over the limit of {MOST_BYTES >> 20} MB. Score a part of it.")
+        raise InputError(f"{path} is over the limit of {MOST_BYTES >> 20} MB. Use a part of it.")
     if "\0" in content:
         raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    if not content.strip():
-        raise InputError(f"{path} holds no text")
-    return Text(Path(path).name, content)
+    return content
+
+
+def leading_bos(tokenizer: Any) -> list[int]:
+    """BOS, if the tokenizer starts texts with it."""
+    bos = tokenizer.bos_token_id
+    return [bos] if bos is not None and tokenizer("a").input_ids[0] == bos else []
 
 
 def token_windows(text: Text, tokenizer: Any, length: int, most: int | None) -> list[Tensor]:
@@ -49,11 +112,10 @@ def token_windows(text: Text, tokenizer: Any, length: int, most: int | None) -> 
     If the tokenizer starts texts with BOS, so does every window. A window's first token is only
     context, and is never scored.
     """
-    bos = tokenizer.bos_token_id
-    adds_bos = bos is not None and tokenizer("a").input_ids[0] == bos
-    start, room = [bos] if adds_bos else [], length - adds_bos
+    start = leading_bos(tokenizer)
+    room = length - len(start)
     ids = _leading_tokens(text.content, tokenizer, most and most * room)
-    if adds_bos and ids[:1] == start:
+    if start and ids[:1] == start:
         ids = ids[1:]
     windows = [torch.tensor(start + ids[at : at + room]) for at in range(0, len(ids), room)]
     windows = [window for window in windows if len(window) > 1][:most]

@@ -8,3 +8,15 @@ Progress = Callable[[str, int, int], None]
 
 def silent(stage: str, done: int, total: int) -> None:
     """The `Progress` that reports to no one."""
+
+
+def counter(progress: Progress, stage: str, total: int) -> Callable[[int], None]:
+    """Starts a stage. The result is called with each amount of work as it is done."""
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        progress(stage, done := done + amount, total)
+
+    advance(0)
+    return advance

@@ -22,17 +22,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.grids import decode
 
 BLOCK = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 VALUES = (*MAGNITUDES, *(-value for value in MAGNITUDES))
 # Below 0x08 a scale is subnormal, which vLLM's Marlin kernel reads as zero. 0x7F is NaN.
 LOWEST_SCALE_BYTE, HIGHEST_SCALE_BYTE = 0x08, 0x7E
-
-
-def packed_bytes(rows: int, columns: int) -> int:
-    """A weight's size in a checkpoint: 9 bytes for 16 values, and the tensor scale."""
-    return rows * columns // BLOCK * 9 + 4
 
 
 def tile_shapes(rows: int, columns: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -54,6 +50,8 @@ class NVFP4Tensor:
     scale_tiles: Tensor
     global_scale: Tensor
     shape: tuple[int, int]
+    # ModelOpt stores 1 / global_scale. Inverting that can cost the last bit, so it is kept too.
+    multiplier: float | None = None
 
     @classmethod
     def from_packed(cls, packed: Tensor, scales: Tensor, global_scale: Tensor) -> NVFP4Tensor:
@@ -113,14 +111,12 @@ class NVFP4Tensor:
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The dense weight [N, K], computed in FP32 as compressed-tensors computes it."""
-        (n, k), packed = self.shape, self.packed
-        codes = torch.stack([packed & 0x0F, packed >> 4], -1).view(n, k // BLOCK, BLOCK)
-        # An E2M1 code moved to the sign and the low exponent bits of an FP16 is its value / 2^14.
-        bits = codes.to(torch.int16)
-        values = ((bits & 8) << 12 | (bits & 7) << 9).view(torch.float16).float() * 2.0**14
-        steps = self.scales.float() / self.global_scale
-        return (values * steps[..., None]).view(n, k).to(dtype)
+        """The dense weight [N, K], computed in FP32 as the tool that stored it computes it."""
+        scales, (n, k) = self.scales.float(), self.shape
+        steps = scales / self.global_scale if self.multiplier is None else scales * self.multiplier
+        return (
+            (decode(self.packed).view(n, k // BLOCK, BLOCK) * steps[..., None]).view(n, k).to(dtype)
+        )
 
 
 def _check_packed(packed: Tensor, scales: Tensor, global_scale: Tensor) -> None:

@@ -33,7 +33,7 @@ def test_text_that_cannot_be_scored_is_refused(content, message, tmp_path):
 @given(st.integers(2, 3000), st.integers(2, 40), st.none() | st.integers(1, 5), st.booleans())
 def test_windows_hold_the_text_in_order_with_one_bos_each(size, length, most, adds_bos):
     content, tokenizer = ("lorem ipsum " * 300)[:size], TOKENIZERS[adds_bos]
-    windows = token_windows(Text("t", content), tokenizer, length, most)
+    windows = token_windows(Text("t", [content]), tokenizer, length, most)
     assert all(len(window) == length for window in windows[:-1])
     assert all((window == 256).nonzero().flatten().tolist() == [0] * adds_bos for window in windows)
     joined = torch.cat([window[adds_bos:] for window in windows]).tolist()

@@ -24,7 +24,8 @@ BUILD = """
 import sys, torch, transformers
 from pathlib import Path
 from nvfp4kit.bench.shapes import config_of
-from nvfp4kit.checkpoint.shards import SHARD_BYTES, Entry, ShardWriter
+from nvfp4kit.checkpoint.shards import Entry
+from nvfp4kit.checkpoint.writer import SHARD_BYTES, ShardWriter
 config, folder = config_of("llama-3.2-1b"), Path(sys.argv[1])
 config.update({"num_hidden_layers": int(sys.argv[2]), "architectures": ["LlamaForCausalLM"]})
 config.save_pretrained(folder)

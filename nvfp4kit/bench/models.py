@@ -17,9 +17,9 @@ from nvfp4kit.bench.results import Benchmark, Timing, measure_machine
 from nvfp4kit.bench.shapes import SHAPES, config_of
 from nvfp4kit.conversion.pipeline import quantize
 from nvfp4kit.errors import InputError
-from nvfp4kit.models.source import Source
+from nvfp4kit.models.source import Source, position_limit
 from nvfp4kit.progress import Progress, silent
-from nvfp4kit.runtime.building import quiet_transformers
+from nvfp4kit.runtime.assembly import quiet_transformers
 from nvfp4kit.runtime.generation import generate
 from nvfp4kit.runtime.loading import load
 
@@ -90,7 +90,7 @@ class _Suite:
         self._config, self._device, self._batches = config, device, batches
         # On a GPU torch plans its attention anew for each length, so a warm-up has to see them all.
         self._warm_up = TOKENS_OUT if device.type == "cuda" else 4
-        limit = getattr(config, "max_position_embeddings", None) or 1 << 20
+        limit = position_limit(config)
         self._prefill = min(PREFILL[device.type], limit - 1)
         self._context = min(CONTEXT[device.type], limit - TOKENS_OUT - 1)
 

@@ -1,102 +1,108 @@
-"""The compressed-tensors layout: the names of a packed layer's tensors, and the config."""
+"""The tensors of a quantized layer, under compressed-tensors' names or ModelOpt's.
+
+Everything outside this module and `modelopt` uses compressed-tensors' names and conventions.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint.shards import Entry
+from nvfp4kit.checkpoint import modelopt
+from nvfp4kit.checkpoint.shards import Entry, Shards
 from nvfp4kit.errors import CheckpointError, InputError
+from nvfp4kit.fp8 import FP8Tensor
+from nvfp4kit.recipe import Format
 from nvfp4kit.tensor import BLOCK, NVFP4Tensor
 
+Layout = Literal["compressed-tensors", "modelopt"]
 CODES, SCALES, GLOBAL_SCALE = PARTS = "weight_packed", "weight_scale", "weight_global_scale"
-INPUT_SCALE = "input_global_scale"
-FORMAT = "nvfp4-pack-quantized"
-# The key of our own record in `quantization_config`, and the version of what it holds.
-RECORD, RECORD_VERSION = "nvfp4kit", 1
+FP8_PARTS = "weight", SCALES
+INPUT_SCALE, FP8_INPUT_SCALE = "input_global_scale", "input_scale"
+CACHE_SCALES = "k_scale", "v_scale"
 
 
-def entries_of(rows: int, columns: int) -> dict[str, Entry]:
-    return {
-        CODES: Entry(torch.uint8, (rows, columns // 2)),
-        SCALES: Entry(torch.float8_e4m3fn, (rows, columns // BLOCK)),
-        GLOBAL_SCALE: Entry(torch.float32, (1,)),
-    }
+class StoredLayer(NamedTuple):
+    name: str
+    format: Format
+    shape: tuple[int, int]
+    keys: dict[str, str]  # for each part
 
 
-def to_stored(weight: NVFP4Tensor) -> dict[str, Tensor]:
+class Quantized(NamedTuple):
+    weight: NVFP4Tensor | FP8Tensor
+    input_scale: Tensor | None = None
+
+
+def entries_of(shape: tuple[int, int], format: Format, input_scale: bool) -> dict[str, Entry]:
+    (n, k), e4m3, one = shape, torch.float8_e4m3fn, Entry(torch.float32, (1,))
+    if format == "fp8":
+        return {"weight": Entry(e4m3, shape), SCALES: Entry(torch.float32, (n, 1))}
+    parts = {CODES: Entry(torch.uint8, (n, k // 2)), SCALES: Entry(e4m3, (n, k // BLOCK))}
+    return parts | {GLOBAL_SCALE: one} | ({INPUT_SCALE: one} if input_scale else {})
+
+
+def to_stored(weight: NVFP4Tensor | FP8Tensor) -> dict[str, Tensor]:
+    if isinstance(weight, FP8Tensor):
+        return {"weight": weight.values, SCALES: weight.scales}
     return {CODES: weight.packed, SCALES: weight.scales, GLOBAL_SCALE: weight.global_scale}
 
 
-def from_stored(layer: str, stored: Mapping[str, Tensor]) -> NVFP4Tensor:
+def from_stored(layer: str, stored: Mapping[str, Tensor]) -> Quantized:
+    scale = stored.get(INPUT_SCALE if CODES in stored else FP8_INPUT_SCALE)
     try:
-        return NVFP4Tensor.from_packed(*(stored[part] for part in PARTS))
+        if scale is not None:
+            if scale.numel() != 1 or not 0 < scale.item() < float("inf"):
+                raise InputError("the input scale must be one finite number above 0")
+            scale = scale.float().reshape(1)
+        if CODES in stored:
+            return Quantized(NVFP4Tensor.from_packed(*(stored[part] for part in PARTS)), scale)
+        return Quantized(FP8Tensor.checked(*(stored[part] for part in FP8_PARTS)), scale)
     except InputError as error:
         raise CheckpointError(f"in the layer {layer}, {error}") from error
 
 
-def sort_keys(entries: Mapping[str, Entry]) -> tuple[list[str], list[str]]:
-    """The names of the packed layers, each checked to be whole, and all the other keys."""
-    names = [key.removesuffix(f".{CODES}") for key in entries if key.endswith(f".{CODES}")]
-    parts = {f"{name}.{part}" for name in names for part in PARTS}
-    if lacking := parts - entries.keys():
-        name, _, part = min(lacking).rpartition(".")
-        raise CheckpointError(f"the layer {name} has no {part}")
-    for name in names:
-        if len(entries[f"{name}.{CODES}"].shape) != 2 or f"{name}.weight" in entries:
-            raise CheckpointError(f"the layer {name} is not stored as one packed matrix")
-    others = [key for key in entries if key not in parts]
+def read_parts(shards: Shards, layer: StoredLayer, device: torch.device) -> dict[str, Tensor]:
+    parts = {part: shards.read(key, device) for part, key in layer.keys.items()}
+    return {part: modelopt.restored(layer.keys[part], part, x) for part, x in parts.items()}
+
+
+def read_layer(shards: Shards, layer: StoredLayer, device: torch.device) -> Quantized:
+    weight, input_scale = from_stored(layer.name, read_parts(shards, layer, device))
+    key = layer.keys.get(GLOBAL_SCALE, GLOBAL_SCALE)
+    if isinstance(weight, NVFP4Tensor) and not key.endswith(GLOBAL_SCALE):
+        weight = replace(weight, multiplier=shards.read(key).item())
+    return Quantized(weight, input_scale)
+
+
+def sort_keys(entries: Mapping[str, Entry]) -> tuple[list[StoredLayer], list[str]]:
+    """The quantized layers, each checked to be whole, and all the other keys."""
+    layers = [layer for key in entries if (layer := _layer_at(key, entries))]
+    taken = {key for layer in layers for key in layer.keys.values()}
+    others = [key for key in entries if key not in taken]
     for key in others:
-        if key.endswith((SCALES, GLOBAL_SCALE)):
+        if key.endswith((SCALES, GLOBAL_SCALE, modelopt.NAMES[GLOBAL_SCALE])):
             raise CheckpointError(f"{key} belongs to a layer that has no {CODES}")
-    return names, others
+    return layers, others
 
 
-def make_config(
-    dense_layers: list[str], recipe: dict[str, Any], source: str | None
-) -> dict[str, Any]:
-    """`source` is a hub id. A local path means nothing elsewhere, so it is never recorded."""
-    weights = {
-        "num_bits": 4,
-        "type": "float",
-        "strategy": "tensor_group",
-        "group_size": BLOCK,
-        "symmetric": True,
-        "dynamic": False,
-        "scale_dtype": "torch.float8_e4m3fn",
-    }
-    group = {"targets": ["Linear"], "format": FORMAT, "weights": weights, "input_activations": None}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": dense_layers,
-        RECORD: {"version": RECORD_VERSION, "recipe": recipe, "source": source},
-    }
-
-
-def quantization_of(config: Mapping[str, Any]) -> Any:
-    """The `quantization_config`, which some models keep with their language part, or None."""
-    nested = config.get("text_config")
-    places = [config, nested] if isinstance(nested, dict) else [config]
-    return next((c["quantization_config"] for c in places if c.get("quantization_config")), None)
-
-
-def check_readable(name: str, quantization: Any) -> None:
-    """Refuse a config that does not describe NVFP4 in this layout."""
-    if not isinstance(quantization, dict):
-        raise CheckpointError(f"{name} is not quantized. Run `nvfp4kit quantize` on it first.")
-    kind = quantization.get("quant_method"), quantization.get("format")
-    if kind != ("compressed-tensors", FORMAT):
-        found = " ".join(str(part) for part in kind if part)
-        raise CheckpointError(f"{name} is stored as {found}, not as compressed-tensors {FORMAT}")
-    if quantization.get("transform_config"):
-        raise CheckpointError(f"{name} needs rotations at run time, which are not supported")
-
-
-def recorded_source(quantization: Mapping[str, Any]) -> str | None:
-    record = quantization.get(RECORD)
-    source = record.get("source") if isinstance(record, dict) else None
-    return source if isinstance(source, str) else None
+def _layer_at(key: str, entries: Mapping[str, Entry]) -> StoredLayer | None:
+    """The layer whose codes or FP8 values have this key, if any."""
+    (name, _, leaf), (dtype, shape) = key.rpartition("."), entries[key]
+    format: Format = "nvfp4"
+    if leaf == CODES:
+        leaves = {part: part for part in (*PARTS, INPUT_SCALE)}
+    elif leaf == "weight" and dtype == torch.uint8:
+        leaves = {part: modelopt.NAMES.get(part, part) for part in (*PARTS, INPUT_SCALE)}
+    elif leaf == "weight" and dtype == torch.float8_e4m3fn:
+        format, leaves = "fp8", {part: part for part in (*FP8_PARTS, FP8_INPUT_SCALE)}
+    else:
+        return None
+    keys = {part: f"{name}.{own}" for part, own in leaves.items() if f"{name}.{own}" in entries}
+    if lacking := [leaves[part] for part in list(leaves)[:-1] if part not in keys]:
+        raise CheckpointError(f"the layer {name} has no {lacking[0]}")
+    if len(shape) != 2 or (leaf == CODES and f"{name}.weight" in entries):
+        raise CheckpointError(f"the layer {name} is not stored as one packed matrix")
+    return StoredLayer(name, format, (shape[0], shape[1] * (1 if format == "fp8" else 2)), keys)

@@ -1,28 +1,25 @@
-"""Reads safetensors shards one tensor at a time, and writes them without holding any."""
+"""Reads safetensors shards one tensor at a time."""
 
-import json
 import math
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nvfp4kit.checkpoint.folder import read_json, write_json
+from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.errors import CheckpointError, first_line
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-SHARD_BYTES, PIECE_BYTES = 5_000_000_000, 16 << 20
+PIECE_BYTES = 16 << 20
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I64": torch.int64,
     "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
 }  # fmt: skip
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Entry(NamedTuple):
@@ -132,60 +129,3 @@ def _weight_map(folder: Path) -> dict[str, str]:
         if not isinstance(name, str) or PurePath(name).name != name or "\0" in name:
             raise CheckpointError(f"{folder / INDEX} points outside its folder, to {name!r}")
     return listed
-
-
-class ShardWriter:
-    """Lays out every shard from the entries alone, so that tensors can go straight to disk."""
-
-    def __init__(self, folder: Path, entries: Mapping[str, Entry], shard_bytes: int) -> None:
-        self._places: dict[str, tuple[Path, int]] = {}
-        self._unwritten = {key: entry.nbytes for key, entry in entries.items()}
-        shards = _divide(entries, shard_bytes)
-        for number, keys in enumerate(shards, 1):
-            name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-            self._start(folder / (name if len(shards) > 1 else SINGLE), keys, entries)
-        if len(shards) > 1:
-            weight_map = {key: path.name for key, (path, _) in self._places.items()}
-            sizes = {"total_size": sum(self._unwritten.values())}
-            write_json(folder / INDEX, {"metadata": sizes, "weight_map": weight_map})
-
-    def _start(self, path: Path, keys: list[str], entries: Mapping[str, Entry]) -> None:
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        end = 0
-        # Wide types first: the format allows no gaps, and this keeps every tensor aligned.
-        for key in sorted(keys, key=lambda key: -entries[key].dtype.itemsize):
-            dtype, shape = entries[key]
-            span = [end, end := end + entries[key].nbytes]
-            header[key] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": span}
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        path.write_bytes(struct.pack("<Q", len(text)) + text)
-        for key in keys:
-            self._places[key] = path, 8 + len(text) + header[key]["data_offsets"][0]
-
-    def append(self, key: str, rows: Tensor) -> None:
-        """Write a tensor, or the next of its rows."""
-        path, offset = self._places[key]
-        with path.open("r+b") as file:
-            file.seek(offset)
-            file.write(rows.cpu().reshape(-1).view(torch.uint8).numpy().data)
-        self._places[key] = path, offset + rows.nbytes
-        self._unwritten[key] -= rows.nbytes
-
-    def check_complete(self) -> None:
-        if wrong := [key for key, left in self._unwritten.items() if left]:
-            raise CheckpointError(f"{wrong[0]} changed size while it was being converted")
-
-
-def _divide(entries: Mapping[str, Entry], shard_bytes: int) -> list[list[str]]:
-    """Keys in order, in shards of about `shard_bytes`. A layer's tensors stay together."""
-    shards: list[list[str]] = [[]]
-    size, layer = 0, None
-    for key, entry in entries.items():
-        new_layer, layer = key.rpartition(".")[0] != layer, key.rpartition(".")[0]
-        if new_layer and size and size + entry.nbytes > shard_bytes:
-            shards.append([])
-            size = 0
-        shards[-1].append(key)
-        size += entry.nbytes
-    return shards

@@ -9,8 +9,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from nvfp4kit.checkpoint.folder import read_json
-from nvfp4kit.checkpoint.layout import quantization_of
+from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.errors import CheckpointError, OutputError
+
+KEPT = "kept"
 
 
 def check_output(output: Path, sources: Iterable[Path], overwrite: bool, nbytes: int) -> None:
@@ -58,14 +60,17 @@ def _check_replaceable(output: Path, sources: list[Path], overwrite: bool) -> No
 
 def _is_quantized(folder: Path) -> bool:
     try:
-        return bool(quantization_of(read_json(folder / "config.json")))
+        return bool(quantization_of(folder, read_json(folder / "config.json")))
     except CheckpointError:
         return False
 
 
 @contextmanager
 def staged(output: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `output` if the block ends without an error."""
+    """Yields an empty folder, which becomes `output` if the block ends without an error.
+
+    Pieces in the folder KEPT beside it outlast a block that fails.
+    """
     work = output.with_name(f".{output.name}.partial")
     new, old = work / "new", work / "old"
     try:
@@ -83,10 +88,12 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
                 if overwrite and output.exists():
                     output.rename(old)
                 new.rename(output)
+                shutil.rmtree(work / KEPT, ignore_errors=True)
             finally:
                 if old.exists() and not output.exists():
                     old.rename(output)
-                shutil.rmtree(work, ignore_errors=True)
+                resumable = any((work / KEPT).glob("*.safetensors"))
+                shutil.rmtree(new if resumable else work, ignore_errors=True)
     except Timeout:
         raise OutputError(f"another run is writing {output}") from None
     except OSError as error:

@@ -1,21 +1,28 @@
 """`quantize`: plan, convert, publish and score."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 
-from nvfp4kit.checkpoint import layout
-from nvfp4kit.checkpoint.folder import copy_side_files, side_files, write_json
-from nvfp4kit.checkpoint.staging import check_output, staged
-from nvfp4kit.conversion.plan import make_plan
+from nvfp4kit.checkpoint import quant_config
+from nvfp4kit.checkpoint.folder import copy_side_files, side_files
+from nvfp4kit.checkpoint.layout import Layout
+from nvfp4kit.checkpoint.staging import KEPT, check_output, staged
+from nvfp4kit.checkpoint.store import Store
+from nvfp4kit.conversion.plan import Plan, make_plan
 from nvfp4kit.conversion.report import Report, describe
 from nvfp4kit.conversion.stream import write_weights
-from nvfp4kit.errors import NVFP4KitError, first_line
-from nvfp4kit.kernels.devices import choose_device
+from nvfp4kit.errors import InputError, NVFP4KitError, first_line
+from nvfp4kit.kernels.devices import choose_device, on_device
 from nvfp4kit.models.source import Source
 from nvfp4kit.progress import Progress, silent
 from nvfp4kit.recipe import Recipe, read_recipe
+
+if TYPE_CHECKING:
+    from nvfp4kit.conversion.calibration import Calibrator
 
 
 def quantize(
@@ -23,6 +30,10 @@ def quantize(
     output: str | os.PathLike[str] | None = None,
     *,
     recipe: Recipe | str | os.PathLike[str] = "fast",
+    calibration: str | os.PathLike[str] | None = None,
+    calibration_rows: int | None = None,
+    bits: float | None = None,
+    layout: Layout = "compressed-tensors",
     device: torch.device | str | None = None,
     evaluate: bool = True,
     dry_run: bool = False,
@@ -32,37 +43,87 @@ def quantize(
     """Convert a folder or hub model to a packed NVFP4 checkpoint in `output`.
 
     `output` defaults to `<name>-NVFP4` in the current folder, and appears only when it is whole.
-    With `evaluate`, the saved checkpoint is then scored against the source on the built-in text.
-    If that cannot be done, the report says why.
+    `calibration`, `calibration_rows` and `bits` replace those keys of the recipe. A run that reads
+    text and is stopped goes on from where it was when it is repeated. With `evaluate`, the saved
+    checkpoint is then scored against the source on the built-in text. If that cannot be done, the
+    report says why.
     """
-    recipe, device = read_recipe(recipe), choose_device(device)
-    source = Source.open(model)
-    plan = make_plan(source)
+    text = None if calibration is None else os.fspath(calibration)
+    recipe = read_recipe(recipe).changed(
+        calibration=text, calibration_rows=calibration_rows, bits=bits
+    )
+    _check_layout(layout, recipe)
+    device, source = choose_device(device), Source.open(model)
+    plan = make_plan(source, recipe)
     if output is None:
         output = f"{Path(os.path.abspath(source.name)).name}-NVFP4"  # noqa: PTH100 (keeps links)
-    report = describe(plan, source.shards.entries, source.name, os.fspath(output), recipe)
-    target = Path(output).expanduser().resolve()
+    report, target = (
+        describe(plan, source, os.fspath(output), recipe),
+        Path(output).expanduser().resolve(),
+    )
     inputs = [source.folder, *source.shards.files, *side_files(source.folder)]
-    check_output(target, inputs, overwrite, report.whole_model.packed_bytes)
+    inputs += [Path(recipe.calibration)] if recipe.calibration else []
+    check_output(target, inputs, overwrite, _disk_bytes(report, plan, recipe))
+    calibrator = _calibrator(source, plan, recipe, device)
     if dry_run:
         return report
 
-    with staged(target, overwrite) as folder:
-        write_weights(source.shards, plan, recipe.method, folder, device, progress)
+    with staged(target, overwrite) as folder, on_device(device):
+        method: Any = recipe.method
+        changed, digest = {}, None
+        if calibrator:
+            store = Store(folder.with_name(KEPT), calibrator.facts, overwrite, target)
+            with torch.inference_mode(False):
+                plan, changed, summary = calibrator.run(store, progress)
+            report = describe(plan, source, report.output, recipe)
+            report.calibration, digest = summary, calibrator.text and calibrator.text.digest
+            method = store if recipe.learns or recipe.activations else method
+        write_weights(source.shards, plan, method, changed, folder, layout, device, progress)
         copy_side_files(source.folder, folder)
-        quantization = layout.make_config(plan.ignored, recipe.model_dump(), source.hub_id)
-        settings = {key: value for key, value in source.settings.items() if key != "_name_or_path"}
-        write_json(folder / "config.json", settings | {"quantization_config": quantization})
+        record = quant_config.make_record(recipe.for_record(), source.hub_id, digest)
+        settings = _untied(source.settings) if plan.unties_head else source.settings
+        quant_config.write_config(folder, settings, replace(plan.scheme, record=record), layout)
     report.written = True
     if evaluate:
         _score(report, target, source, device, progress)
     return report
 
 
+def _check_layout(layout: str, recipe: Recipe) -> None:
+    if layout not in get_args(Layout):
+        raise InputError(f"the layout must be {' or '.join(get_args(Layout))}, not {layout!r}")
+    if layout == "modelopt" and (recipe.bits is not None or "fp8" in recipe.pin.values()):
+        raise InputError("FP8 layers, from bits or pin, need the layout compressed-tensors")
+
+
+def _disk_bytes(report: Report, plan: Plan, recipe: Recipe) -> int:
+    """The output, and the pieces that a run keeps until it has written that."""
+    weights = sum(group.numel for group in plan.groups)
+    extra = max((recipe.bits or 0) - report.bits_per_weight, 0) * weights / 8
+    kept = (report.quantized_layers.packed_bytes + extra) * (recipe.learns or recipe.activations)
+    kept += 2 * weights * (recipe.method == "distill")
+    return int(report.whole_model.packed_bytes + extra + kept)
+
+
+def _calibrator(
+    source: Source, plan: Plan, recipe: Recipe, device: torch.device
+) -> "Calibrator | None":
+    if not recipe.needs_text:
+        return None
+    # Imported here, as the runtime takes a while to import and a plain conversion needs none of it.
+    from nvfp4kit.conversion.calibration import Calibrator
+
+    return Calibrator(source, plan, recipe, device)
+
+
+def _untied(settings: dict[str, Any]) -> dict[str, Any]:
+    nested = {key: _untied(x) for key, x in settings.items() if key == "text_config" and x}
+    return settings | nested | {"tie_word_embeddings": False}
+
+
 def _score(
     report: Report, target: Path, source: Source, device: torch.device, progress: Progress
 ) -> None:
-    # Imported here, as the runtime takes a while to import and a plain conversion needs none of it.
     from nvfp4kit.evaluation.quality import evaluate
 
     try:

@@ -6,9 +6,10 @@ from pydantic import BaseModel
 
 from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.conversion.plan import Plan
+from nvfp4kit.conversion.sizes import mean_bits
 from nvfp4kit.evaluation.scores import Scores
+from nvfp4kit.models.source import Source
 from nvfp4kit.recipe import Recipe
-from nvfp4kit.tensor import packed_bytes
 
 
 class Sizes(BaseModel):
@@ -25,6 +26,19 @@ class LeftDense(BaseModel):
     tensors: list[str]
 
 
+class Calibration(BaseModel):
+    data: str
+    rows: int
+    tokens: int
+    fallbacks: dict[str, int] = {}  # how many layers took each
+    # For distillation: the KL on the held-out rows, before it and at the step that was kept.
+    held_out_rows: int = 0
+    steps: int = 0
+    chosen_step: int | None = None
+    kl_before: float | None = None
+    kl_after: float | None = None
+
+
 class Report(BaseModel):
     version: int = 1
     model: str
@@ -32,17 +46,18 @@ class Report(BaseModel):
     written: bool
     recipe: Recipe
     packed_layers: int
+    fp8_layers: list[str] = []  # those of them that are in FP8
+    bits_per_weight: float = 4.5  # over the layers that could be quantized
     quantized_layers: Sizes
     whole_model: Sizes
     left_dense: list[LeftDense]
+    calibration: Calibration | None = None
     scores: Scores | None = None
     not_scored: str | None = None  # why not
 
 
-def describe(
-    plan: Plan, stored: dict[str, Entry], model: str, output: str, recipe: Recipe
-) -> Report:
-    layers = [layer for group in plan.groups for layer in group]
+def describe(plan: Plan, source: Source, output: str, recipe: Recipe) -> Report:
+    layers, stored = plan.layers, source.shards.entries
     by_reason = defaultdict(list)
     for key, reason in plan.dense.items():
         by_reason[reason].append(key)
@@ -50,15 +65,18 @@ def describe(
         LeftDense(reason=reason, bytes=sum(stored[key].nbytes for key in keys), tensors=keys)
         for reason, keys in by_reason.items()
     ]
-    before = [stored[f"{layer.name}.weight"] for layer in layers]
+    before = [stored[layer.key] for layer in layers]
+    whole = sum(entry.nbytes for entry in plan.entries.values())
     return Report(
-        model=model,
+        model=source.name,
         output=output,
         written=False,
         recipe=recipe,
         packed_layers=len(layers),
-        quantized_layers=_sizes(before, sum(packed_bytes(*layer.shape) for layer in layers)),
-        whole_model=_sizes(list(stored.values()), sum(e.nbytes for e in plan.entries.values())),
+        fp8_layers=plan.scheme.fp8,
+        bits_per_weight=round(mean_bits(plan, source), 3),
+        quantized_layers=_sizes(before, whole - sum(kept.bytes for kept in left)),
+        whole_model=_sizes(list(stored.values()), whole),
         left_dense=sorted(left, key=lambda kept: -kept.bytes),
     )
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.devices import dtype_name
+from nvfp4kit.models.source import position_limit
 from nvfp4kit.progress import Progress, silent
 from nvfp4kit.runtime.invariant_model import outside_guarantee
 from nvfp4kit.runtime.loading import load
@@ -58,7 +59,7 @@ def verify(
     config = model.config.get_text_config()
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise InputError(f"verify takes a causal language model, not a {type(model).__name__}")
-    longest = (getattr(config, "max_position_embeddings", None) or 1 << 20) - _PADDING
+    longest = position_limit(config) - _PADDING
     if not 4 <= tokens <= longest:
         raise InputError(f"this model can be verified on 4 to {longest} tokens, not {tokens}")
     generator = torch.Generator().manual_seed(0)

@@ -8,11 +8,10 @@ from itertools import groupby, repeat
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from nvfp4kit import kernels
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.folder import is_hub_id
 from nvfp4kit.data import read_text, token_windows
 from nvfp4kit.errors import CheckpointError, InputError
@@ -20,9 +19,9 @@ from nvfp4kit.evaluation.logits import logit_slices
 from nvfp4kit.evaluation.reference import load_reference
 from nvfp4kit.evaluation.scores import Scores
 from nvfp4kit.kernels.devices import choose_device, dtype_name
-from nvfp4kit.models.source import Source, load_tokenizer
+from nvfp4kit.models.source import Source, is_causal, load_tokenizer, position_limit
 from nvfp4kit.progress import Progress, silent
-from nvfp4kit.runtime.invariant_model import InvarianceWarning
+from nvfp4kit.runtime.invariant_model import quiet_guarantee
 from nvfp4kit.runtime.loading import load_source
 
 WINDOW = 1024
@@ -39,6 +38,7 @@ def evaluate(
     windows: int | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | str = torch.float32,
+    quantize_activations: bool = True,
     progress: Progress = silent,
 ) -> Scores:
     """Score a checkpoint on a UTF-8 text file, or on the built-in sample.
@@ -48,12 +48,15 @@ def evaluate(
     limit if that is less), of which the first `windows` are scored.
     """
     text, device, source = read_text(data), choose_device(device), Source.open(checkpoint)
-    layout.check_readable(source.name, source.quantization)
+    quant_config.layout_of(source.name, source.quantization)
     _check_causal(source)
-    if reference is None and is_hub_id(
-        recorded := layout.recorded_source(source.quantization) or ""
-    ):
-        reference = recorded
+    record = quant_config.record_of(source.quantization)
+    if reference is None and is_hub_id(str(record.get("source") or "")):
+        reference = record["source"]
+    if record.get("calibration_sha256") == text.digest:
+        warnings.warn(
+            f"{source.name} was calibrated on {text.name}, which flatters its score", stacklevel=2
+        )
     original = None if reference is None else Source.open(reference)
     window = _checked_window(source, window, windows)
     rows = token_windows(text, load_tokenizer(source.folder, source.config), window, windows)
@@ -72,8 +75,8 @@ def evaluate(
             raise InputError(f"{source.name} and {original.name} have different tokenizers")
 
     progress("Scoring", 0, len(rows))
-    with warnings.catch_warnings(action="ignore", category=InvarianceWarning):
-        model = load_source(source, device, dtype)
+    with quiet_guarantee():
+        model = load_source(source, device, dtype, quantize_activations)
     truth = load_reference(original, device) if original else None
     totals, done = torch.zeros(3, dtype=torch.float64, device=device), 0
     batch_tokens, slice_logits = _BUDGETS[device.type]
@@ -96,22 +99,21 @@ def evaluate(
         tokens=tokens,
         dtype=dtype_name(model.dtype),
         device=device.type,
+        rounded_activations=any(getattr(m, "rounds_inputs", False) for m in model.modules()),
     )
 
 
 def _check_causal(source: Source) -> None:
-    model = source.skeleton
-    writes = isinstance(model, transformers.GenerationMixin) and model.get_output_embeddings()
-    if not writes or model.config.is_encoder_decoder:
-        kind = type(model).__name__
+    if not is_causal(source.skeleton):
+        kind = type(source.skeleton).__name__
         raise InputError(
             f"{source.name} is a {kind}, and only causal language models can be scored"
         )
 
 
 def _checked_window(source: Source, window: int | None, windows: int | None) -> int:
-    limit = getattr(source.config.get_text_config(), "max_position_embeddings", None) or math.inf
-    window = int(min(WINDOW, limit)) if window is None else window
+    limit = position_limit(source.config)
+    window = min(WINDOW, limit) if window is None else window
     if window < 2:
         raise InputError(f"a window needs at least 2 tokens, not {window}")
     if window > limit:

@@ -3,20 +3,14 @@
 import copy
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from nvfp4kit.errors import CheckpointError
+from nvfp4kit.kernels.devices import free_bytes
 from nvfp4kit.models.layers import match_layers
 from nvfp4kit.models.source import Source
-from nvfp4kit.runtime.building import quiet_transformers
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
+from nvfp4kit.runtime.assembly import quiet_transformers
 
 
 def load_reference(source: Source, device: torch.device) -> Any:

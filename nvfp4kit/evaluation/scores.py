@@ -16,3 +16,4 @@ class Scores(BaseModel):
     tokens: int
     dtype: str
     device: str
+    rounded_activations: bool = False  # W4A4, or else weights only

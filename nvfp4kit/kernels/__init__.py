@@ -7,6 +7,13 @@ specification.
 from nvfp4kit.kernels.attend import KeyMask, attention, attention_torch, prepare_mask
 from nvfp4kit.kernels.dense import linear, matmul, matmul_torch
 from nvfp4kit.kernels.gemm import nvfp4_matmul, nvfp4_matmul_torch
+from nvfp4kit.kernels.gemm_fp8 import fp8_matmul, fp8_matmul_torch
+from nvfp4kit.kernels.inputs import (
+    round_to_fp8,
+    round_to_fp8_torch,
+    round_to_nvfp4,
+    round_to_nvfp4_torch,
+)
 from nvfp4kit.kernels.norms import (
     TokenMixing,
     layer_norm,
@@ -31,6 +38,8 @@ __all__ = [
     "TokenMixing",
     "attention",
     "attention_torch",
+    "fp8_matmul",
+    "fp8_matmul_torch",
     "layer_norm",
     "layer_norm_torch",
     "linear",
@@ -43,6 +52,10 @@ __all__ = [
     "prepare_mask",
     "rms_norm",
     "rms_norm_torch",
+    "round_to_fp8",
+    "round_to_fp8_torch",
+    "round_to_nvfp4",
+    "round_to_nvfp4_torch",
     "row_mean",
     "row_mean_torch",
     "row_prod",

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 
+import psutil
 import torch
 
 from nvfp4kit.errors import InputError
@@ -38,6 +39,18 @@ def choose_device(device: torch.device | str | int | None) -> torch.device:
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     """Make a GPU the current one, which streams, events and graphs belong to."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def total_bytes(device: torch.device) -> int:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def dtype_name(dtype: torch.dtype) -> str:

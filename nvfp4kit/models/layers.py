@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from nvfp4kit.checkpoint.shards import Entry
-from nvfp4kit.errors import CheckpointError
+from nvfp4kit.checkpoint.shards import Entry, Shards
+from nvfp4kit.errors import CheckpointError, InputError
+from nvfp4kit.recipe import Format
 
 _EXPERT = re.compile(r".*\.(\d+)\.(\w+)\.weight")
 _ROLES = {
@@ -41,6 +43,36 @@ class Layer:
     transposed: bool = False
     expert: Expert | None = None
     obstacle: str | None = None  # why a packed layer could not stand in for it
+    tied_to: str | None = None  # for a head that is not stored, the key of its weight
+
+    @property
+    def key(self) -> str:
+        return self.tied_to or f"{self.name}.weight"
+
+    def read(self, shards: Shards, device: torch.device) -> Tensor:
+        """The source's weight, as [outputs, inputs]."""
+        weight = shards.read(self.key, device)
+        return weight.T if self.transposed else weight
+
+
+class Group(NamedTuple):
+    """Siblings that read one input. Engines join them, so they share a format and their scales."""
+
+    layers: list[Layer]
+    format: Format
+
+    @property
+    def name(self) -> str:
+        return self.layers[0].name
+
+    @property
+    def unit(self) -> str:
+        """What shares its format: the group itself, or all the experts of its block."""
+        return self.layers[0].module
+
+    @property
+    def numel(self) -> int:
+        return sum(layer.shape[0] * layer.shape[1] for layer in self.layers)
 
 
 @dataclass(frozen=True)
@@ -125,6 +157,20 @@ def _expert(module: Any, key: str, shape: tuple[int, int]) -> Expert | None:
     if shape != wanted or expert.number >= count:
         raise CheckpointError(f"{key} of shape {list(shape)} does not fit config.json")
     return expert
+
+
+def attention_modules(model: Any, groups: list[Group]) -> dict[str, int]:
+    """The stored name of each attention module, and its place in the cache."""
+    found = {}
+    for layer in (group.layers[0] for group in groups):
+        owner = model.get_submodule(layer.module.rpartition(".")[0])
+        if "Attention" in type(owner).__name__ and getattr(owner, "layer_idx", None) is not None:
+            found[layer.name.rpartition(".")[0]] = owner.layer_idx
+    if not found or getattr(model.config.get_text_config(), "kv_lora_rank", None):
+        raise InputError(
+            f"kv_cache_scales needs plain keys and values to cache, which {type(model).__name__} lacks"
+        )
+    return found
 
 
 @cache

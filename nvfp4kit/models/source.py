@@ -1,6 +1,7 @@
 """Opens a folder or hub id as config, shards and an empty model. No code from it is ever run."""
 
 import os
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +12,10 @@ import torch
 import transformers
 
 from nvfp4kit.checkpoint.folder import is_hub_id, locate, read_json, write_json
-from nvfp4kit.checkpoint.layout import quantization_of
+from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.checkpoint.shards import Shards
 from nvfp4kit.errors import CheckpointError, first_line
+from nvfp4kit.kernels.ops import FLOATS
 
 # Settings in a config with which transformers would download and run a kernel.
 _KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
@@ -34,9 +36,14 @@ class Source:
         settings = read_json(folder / "config.json")
         return cls(name, name if is_hub_id(model) else None, folder, settings, Shards(folder))
 
-    @property
+    @cached_property
     def quantization(self) -> Any:
-        return quantization_of(self.settings)
+        return quantization_of(self.folder, self.settings)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that config.json gives, if the kernels have it."""
+        return self.config.dtype if self.config.dtype in FLOATS else torch.float32
 
     @cached_property
     def config(self) -> Any:
@@ -90,6 +97,17 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
         for key, value in settings.items()
         if key != "quantization_config" and not key.lstrip("_").startswith(_KERNEL_SETTINGS)
     }
+
+
+def position_limit(config: Any) -> int:
+    """The most tokens that a sequence may have."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def is_causal(model: Any) -> bool:
+    """Whether it is a decoder that predicts each next token."""
+    writes = isinstance(model, transformers.GenerationMixin) and model.get_output_embeddings()
+    return bool(writes) and not model.config.is_encoder_decoder
 
 
 def load_tokenizer(folder: Path, config: Any) -> Any:

@@ -14,13 +14,13 @@ from nvfp4kit.kernels.blocks import gated_silu, rotate_and_store
 from nvfp4kit.runtime import attention, standins
 from nvfp4kit.runtime.fusion import SIBLINGS, Joined
 from nvfp4kit.runtime.invariant_model import outside_guarantee, skip_padding
-from nvfp4kit.runtime.modules import NVFP4Linear
+from nvfp4kit.runtime.modules import FP8Linear, NVFP4Linear
 
 FAMILIES = {"Llama", "Mistral", "Qwen2", "Qwen3"}
 _OWN_PARTS = ("Model", "DecoderLayer", "Attention", "MLP", "RotaryEmbedding")
 _LEAVES = (
-    NVFP4Linear, standins.DenseLinear, standins.RMSNorm, standins.Activation, nn.Embedding,
-    nn.ModuleList,
+    NVFP4Linear, FP8Linear, standins.DenseLinear, standins.RMSNorm, standins.Activation,
+    nn.Embedding, nn.ModuleList,
 )  # fmt: skip
 
 
@@ -55,6 +55,7 @@ def fingerprint(model: Any) -> list[Any]:
         pending += state["_modules"].values()
         hooks = len(state["_forward_hooks"]), len(state["_forward_pre_hooks"])
         marks += id(module), state["training"], "forward" in state, hooks
+        marks.append(state.get("rounds_inputs"))
         for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
             if tensor is not None:
                 marks += tensor.data_ptr(), tensor.is_inference() or tensor._version

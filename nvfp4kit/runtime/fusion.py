@@ -21,6 +21,8 @@ def _joinable(layers: Sequence[Any]) -> bool:
         and layer.in_features == first.in_features
         and (layer.bias is None) == (first.bias is None)
         and torch.equal(layer.global_scale, first.global_scale)
+        and layer.rounds_inputs == first.rounds_inputs
+        and (not first.rounds_inputs or layer.input_global_scale == first.input_global_scale)
         for layer in layers
     )
     return alike and can_join(
@@ -76,4 +78,4 @@ class Joined:
             return torch.cat([layer(x) for layer in self._layers], -1)
         biases = [layer.bias for layer in self._layers]
         bias = None if biases[0] is None else torch.cat(biases)
-        return joined_matmul(x, self._weight, bias, self._width)
+        return joined_matmul(self._layers[0].rounded(x), self._weight, bias, self._width)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.models.source import position_limit
 from nvfp4kit.runtime import routes
 from nvfp4kit.runtime.sampling import Sampler, uniform_draws
 from nvfp4kit.runtime.text import Detokenizer, Prompt, encode, is_one_prompt, tokenizer_of
@@ -119,13 +120,13 @@ def _emit(writers: list[_Writer], tokens: list[int], logits: Tensor | None) -> b
 
 def _by_room(rows: list[Tensor], config: Any, wanted: int) -> dict[int, list[int]]:
     """The prompts, longest first, by how many tokens each can add before the model's limit."""
-    limit, batches = getattr(config, "max_position_embeddings", None), defaultdict(list)
+    limit, batches = position_limit(config), defaultdict(list)
     for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
-        if limit and len(rows[index]) >= limit:
+        if len(rows[index]) >= limit:
             raise InputError(
                 f"a prompt of {len(rows[index])} tokens leaves no room in the model's {limit}"
             )
-        batches[min(wanted, limit - len(rows[index])) if limit else wanted].append(index)
+        batches[min(wanted, limit - len(rows[index]))].append(index)
     return batches
 
 

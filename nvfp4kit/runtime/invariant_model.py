@@ -4,19 +4,21 @@ import inspect
 import re
 import threading
 import warnings
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 
 from nvfp4kit.models.layers import source_of
 from nvfp4kit.runtime import attention, standins
+from nvfp4kit.runtime.experts import Experts
 from nvfp4kit.runtime.mode import set_batch_invariant_mode
-from nvfp4kit.runtime.modules import NVFP4Experts, NVFP4Linear
+from nvfp4kit.runtime.modules import QuantizedLinear
 
 # These look up rows, or do exactly rounded arithmetic element by element.
 _INVARIANT = (
-    NVFP4Linear, standins.DenseLinear, standins.DenseConv1D, standins.LayerNorm, standins.RMSNorm,
-    standins.Activation, nn.Embedding, nn.Dropout, nn.Identity, nn.ReLU, nn.Tanh,
+    QuantizedLinear, standins.DenseLinear, standins.DenseConv1D, standins.LayerNorm,
+    standins.RMSNorm, standins.Activation, nn.Embedding, nn.Dropout, nn.Identity, nn.ReLU, nn.Tanh,
 )  # fmt: skip
 _DIRECT = re.compile(
     r"(F|functional|torch)\.(linear|matmul|bmm|softmax|silu|gelu|sigmoid)\(|\.(mean|sigmoid)\(| @ "
@@ -26,6 +28,11 @@ _entered = threading.local()
 
 class InvarianceWarning(UserWarning):
     """Some layers of a loaded model may give results that depend on the batch."""
+
+
+def quiet_guarantee() -> AbstractContextManager[object]:
+    """For loads whose caller never sees the model, and is promised nothing of it."""
+    return warnings.catch_warnings(action="ignore", category=InvarianceWarning)
 
 
 def make_invariant(model: Any) -> None:
@@ -50,7 +57,7 @@ def _calls_torch(model: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if any(isinstance(child, NVFP4Experts) for child in module.children())
+        if any(isinstance(child, Experts) for child in module.children())
         or (re.search(r"\.\d", name) and module._modules and _DIRECT.search(_forward_code(module)))
     }
 

@@ -20,7 +20,7 @@ from nvfp4kit.runtime.graphs import Replayed
 # A takeover that lasted fewer steps than this cost more than it saved.
 WORTHWHILE_STEPS = 4
 _CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
-_CACHE_FIELD = next(n for n in _CACHE_NAMES if n in CausalLMOutputWithPast.__dataclass_fields__)
+CACHE_FIELD = next(n for n in _CACHE_NAMES if n in CausalLMOutputWithPast.__dataclass_fields__)
 _UNDERSTOOD = {
     "input_ids",
     "attention_mask",
@@ -94,7 +94,7 @@ def _fast_step(model: Any, inputs: dict[str, Any]) -> Any:
     ):
         return None
     logits = stepper.step(cache.layers, length, ids, *placed)
-    return CausalLMOutputWithPast(logits=logits, **{_CACHE_FIELD: cache})
+    return CausalLMOutputWithPast(logits=logits, **{CACHE_FIELD: cache})
 
 
 def _placed(ids: Tensor, mask: Any, positions: Any, length: int) -> tuple[Tensor, Tensor] | None:

@@ -6,7 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvfp4kit.checkpoint.shards import DTYPES, INDEX, Entry, Shards, ShardWriter
+from nvfp4kit.checkpoint.shards import DTYPES, INDEX, Entry, Shards
+from nvfp4kit.checkpoint.writer import ShardWriter
 from nvfp4kit.errors import CheckpointError
 from tiny_models import stored_tensors
 

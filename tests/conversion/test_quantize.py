@@ -69,7 +69,7 @@ def test_the_gpu_writes_the_bytes_that_the_cpu_does(checkpoints, tmp_path):
 
 
 def test_a_sharded_output_loads(source, packed, tmp_path, monkeypatch):
-    monkeypatch.setattr("nvfp4kit.conversion.stream.SHARD_BYTES", 10_000)
+    monkeypatch.setattr("nvfp4kit.checkpoint.writer.SHARD_BYTES", 10_000)
     output, ids = convert(source, tmp_path / "out"), torch.arange(9)[None]
     assert len(list(output.glob("*.safetensors"))) > 2
     assert torch.equal(*(nvfp4kit.load(path, "cpu")(ids).logits for path in (output, packed)))

@@ -9,8 +9,22 @@ from numba import types
 from numba.core import cgutils
 
 from nvfp4kit.kernels.cpu import lanes, simd
-from nvfp4kit.kernels.cpu.lanes import BF16, FLOATS, FP16, FP32, I16, I32, I64, INTS, Builder, Value
+from nvfp4kit.kernels.cpu.lanes import (
+    BF16,
+    FLOATS,
+    FP8,
+    FP16,
+    FP32,
+    I16,
+    I32,
+    I64,
+    INTS,
+    Builder,
+    Value,
+)
 from nvfp4kit.kernels.cpu.threads import helper, itemsize
+
+_SIZES = {FP32: 4, BF16: 2, FP16: 2, FP8: 1}
 
 
 def _transposed(b: Builder, four: list[Value]) -> list[Value]:
@@ -25,19 +39,30 @@ def _transposed(b: Builder, four: list[Value]) -> list[Value]:
     return [mix(x, y, picks) for x, y in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def _columns(b: Builder, rows: list[Value], kind: int, count: int) -> Iterator[Value]:
-    piece, size = (ir.VectorType(I16, 4), 8) if kind == FP16 else (ir.VectorType(I32, 4), 16)
-    for skip in range(0, count * (4 if kind == FP32 else 2), size):
+def _from_fp8(b: Builder, top_bytes: Value) -> Value:
+    """The E4M3 number in the top byte of each word. Moved down so, it reads as 2^-120 of itself."""
+    bits = b.and_(b.ashr(top_bytes, lanes.ints(4)), lanes.ints(0x87F00000))
+    return b.fmul(b.bitcast(bits, FLOATS), lanes.floats(2.0**120))
+
+
+def _columns(b: Builder, rows: list[Value], kind: int) -> Iterator[Value]:
+    """The next eight columns."""
+    short = kind in (FP16, FP8)
+    piece, size = (ir.VectorType(I16, 4), 8) if short else (ir.VectorType(I32, 4), 16)
+    for skip in range(0, 8 * _SIZES[kind], size):
         four = [
             lanes.concatenate(b, [lanes.read(b, row, piece, skip) for row in rows[first::4]])
             for first in range(4)
         ]
+        four = [b.zext(x, INTS) for x in four] if kind == FP8 else four
         four = [lanes.widen(b, x, FP16) if kind == FP16 else b.bitcast(x, FLOATS) for x in four]
         for column in _transposed(b, four):
+            words = b.bitcast(column, INTS)
             if kind == BF16:  # Each 32-bit word held two columns.
-                words = b.bitcast(column, INTS)
                 yield b.bitcast(b.shl(words, lanes.ints(16)), FLOATS)
                 yield b.bitcast(b.and_(words, lanes.ints(0xFFFF0000)), FLOATS)
+            elif kind == FP8:
+                yield from (_from_fp8(b, b.shl(words, lanes.ints(up))) for up in (24, 16))
             else:
                 yield column
 
@@ -49,7 +74,7 @@ def _sweep(
     """Emit `use(index, columns)` for each eight of the first `count` columns."""
 
     def emit(known: int) -> None:
-        size = 4 if known == FP32 else 2
+        size = _SIZES[known]
         with cgutils.for_range_slice(b, I64(0), count, I64(8)) as (at, _):
             corner = b.add(source, b.mul(at, I64(size)))
             rows = [b.add(corner, b.mul(stride, I64(row))) for row in range(16)]
@@ -60,9 +85,13 @@ def _sweep(
             ahead = b.add(corner, b.mul(b.mul(turn, I64(16 // turns)), stride))
             for row in range(16 // turns):
                 lanes.prefetch(b, b.add(ahead, b.mul(stride, I64(row))), 256)
-            use(at, _columns(b, rows, known, 8))
+            use(at, _columns(b, rows, known))
 
-    lanes.for_each_kind(b, kind, emit)
+    with b.if_else(b.icmp_signed("==", kind, I64(FP8))) as (narrow, other):
+        with narrow:
+            emit(FP8)
+        with other:
+            lanes.for_each_kind(b, kind, emit)
 
 
 @simd.primitive(types.void)
@@ -95,6 +124,12 @@ def dot_columns(
     return b.load(total)
 
 
+@simd.primitive(types.float32)
+def _fp8_at(b: Builder, address: Value) -> Value:
+    word = b.shl(b.zext(lanes.read(b, address, lanes.I8), I32), I32(24))
+    return b.extract_element(_from_fp8(b, lanes.splat(b, word)), I32(0))
+
+
 @helper
 def transpose_into(
     target: int, pitch: int, source: int, stride: int, rows: int, count: int, kind: int
@@ -106,4 +141,5 @@ def transpose_into(
         simd.put(target + k * pitch, 0, 0.0)
         column = numba.carray(simd.as_pointer(target + k * pitch), 16, np.float32)
         for row in range(rows):
-            column[row] = simd.element(source + row * stride + k * itemsize(kind), 0, kind)
+            at = source + row * stride + k * itemsize(kind)
+            column[row] = _fp8_at(at) if kind == FP8 else simd.element(at, 0, kind)

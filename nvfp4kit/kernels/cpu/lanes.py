@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 LANES = 16
-FP32, BF16, FP16 = 0, 1, 2
+FP32, BF16, FP16, FP8 = 0, 1, 2, 3  # Only the dense matmul reads FP8.
 
 _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
 _ARM = _triple.startswith(("aarch64", "arm64"))

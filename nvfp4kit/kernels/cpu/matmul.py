@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.kernels.cpu import dense, packed, simd
-from nvfp4kit.kernels.cpu.lanes import FP32, LANES
+from nvfp4kit.kernels.cpu.lanes import FP8, FP32, LANES
 from nvfp4kit.kernels.cpu.memory import output
 from nvfp4kit.kernels.cpu.packed import GROUPS, PANEL_FLOATS
 from nvfp4kit.kernels.cpu.panels import (
@@ -102,10 +102,12 @@ def _dense_span(
 
 @Kernel
 def _product(
-    task: int, tasks: int, x: int, w: int, scales: int, global_scale: int, bias: int, y: int,
+    task: int, tasks: int, x: int, w: int, scales: int, factors: int, bias: int, y: int,
     batch: int, m: int, n: int, k: int, x_batch: int, x_row: int, w_batch: int, k_stride: int,
     n_stride: int, kind: int, bias_kind: int,
 ) -> int:  # fmt: skip
+    """`factors` is a packed w's tensor scale. Without block `scales`, it marks an FP8 w's own."""
+    w_kind = FP8 if factors else kind
     # Two rows are quicker one by one than through a decoded panel.
     size, bands = itemsize(kind), m if scales and m == 2 else -(-m // BAND)
     room = padded_rows(-(-m // bands))
@@ -116,7 +118,7 @@ def _product(
     a_floats, c_floats = room * -(-k // DEPTH) * DEPTH, room * pitch // 4
     owner, a = scratch(a_floats + c_floats + PANEL_FLOATS)
     c, panel = a + a_floats * 4, a + (a_floats + c_floats) * 4
-    factor = 1 / simd.element(global_scale, 0, FP32) if scales else 1.0
+    factor = 1 / simd.element(factors, 0, FP32) if scales else 1.0
     job, last = share(task, tasks, batch * bands * units)
     while job < last:
         item, top = job // units // bands, job // units % bands * band
@@ -140,12 +142,15 @@ def _product(
                 weight = (codes, steps, code_stride, scale_stride)
                 _packed_span(c, pitch, a, rows, panel, weight, width, k)
             else:
-                weight = (w + (item * w_batch + left * n_stride) * size, k_stride, n_stride, kind)
+                corner = w + (item * w_batch + left * n_stride) * itemsize(w_kind)
+                weight = (corner, k_stride, n_stride, w_kind)
                 _dense_span(c, pitch, a, rows, panel, weight, width, k)
             for row in range(rows):
                 line = y + (item * m + top + row) * n * size
                 for at in range(0, width, LANES):
                     value = simd.get(c + row * pitch, at) * factor
+                    if factors and not scales:
+                        value *= simd.load(factors, left + at, n, FP32, 0.0)
                     if bias:
                         value += simd.load(bias, left + at, n, bias_kind, 0.0)
                     simd.store(line, left + at, n, kind, value)
@@ -167,9 +172,10 @@ def _run(
     return y
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> Tensor:
+    """With FP32 `scales` for its columns, b holds the bytes of E4M3 numbers, K fastest."""
     b = b if 1 in b.stride()[1:] else b.clone(memory_format=torch.contiguous_format)
-    return _run(a, (b.data_ptr(), 0, 0), b.stride(), bias, b.shape[2])
+    return _run(a, (b.data_ptr(), 0, address(scales)), b.stride(), bias, b.shape[2])
 
 
 def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from nvfp4kit.kernels.cpu import lanes, simd
 from nvfp4kit.kernels.cpu.dense import transpose_into
-from nvfp4kit.kernels.cpu.lanes import FEATURES, FLOATS, I64, LANES, Builder, Value
+from nvfp4kit.kernels.cpu.lanes import FEATURES, FLOATS, FP8, I64, LANES, Builder, Value
 from nvfp4kit.kernels.cpu.threads import helper, itemsize
 
 # A panel is DEPTH x WIDTH floats and stays in L1. ROWS x WIDTH sums fill the registers.
@@ -96,7 +96,7 @@ def fill_panel(
     for lane in range(0, WIDTH, LANES):
         target, corner = panel + lane * 4, source + lane * n_stride * size
         count = max(min(width - lane, LANES), 0)
-        if n_stride == 1:
+        if n_stride == 1 and kind != FP8:
             for k in range(depth):
                 line = simd.load(corner + k * k_stride * size, 0, count, kind, 0.0)
                 simd.put(target, k * WIDTH, line)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.dense import transpose_into
+from nvfp4kit.kernels.cpu.grids import E2M1, E4M3, nearest, snap_size
 from nvfp4kit.kernels.cpu.lanes import FP32, LANES
 from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, helper, itemsize, release, scratch, share
 
@@ -15,36 +16,20 @@ SCALE_STEP = 1 << 20
 
 
 @helper
-def to_grid(u: simd.Vector) -> simd.Vector:
-    """The nearest E2M1 magnitude to u >= 0, ties to even. Adding 2^22 times u's power of two
-    leaves one bit of u's mantissa."""
-    u = simd.minimum(simd.vector(6.0), u)
-    power = simd.maximum(simd.vector(1.0), simd.keep_bits(u, 0x7F800000))
-    return simd.fma(power, -(2.0**22), simd.fma(power, 2.0**22, u))
-
-
-@helper
-def nearest_scale(largest: simd.Vector) -> simd.Vector:
-    """largest / 6 with the three mantissa bits of E4M3, before it is held to a valid range."""
-    ideal = simd.maximum(largest / 6.0, 2.0**-20)
-    power = simd.keep_bits(ideal, 0x7F800000)
-    return simd.fma(power, -(2.0**20), simd.fma(power, 2.0**20, ideal))
-
-
-@helper
 def _best_scale(sizes: int, weights: int, largest: simd.Vector, search: tuple) -> simd.Vector:
     first, last, highest = search
-    best = nearest = nearest_scale(largest)
+    # With the three mantissa bits of E4M3, but not yet held to a valid range.
+    best = start = nearest(simd.maximum(largest / 6.0, 2.0**-20), 2.0**-20, E4M3[2])
     least = simd.vector(np.inf)
     for shift in range(first, last + 1):
-        scale = simd.add_to_bits(nearest, shift * SCALE_STEP)
+        scale = simd.add_to_bits(start, shift * SCALE_STEP)
         scale = simd.minimum(simd.maximum(scale, SMALLEST_SCALE), highest)
         if first == last:
             return scale
         inverse, error = 1.0 / scale, simd.vector(0.0)
         for at in range(0, 16 * LANES, LANES):
             u = simd.get(sizes, at) * inverse
-            miss = u - to_grid(u)
+            miss = u - snap_size(u, E2M1)
             error = simd.fma(miss * simd.get(weights, at), miss, error)
         error *= scale * scale
         best, least = simd.where_less(error, least, scale, best), simd.minimum(least, error)
@@ -77,7 +62,7 @@ def _blocks(
         for word in range(4):
             total = simd.vector(0.0)
             for at in range((4 * word + 3) * LANES, (4 * word - 1) * LANES, -LANES):
-                q = to_grid(simd.get(sizes, at) / scale)
+                q = snap_size(simd.get(sizes, at) / scale, E2M1)
                 code = simd.minimum(simd.minimum(q + q, q + 2.0), simd.fma(q, 0.5, 4.0))
                 sign = simd.where_less(simd.get(values, at), 0.0, 8.0, 0.0)
                 total = simd.fma(total, 16.0, simd.where_less(0.0, q, code + sign, code))

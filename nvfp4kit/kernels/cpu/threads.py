@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from nvfp4kit.kernels.cpu.lanes import BF16, FP16, FP32
+from nvfp4kit.kernels.cpu.lanes import BF16, FP8, FP16, FP32
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 # Waking a second thread costs about as much as passing over this many elements.
@@ -35,7 +35,7 @@ def address(x: torch.Tensor | None) -> int:
 
 @helper
 def itemsize(kind: int) -> int:
-    return 4 if kind == FP32 else 2
+    return 4 if kind == FP32 else 1 if kind == FP8 else 2
 
 
 @helper

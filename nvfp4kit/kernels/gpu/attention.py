@@ -29,6 +29,7 @@ from nvfp4kit.kernels.gpu.hopper import describe
 from nvfp4kit.kernels.gpu.launch import await_inputs, card, ceil_div, launch, power_of_two
 
 LOG2E = 1.4426950408889634
+BAND_BYTES = 8 << 20
 
 
 class Route(NamedTuple):
@@ -122,13 +123,14 @@ def attention(
         out = q.new_empty((y.numel() // dv, segments, route.width + 4), dtype=torch.float32)
     single = split or (origin is None and k_length <= SEGMENT.value)
     shape = key_heads, heads // key_heads, causal, softcap > 0, split, single
+    band = ceil_div(sequences, ceil_div(k.nbytes + v.nbytes, BAND_BYTES))
     # Scores stay in the units of the product, or of its tanh, until the exponential.
     unit = softcap or scale
     launch(
         route.kernel, (min(jobs * segments, route.most_programs),), q.device,
         *route.operands, q, mask, spans, origin, out, q.stride()[:3],
         (0, 0, 0) if mask is None else mask.stride()[:3], 0 if origin is None else origin.stride(0),
-        q_length, k_length, window or k_length, sequences, segments,
+        q_length, k_length, window or k_length, sequences, segments, band,
         (scale / unit, 1 / unit, unit * LOG2E),
         C=constants(*shape, route.rows, route.keys, dv, route.width), **route.options,
     )  # fmt: skip

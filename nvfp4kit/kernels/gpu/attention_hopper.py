@@ -187,8 +187,8 @@ def kernel(
     K: tma.tensor_descriptor, V: tma.tensor_descriptor, Q: gl.tensor, Mask: gl.tensor,
     Spans: gl.tensor, Origin: gl.tensor, Out: gl.tensor, q_strides: gl.tuple,
     mask_strides: gl.tuple, origin_stride: gl.tensor, q_length: gl.tensor, k_length: gl.tensor,
-    window: gl.tensor, sequences: gl.tensor, segments: gl.tensor, factors: gl.tuple,
-    C: gl.constexpr, ARCH: gl.constexpr,
+    window: gl.tensor, sequences: gl.tensor, segments: gl.tensor, band: gl.tensor,
+    factors: gl.tuple, C: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
     SLOTS: gl.constexpr = 3 if C.ROWS == 64 else 4
     slots = gl.allocate_shared_memory(K.dtype, [SLOTS, 1, 1, C.KEYS, C.WIDTH], K.layout)
@@ -196,7 +196,7 @@ def kernel(
     q = gl.allocate_shared_memory(
         K.dtype, [C.ROWS // 64, 64, C.WIDTH], gl.NVMMASharedLayout(128, 16)
     )
-    sizes = (q_length, k_length, window, sequences, segments)
+    sizes = (q_length, k_length, window, sequences, segments, band)
     masking = (Mask, mask_strides, Spans, Origin, origin_stride)
     if C.ROWS == 64:
         gl.warp_specialize(

@@ -27,10 +27,10 @@ def kernel(
     K: tl.tensor, V: tl.tensor, k_strides: tl.tuple, v_strides: tl.tuple, Q: tl.tensor,
     Mask: tl.tensor, Spans: tl.tensor, Origin: tl.tensor, Out: tl.tensor, q_strides: tl.tuple,
     mask_strides: tl.tuple, origin_stride: tl.tensor, q_length: tl.tensor, k_length: tl.tensor,
-    window: tl.tensor, sequences: tl.tensor, segments: tl.tensor, factors: tl.tuple,
-    C: tl.constexpr, DK: tl.constexpr, WK: tl.constexpr, ARCH: tl.constexpr,
+    window: tl.tensor, sequences: tl.tensor, segments: tl.tensor, band: tl.tensor,
+    factors: tl.tuple, C: tl.constexpr, DK: tl.constexpr, WK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    sizes = (q_length, k_length, window, sequences, segments)
+    sizes = (q_length, k_length, window, sequences, segments, band)
     problem, first_row = steps.place(tl.program_id(0), sizes, C)
     rows, key_head = first_row + tl.arange(0, C.ROWS), problem[1]
     query, head, _ = steps.identify(rows, problem, C.GROUP)

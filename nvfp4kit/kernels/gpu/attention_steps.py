@@ -14,7 +14,7 @@ from triton.language.extra import libdevice
 SEGMENT = tl.constexpr(512)
 # Stands in for the maximum of no scores. Unlike -inf it makes no NaN when subtracted from itself.
 FLOOR = tl.constexpr(-1e38)
-SIZES = ["origin_stride", "q_length", "k_length", "window", "sequences", "segments"]
+SIZES = ["origin_stride", "q_length", "k_length", "window", "sequences", "segments", "band"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +43,19 @@ def plain_column(vector: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def place(job: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tuple:
-    """A job's problem and first row. Late rows see the most keys, so they come first."""
-    q_length, k_length, window, sequences, segments = sizes
-    rest, sequence = job // sequences, job % sequences
+    """A job's problem and first row.
+
+    Jobs take `band` sequences at a time, whose keys stay in L2. Late rows see the most keys, so in
+    a band they come first.
+    """
+    q_length, k_length, window, sequences, segments, band = sizes
     if not C.SPLIT:
         segments = segments * 0 + 1
-    tile = tl.cdiv(q_length * C.GROUP, C.ROWS) - 1 - rest // segments
+    tiles = tl.cdiv(q_length * C.GROUP, C.ROWS)
+    first = job // (tiles * segments * band) * band
+    job, band = job - first * tiles * segments, tl.maximum(tl.minimum(sequences - first, band), 1)
+    rest, sequence = job // band, first + job % band
+    tile = tiles - 1 - rest // segments
     batch, key_head = sequence // C.KEY_HEADS, sequence % C.KEY_HEADS
     return (batch, key_head, q_length, k_length, window, rest % segments, segments), tile * C.ROWS
 

@@ -6,33 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4kit.kernels.gpu.grids import scale_byte, scale_value, snap
 from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch
 from nvfp4kit.tensor import LOWEST_SCALE_BYTE
 
 LOWEST = tl.constexpr(LOWEST_SCALE_BYTE)
-
-
-@triton.jit
-def to_grid(u: tl.tensor) -> tl.tensor:
-    """The nearest E2M1 magnitude to u >= 0, ties to even. Adding 2^22 times u's power of two
-    leaves one bit of u's mantissa."""
-    u = tl.minimum(u, 6.0)
-    power = tl.maximum(
-        (u.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), 1.0
-    )
-    return tl.fma(power, -4194304.0, tl.fma(power, 4194304.0, u))
-
-
-@triton.jit
-def scale_byte(largest: tl.tensor) -> tl.tensor:
-    """The E4M3 byte nearest to largest / 6, ties to even, before it is held to a valid range."""
-    bits = tl.div_rn(largest, 6.0).to(tl.int32, bitcast=True)
-    return ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
-
-
-@triton.jit
-def scale_value(byte: tl.tensor) -> tl.tensor:
-    return (byte + (120 << 3) << 20).to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["blocks", "row_blocks", "first", "last", "highest"])
@@ -60,13 +38,13 @@ def _kernel(
         inverse, error = tl.div_rn(1.0, scale), tl.zeros((BLOCKS,), tl.float32)
         for i in tl.static_range(16):
             u = tl.abs(values[i]) * inverse
-            miss = u - to_grid(u)
+            miss = u - snap(u, False)
             error = tl.fma(miss * weights[i], miss, error)
         error *= scale * scale
         best, least = tl.where(error < least, byte, best), tl.minimum(error, least)
     scale, word = scale_value(best), tl.zeros((BLOCKS,), tl.int64)
     for i in tl.static_range(16):
-        q = to_grid(tl.div_rn(tl.abs(values[i]), scale))
+        q = snap(tl.div_rn(tl.abs(values[i]), scale), False)
         code = tl.minimum(tl.minimum(q * 2, q + 2), q * 0.5 + 4).to(tl.int32)
         word |= tl.where((values[i] < 0) & (q > 0), code + 8, code).to(tl.int64) << 4 * i
     tl.store(Packed + block, word, mask=live)

@@ -1,0 +1,41 @@
+"""The formats that a recipe's `skip` and `pin` ask for."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from nvfp4kit.errors import RecipeError
+from nvfp4kit.models.layers import Layer
+from nvfp4kit.recipe import Format, Recipe
+
+_BY_WIDTH: list[Format] = ["nvfp4", "fp8", "dense"]
+
+
+def matches(pattern: str, layer: Layer) -> bool:
+    """A pattern matches any run of whole parts of a layer's name, in any letter case."""
+    wanted = f"*.{pattern.lower()}.*"
+    return any(fnmatchcase(f".{name.lower()}.", wanted) for name in (layer.name, layer.module))
+
+
+def widest(formats: Sequence[Format]) -> Format:
+    return max(formats, key=_BY_WIDTH.index)
+
+
+def pinned_formats(
+    recipe: Recipe, layers: list[Layer], reasons: Mapping[str, str | None]
+) -> dict[str, Format]:
+    """For each layer that a pattern matches. `reasons` says why some cannot be quantized."""
+    found = dict[str, Format]()
+    wishes: list[tuple[str, Format]] = [(pattern, "dense") for pattern in recipe.skip]
+    for pattern, format in (*wishes, *recipe.pin.items()):
+        names = [layer.name for layer in layers if matches(pattern, layer)]
+        if not names:
+            raise RecipeError(
+                f"the pattern {pattern!r} matches no linear layer. They have names such as "
+                f"{layers[len(layers) // 2].name}."
+            )
+        if format != "dense" and all(reasons[name] for name in names):
+            raise RecipeError(
+                f"{pattern!r} is pinned to {format}, but {names[0]} stays dense: {reasons[names[0]]}"
+            )
+        found |= {name: widest([format, found.get(name, format)]) for name in names}
+    return found

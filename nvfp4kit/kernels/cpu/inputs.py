@@ -1,0 +1,58 @@
+"""Rounds activations to NVFP4 or FP8 and back in one pass. A vector holds one block."""
+
+import numpy as np
+from torch import Tensor
+
+from nvfp4kit.kernels.cpu import simd
+from nvfp4kit.kernels.cpu.grids import E2M1, E4M3, snap, snap_size
+from nvfp4kit.kernels.cpu.lanes import FP32, LANES
+from nvfp4kit.kernels.cpu.memory import output
+from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, helper, itemsize, share
+
+
+@helper
+def _on_grid(x: simd.Vector, scale: simd.Vector, grid: tuple) -> simd.Vector:
+    return snap(x / simd.where_less(0.0, scale, scale, np.inf), grid) * scale
+
+
+@Kernel
+def _blocks(task: int, tasks: int, x: int, y: int, global_scale: int, size: int, kind: int) -> int:
+    factor = simd.element(global_scale, 0, FP32)
+    first, last = share(task, tasks, size // LANES)
+    for at in range(first * LANES, last * LANES, LANES):
+        block = simd.load(x, at, size, kind, 0.0) * factor
+        scale = snap_size(simd.vector(simd.lane_max(simd.absolute(block))) / E2M1[0], E4M3)
+        simd.store(y, at, size, kind, _on_grid(block, scale, E2M1) / factor)
+    return 1
+
+
+@Kernel
+def _rows(
+    task: int, tasks: int, x: int, y: int, fixed: int, count: int, length: int, kind: int
+) -> int:
+    first, last = share(task, tasks, count)
+    for row in range(first, last):
+        skip, largest = row * length * itemsize(kind), simd.vector(0.0)
+        if fixed:
+            scale = simd.vector(simd.element(fixed, 0, FP32))
+        else:
+            for at in range(0, length, LANES):
+                value = simd.load(x + skip, at, length, kind, 0.0)
+                largest = simd.maximum(largest, simd.absolute(value))
+            scale = simd.vector(simd.lane_max(largest)) / E4M3[0]
+        for at in range(0, length, LANES):
+            value = simd.load(x + skip, at, length, kind, 0.0)
+            simd.store(y + skip, at, length, kind, _on_grid(value, scale, E4M3))
+    return 1
+
+
+def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
+    y = output(x, x.shape)
+    _blocks(x.numel(), *map(address, (x, y, global_scale)), x.numel(), KINDS[x.dtype])
+    return y
+
+
+def round_to_fp8(x: Tensor, scale: Tensor | None) -> Tensor:
+    y = output(x, x.shape)
+    _rows(x.numel(), *map(address, (x, y, scale)), *x.shape, KINDS[x.dtype])
+    return y

@@ -1,0 +1,60 @@
+"""Rounds activations to NVFP4 or FP8 and back in one kernel."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4kit.kernels.gpu.grids import snap
+from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch
+
+BLOCKS, PIECE = tl.constexpr(64), tl.constexpr(2048)
+
+
+@triton.jit
+def _on_grid(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    return snap(tl.div_rn(x, tl.where(scale > 0, scale, float("inf"))), FP8) * scale
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _blocks(
+    X: tl.tensor, Y: tl.tensor, GlobalScale: tl.tensor, blocks: tl.tensor, ARCH: tl.constexpr
+) -> None:
+    block = (tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
+    at = block * 16 + tl.arange(0, 16)[None, :]
+    await_inputs(ARCH)
+    factor = tl.load(GlobalScale)
+    x = tl.load(X + at, mask=block < blocks, other=0.0).to(tl.float32) * factor
+    scale = snap(tl.div_rn(tl.max(tl.abs(x), 1, keep_dims=True), 6.0), True)
+    tl.store(Y + at, tl.div_rn(_on_grid(x, scale, False), factor), mask=block < blocks)
+
+
+@triton.jit
+def _rows(
+    X: tl.tensor, Y: tl.tensor, Fixed: tl.tensor, length: tl.tensor, ARCH: tl.constexpr
+) -> None:
+    skip, columns = tl.program_id(0).to(tl.int64) * length, tl.arange(0, PIECE)
+    await_inputs(ARCH)
+    if Fixed is not None:
+        scale = tl.load(Fixed)
+    else:
+        largest = tl.zeros((PIECE,), tl.float32)
+        for start in range(0, length, PIECE):
+            x = tl.load(X + skip + start + columns, mask=start + columns < length, other=0.0)
+            largest = tl.maximum(largest, tl.abs(x.to(tl.float32)))
+        scale = tl.div_rn(tl.max(largest, 0), 448.0)
+    for start in range(0, length, PIECE):
+        at, live = skip + start + columns, start + columns < length
+        tl.store(Y + at, _on_grid(tl.load(X + at, live).to(tl.float32), scale, True), live)
+
+
+def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
+    y, blocks = torch.empty_like(x), x.numel() // 16
+    launch(_blocks, (ceil_div(blocks, BLOCKS.value),), x.device, x, y, global_scale, blocks)
+    return y
+
+
+def round_to_fp8(x: Tensor, scale: Tensor | None) -> Tensor:
+    y = torch.empty_like(x)
+    launch(_rows, (len(x),), x.device, x, y, scale, x.shape[1], num_warps=8)
+    return y

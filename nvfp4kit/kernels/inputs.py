@@ -1,0 +1,58 @@
+"""Rounds a layer's input as a server with FP4 or FP8 tensor cores does, and widens it again.
+
+A block's scale follows that block and a fixed tensor scale, and an FP8 scale follows its own row.
+So no row depends on another. Gradients pass straight through.
+"""
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.errors import InputError
+from nvfp4kit.grids import E2M1, E4M3, snap
+from nvfp4kit.kernels.ops import as_rows, body, check, library_op, like_input
+from nvfp4kit.tensor import BLOCK
+
+
+def _on_grid(x: Tensor, scale: Tensor, fp8: bool) -> Tensor:
+    return snap(x / scale.where(scale != 0, torch.inf), E4M3 if fp8 else E2M1) * scale
+
+
+def round_to_nvfp4_torch(x: Tensor, global_scale: Tensor) -> Tensor:
+    blocks = x.float().unflatten(-1, (-1, BLOCK)) * global_scale
+    scale = snap(blocks.abs().amax(-1, keepdim=True) / blocks.new_full((), E2M1.top), E4M3)
+    return (_on_grid(blocks, scale, False) / global_scale).flatten(-2).to(x.dtype)
+
+
+def round_to_fp8_torch(x: Tensor, scale: Tensor | None = None) -> Tensor:
+    wide = x.float()
+    if scale is None:
+        scale = wide.abs().amax(-1, keepdim=True) / wide.new_full((), E4M3.top)
+    return _on_grid(wide, scale, True).to(x.dtype)
+
+
+@library_op(like_input, lambda needed, gradients, *_: (gradients[0], None, None))
+def _round_inputs(x: Tensor, scale: Tensor | None, fp8: bool) -> Tensor:
+    if not x.numel():
+        return x.new_empty(x.shape)
+    kernels = body("inputs", x)
+    return (kernels.round_to_fp8 if fp8 else kernels.round_to_nvfp4)(x.contiguous(), scale)
+
+
+def _checked(name: str, x: Tensor, scale: Tensor | None) -> Tensor:
+    check(name, x, scale)
+    if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
+        raise InputError(f"{name} takes one float32 scale, not {scale.dtype} {list(scale.shape)}")
+    return as_rows(x)
+
+
+def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
+    """x with each 16 elements of its last axis rounded as a block of a weight would be."""
+    rows = _checked("round_to_nvfp4", x, global_scale)
+    if rows.shape[1] % BLOCK:
+        raise InputError(f"round_to_nvfp4 needs rows that 16 divides, not of {rows.shape[1]}")
+    return _round_inputs(rows, global_scale, False).view(x.shape)
+
+
+def round_to_fp8(x: Tensor, scale: Tensor | None = None) -> Tensor:
+    """x rounded to E4M3 times `scale`. Without one, each row's largest element maps to 448."""
+    return _round_inputs(_checked("round_to_fp8", x, scale), scale, True).view(x.shape)

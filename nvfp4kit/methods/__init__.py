@@ -1,0 +1,1 @@
+"""Ways to round a model that learn from text."""

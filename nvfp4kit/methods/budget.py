@@ -1,0 +1,77 @@
+"""Spends a budget of bits on the layers where rounding costs the most KL."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nvfp4kit import kernels
+from nvfp4kit.checkpoint.store import Tensors
+from nvfp4kit.kernels.quantize import global_scale_for, quantize_tensor
+from nvfp4kit.methods.gradients import backpropagate
+from nvfp4kit.methods.hollow import Hollow
+from nvfp4kit.methods.nearest import finite_largest
+from nvfp4kit.models.layers import Layer
+from nvfp4kit.recipe import Format
+
+ROWS = 32
+# FP8 leaves about this share of NVFP4's squared error.
+_LEFT: dict[Format, float] = {"nvfp4": 1.0, "fp8": 0.1, "dense": 0.0}
+
+
+def measure_sensitivity(
+    hollow: Hollow, rows: Tensor, activations: bool, seed: int, advance: Callable[[int], None]
+) -> Tensors:
+    """For each unit, the KL a token that rounding it alone to NVFP4 would cost, to second order."""
+    totals = defaultdict[str, Tensor](lambda: torch.zeros((), device=hollow.device))
+
+    @torch.no_grad()
+    def noise(layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
+        finite_largest(layer.key, weight)
+        rounded = quantize_tensor(weight).dequantize(x.dtype)
+        if not activations:
+            return F.linear(x, rounded - weight)
+        scale = x.new_tensor([global_scale_for(x.abs().max().item())], dtype=torch.float32)
+        return F.linear(kernels.round_to_nvfp4(x, scale), rounded) - F.linear(x, weight)
+
+    def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
+        def note(effects: Tensor) -> None:
+            totals[hollow.group_of[layer.name].unit] += effects.float().square().sum()
+
+        # The gradient of this dial is the product of each token's noise with its own gradient.
+        dial, weight = x.new_zeros(*x.shape[:-1], 1, requires_grad=True), hollow.weight(layer)
+        dial.register_hook(note)
+        return F.linear(x, weight, bias).addcmul(dial, noise(layer, x, weight))
+
+    def at_head(hidden: Tensor, _: Tensor) -> None:
+        if group := hollow.head_group:
+            head, x = hollow.head, hidden[:: -(-len(hidden) // hollow.head.rows)]
+            chances = head.logits(x).softmax(-1, torch.float32)
+            moved = head.logits(x) + noise(group.layers[0], x, head.weight)
+            kl = F.kl_div(moved.log_softmax(-1, torch.float32), chances, reduction="batchmean")
+            totals[group.unit] += 2 * kl * len(hidden)
+
+    backpropagate(hollow, rows[:ROWS], seed, advance, linear, at_head=at_head)
+    return {unit: total / (2 * rows[:ROWS].numel()) for unit, total in totals.items()}
+
+
+def spend(
+    costs: Mapping[str, Mapping[Format, int]], sensitivity: Mapping[str, Tensor], spare: float
+) -> dict[str, Format]:
+    """A format for each unit, given its bytes in each. The widenings that save most KL for their
+    bytes come first, while there are `spare` bytes beyond NVFP4's."""
+    chosen, wider = dict[str, Format].fromkeys(costs, "nvfp4"), []
+    steps: tuple[tuple[Format, Format], ...] = (("nvfp4", "fp8"), ("fp8", "dense"))
+    for unit, sizes in costs.items():
+        kl = float(sensitivity.get(unit, 0))
+        for old, new in steps:
+            extra = max(sizes[new] - sizes[old], 1)
+            wider.append((kl * (_LEFT[old] - _LEFT[new]) / extra, unit, old, new, extra))
+    for _, unit, old, new, extra in sorted(wider, key=lambda step: -step[0]):
+        # A checkpoint with no NVFP4 layer left would be of another format.
+        last = old == "nvfp4" and list(chosen.values()).count(old) == 1
+        if chosen[unit] == old and extra <= spare and not last:
+            chosen[unit], spare = new, spare - extra
+    return chosen  # type: ignore[return-value]

@@ -1,0 +1,128 @@
+"""The source model with its linear weights left on disk, so that it fits whatever its size.
+
+Each pass over the model says what a layer does, and reads the weights that it needs for that.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from nvfp4kit.errors import CheckpointError
+from nvfp4kit.models.head import Head
+from nvfp4kit.models.layers import Group, Layer, match_layers
+from nvfp4kit.models.source import Source
+from nvfp4kit.runtime.assembly import assemble
+from nvfp4kit.runtime.experts import Experts
+
+# Takes a layer, its input and its bias.
+Linear = Callable[[Layer, Tensor, Tensor | None], Tensor]
+# Takes the module, the tokens, their choices of expert and the weights of those.
+Mixture = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
+# Up to this many weights, a backward pass keeps every block's activations instead of redoing them.
+SMALL = 400_000_000
+
+
+class _Slot(nn.Module):
+    def __init__(self, run: list[Any], layer: Layer, bias: Tensor | None, like: Tensor) -> None:
+        super().__init__()
+        self._run, self.layer, self.bias = run, layer, bias
+        self.weight = like  # Some models ask it for its type.
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._run[0](self.layer, x, self.bias)
+
+
+class Hollow:
+    def __init__(self, source: Source, groups: list[Group], device: torch.device) -> None:
+        self.source, self.device, self._run = source, device, list[Any]([None])
+        self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        skeleton = source.skeleton
+        heads = [n for n, m in skeleton.named_modules() if m is skeleton.get_output_embeddings()]
+        # The head stays a dense module, since logits need the source's in any case.
+        self.head_group = next((group for group in groups if group.unit in heads), None)
+        self.groups = [group for group in groups if group is not self.head_group]
+        self.group_of = {layer.name: group for group in groups for layer in group.layers}
+        layers = [layer for group in self.groups for layer in group.layers]
+        self.targets = match_layers(skeleton, source.shards.entries).targets
+        keys = self.targets.keys() - {layer.key for layer in layers}
+        like = torch.empty(0, dtype=self.dtype, device=device)
+        # Only eager attention applies a soft cap in every version of transformers.
+        capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
+        self.model = assemble(
+            source, layers, {key: source.shards.read(key) for key in sorted(keys)}, self.dtype,
+            partial(_Slot, self._run, like=like), attn_implementation="eager" if capped else None,
+        ).to(device).eval().requires_grad_(False)  # fmt: skip
+
+    def weight(self, layer: Layer) -> Tensor:
+        return layer.read(self.source.shards, self.device).to(self.dtype)
+
+    def as_source(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, self.weight(layer), bias)
+
+    @cached_property
+    def head(self) -> Head:
+        with self.running(lambda layer, x, _: x.new_zeros(*x.shape[:-1], layer.shape[0])):
+            return Head(self.model)
+
+    @cached_property
+    def mixtures(self) -> dict[Experts, str]:
+        return {m: name for name, m in self.model.named_modules() if isinstance(m, Experts)}
+
+    @contextmanager
+    def running(self, linear: Linear, mixture: Mixture = Experts.forward) -> Iterator[None]:
+        before, self._run[0] = self._run[0], linear
+        try:
+            with _wrapped({module: partial(mixture, module) for module in self.mixtures}):
+                yield
+        finally:
+            self._run[0] = before
+
+    @contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """Gradients reach every layer. A large model keeps only each block's input until then."""
+        large = sum(group.numel for group in self.groups) > SMALL
+        redone = {b: partial(_redone, b.forward) for b in (self._blocks() if large else ())}
+        embedding = self.model.get_input_embeddings()
+        hook = embedding.register_forward_hook(lambda *a: a[2].detach().requires_grad_().clone())
+        with hook, _wrapped(redone), torch.enable_grad():
+            yield
+
+    def _blocks(self) -> list[nn.Module]:
+        found = {}
+        for group in self.groups:
+            parts = group.unit.split(".")
+            owners = [self.model.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]
+            lists = [n for n, owner in enumerate(owners[:-1]) if isinstance(owner, nn.ModuleList)]
+            found[owners[lists[0] + 1]] = None
+        return list(found)
+
+    def chunks(self, rows: Tensor, on_cpu: int, on_gpu: int) -> tuple[Tensor, ...]:
+        """Rows in runs of so many. That follows no amount of free memory, as it shapes the sums."""
+        return rows.to(self.device).split(on_cpu if self.device.type == "cpu" else on_gpu)
+
+
+def _redone(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+@contextmanager
+def _wrapped(forwards: dict[Any, Any]) -> Iterator[None]:
+    before = {module: module.forward for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            module.forward = forward
+        yield
+    finally:
+        for module, forward in before.items():
+            module.forward = forward
+
+
+def check_finite(name: str, x: Tensor) -> None:
+    if not x.isfinite().all():
+        raise CheckpointError(f"the source gives NaN or infinite values at {name}")

@@ -1,0 +1,85 @@
+"""How much each token's output of each layer matters, and in attention, along which directions."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.checkpoint.store import Tensors
+from nvfp4kit.methods.gradients import backpropagate
+from nvfp4kit.methods.hollow import Hollow
+from nvfp4kit.models.layers import Group, Layer
+from nvfp4kit.runtime.experts import Experts
+
+# A token counts as this power of its gradient's length. The square would be the true curvature,
+# but then a few tokens would decide everything.
+POWER, OUT_POWER = 1.0, 1.0
+WIDEST_HEAD = 128
+ATTN = "attn|attention"
+
+
+def measure_importance(
+    hollow: Hollow, rows: Tensor, seed: int, advance: Callable[[int], None]
+) -> Tensors:
+    """`tokens/<unit>` is [rows, tokens]. `outputs/<layer>` is [2, heads, width, width]: the
+    gradients' second moments within each head, for two halves of the tokens."""
+    tokens, outputs = defaultdict[str, list[Tensor]](list), dict[str, Tensor]()
+    current = dict[str, Tensor]()
+
+    def note(unit: str, gradient: Tensor) -> Tensor:
+        length = gradient.flatten(0, -2).norm(dim=1, dtype=torch.float32)
+        known = current.get(unit)
+        fits = known is not None and known.shape == length.shape
+        current[unit] = length**POWER + (known if fits else 0)  # type: ignore[operator]
+        return length
+
+    def note_layer(layer: Layer, gradient: Tensor) -> None:
+        group = hollow.group_of[layer.name]
+        length = note(group.unit, gradient)
+        if width := head_width(hollow, group):
+            tamed = gradient.flatten(0, -2) * length.clamp(min=1e-30)[:, None] ** (
+                OUT_POWER / 2 - 1
+            )
+            halves = tamed[: len(tamed) // 2 * 2].view(2, -1, layer.shape[0] // width, width)
+            key, halves = f"outputs/{layer.name}", halves.transpose(1, 2)
+            outputs[key] = halves.mT @ halves + outputs.get(key, 0)
+
+    def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = hollow.as_source(layer, x, bias)
+        if y.requires_grad and not layer.expert:
+            y.register_hook(partial(note_layer, layer))
+        return y
+
+    def mixture(module: Experts, *inputs: Tensor) -> Tensor:
+        def note_mixture(gradient: Tensor) -> None:
+            note(hollow.mixtures[module], gradient)
+
+        y = Experts.forward(module, *inputs)
+        y.register_hook(note_mixture)
+        return y
+
+    def collect(count: int) -> None:
+        for unit, weights in current.items():
+            if len(weights) == count * rows.shape[1]:
+                tokens[unit].append(weights.view(count, -1))
+        current.clear()
+        advance(count)
+
+    backpropagate(hollow, rows, seed, collect, linear, mixture)
+    whole = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()}
+    return {key: x for key, x in whole.items() if x.shape == rows.shape} | outputs
+
+
+def head_width(hollow: Hollow, group: Group) -> int:
+    """How many outputs to round together, or 0. Outside attention they hardly bear on each other."""
+    config = hollow.source.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None)
+    if not (isinstance(heads, int) and re.search(ATTN, group.unit.lower())):
+        return 0
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = math.gcd(width, *(layer.shape[0] for layer in group.layers))
+    return max(part for part in range(1, WIDEST_HEAD + 1) if width % part == 0)
