@@ -25,6 +25,7 @@ class Recipe(BaseModel):
 
     method: Literal["rtn", "search", "gptq", "distill"] = "search"
     activations: bool = False
+    smooth: bool = True
     bits: float | None = Field(None, ge=4.5, le=16)
     skip: tuple[_Pattern, ...] = Field((), max_length=MOST_PATTERNS)
     pin: dict[_Pattern, Format] = Field({}, max_length=MOST_PATTERNS)

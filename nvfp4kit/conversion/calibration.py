@@ -1,6 +1,5 @@
 """The passes over text that a recipe asks for, in order. Each leaves its result in the store."""
 
-from collections import Counter
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,11 +14,12 @@ from nvfp4kit.corpus import ROW, read_corpus, token_rows
 from nvfp4kit.errors import CheckpointError, InputError
 from nvfp4kit.methods import budget, distill
 from nvfp4kit.methods.cache_scales import measure_cache
+from nvfp4kit.methods.folding import find_folds, fold_importance
 from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.methods.importance import measure_importance
 from nvfp4kit.methods.own_text import write_rows
-from nvfp4kit.methods.sequential import quantize_in_sequence
-from nvfp4kit.methods.stored import FALLBACK
+from nvfp4kit.methods.sequential import count_fallbacks, quantize_in_sequence
+from nvfp4kit.methods.structure import Structure, find_structure
 from nvfp4kit.models.source import Source, is_causal, load_tokenizer, position_limit
 from nvfp4kit.progress import Progress, counter
 from nvfp4kit.recipe import Recipe
@@ -82,14 +82,17 @@ class Calibrator:
         )
         if recipe.bits is not None:
             plan = make_plan(source, recipe, self._spend(rows, store, progress))
-        hollow, changed = Hollow(source, plan.groups, self._device), dict[str, Tensor]()
-        if plan.caches:
-            changed |= store.remember("cache", lambda: measure_cache(hollow, rows, plan.caches))
         held = min(-(-len(rows) // 16), MOST_HELD_OUT, len(rows) - 1) * (recipe.method == "distill")
-        held_out, rows = rows[:held], rows[held:]
+        held_out, rows, structure = rows[:held], rows[held:], Structure([], {})
+        if recipe.learns:
+            structure = find_structure(Hollow(source, plan.groups, self._device, exact=True))
+        hollow, changed = Hollow(source, plan.groups, self._device), dict[str, Tensor]()
         if recipe.learns or recipe.activations:
             fitted = rows[:GPTQ_ROWS] if recipe.method == "distill" else rows
-            summary.fallbacks = self._quantize(hollow, fitted, plan, store, progress)
+            changed = self._quantize(hollow, fitted, structure, store, progress)
+            summary.fallbacks = count_fallbacks(plan.quantized, store)
+        if plan.caches:
+            changed |= store.remember("cache", lambda: measure_cache(hollow, rows, plan.caches))
         if held:
             steps = recipe.steps or distill.default_steps(len(rows))
             changed |= store.remember("distilled", lambda: distill.distill(
@@ -125,20 +128,26 @@ class Calibrator:
         return budget.spend(costs, store.remember("sensitivity", measure), spare)
 
     def _quantize(
-        self, hollow: Hollow, rows: Tensor, plan: Plan, store: Store, progress: Progress
-    ) -> dict[str, int]:
-        """Returns how many layers took each fallback."""
+        self, hollow: Hollow, rows: Tensor, structure: Structure, store: Store, progress: Progress
+    ) -> Tensors:
+        """Returns the norms and biases that smoothing changed."""
 
         def weigh() -> Tensors:
             advance = counter(progress, "Weighing tokens", len(rows))
-            return measure_importance(hollow, rows, self._recipe.seed, advance)
+            return measure_importance(hollow, rows, recipe.seed, advance)
 
-        if left := sum(group.numel for group in plan.quantized if group.name not in store):
-            importance = store.remember("importance", weigh) if self._recipe.learns else {}
+        recipe, feeds = self._recipe, structure.feeds if self._recipe.smooth else []
+        importance = store.remember("importance", weigh) if recipe.learns else {}
+        folds = store.remember(
+            "folds", lambda: find_folds(hollow, feeds, importance, recipe.activations)
+        )
+        changed, importance = hollow.fold(folds), fold_importance(importance, folds)
+        groups = {
+            group.name: group for group in hollow.group_of.values() if group.format != "dense"
+        }
+        if left := sum(group.numel for name, group in groups.items() if name not in store):
             advance = counter(progress, "Calibrating", left)
-            quantize_in_sequence(hollow, rows, importance, self._recipe, store, advance)
-        counts = Counter[str]()
-        for group in plan.quantized:
-            for key, count in store.starting_with(group.name, FALLBACK).items():
-                counts[key.removeprefix(FALLBACK)] += int(count)
-        return dict(counts)
+            quantize_in_sequence(
+                hollow, rows, importance, structure.writers, recipe, store, advance
+            )
+        return changed

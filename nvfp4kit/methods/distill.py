@@ -57,7 +57,7 @@ class _Student:
             owner, _, leaf = target.rpartition(".")
             module = None if key[:-7] in hollow.group_of else hollow.model.get_submodule(owner)
             if "norm" in type(module).__name__.lower() and leaf == "weight":
-                stored = hollow.source.shards.read(key, hollow.device)
+                stored = hollow.tensor(key)
                 self.trained[key] = TrainedNorm(getattr(module, leaf), stored)
 
     def _add(self, group: Group, store: Store, activations: bool) -> None:

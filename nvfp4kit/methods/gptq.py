@@ -17,7 +17,7 @@ from nvfp4kit.tensor import BLOCK
 
 CORRECTION = 0.5
 # Each input's own variance is raised by DAMPING times inputs / tokens, and by FLOOR of the mean.
-DAMPING, FLOOR, OUTPUT_DAMPING = 0.5, 0.001, 0.1
+DAMPING, FLOOR, OUTPUT_DAMPING = 1.0, 0.05, 0.1
 SHRINK = 2.0
 FEW_TOKENS, SINGULAR = "few tokens, so more damping", "a singular Hessian, so more damping"
 

@@ -3,7 +3,7 @@
 Each pass over the model says what a layer does, and reads the weights that it needs for that.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -26,6 +26,8 @@ Linear = Callable[[Layer, Tensor, Tensor | None], Tensor]
 Mixture = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
 # Up to this many weights, a backward pass keeps every block's activations instead of redoing them.
 SMALL = 400_000_000
+# What a fold may do to a layer, under the key `<layer>/<change>`: scale it, and then reorder it.
+ROWS, COLUMNS, ROW_ORDER, COLUMN_ORDER = "rows", "columns", "row order", "column order"
 
 
 class _Slot(nn.Module):
@@ -39,9 +41,13 @@ class _Slot(nn.Module):
 
 
 class Hollow:
-    def __init__(self, source: Source, groups: list[Group], device: torch.device) -> None:
+    def __init__(
+        self, source: Source, groups: list[Group], device: torch.device, exact: bool = False
+    ) -> None:
+        """It runs in BF16 on a GPU, unless it has to be `exact`."""
         self.source, self.device, self._run = source, device, list[Any]([None])
-        self.dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        self.dtype = torch.float32 if exact or device.type == "cpu" else torch.bfloat16
+        self._folds = dict[str, Tensor]()
         skeleton = source.skeleton
         heads = [n for n, m in skeleton.named_modules() if m is skeleton.get_output_embeddings()]
         # The head stays a dense module, since logits need the source's in any case.
@@ -59,8 +65,35 @@ class Hollow:
             partial(_Slot, self._run, like=like), attn_implementation="eager" if capped else None,
         ).to(device).eval().requires_grad_(False)  # fmt: skip
 
+    @torch.no_grad()
+    def fold(self, folds: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From now on the source is changed so. Returns the stored tensors that this replaces."""
+        self._folds = dict(folds)
+        replaced = {key: x for key, x in folds.items() if key in self.targets}
+        for key, tensor in replaced.items():
+            self.model.get_parameter(self.targets[key]).copy_(tensor)
+        return replaced
+
+    def tensor(self, key: str) -> Tensor:
+        """A norm's weight or a bias, in its stored type."""
+        return (self._folds[key] if key in self._folds else self.source.shards.read(key)).to(
+            self.device
+        )
+
+    def read(self, layer: Layer) -> Tensor:
+        """A layer's weight, with no loss of precision."""
+        weight = layer.read(self.source.shards, self.device)
+        for change in (ROWS, COLUMNS, ROW_ORDER, COLUMN_ORDER):
+            if (by := self._folds.get(f"{layer.name}/{change}")) is not None:
+                axis, by = int(change in (COLUMNS, COLUMN_ORDER)), by.to(self.device)
+                scales = by.is_floating_point()
+                weight = (
+                    weight * by.unsqueeze(1 - axis) if scales else weight.index_select(axis, by)
+                )
+        return weight
+
     def weight(self, layer: Layer) -> Tensor:
-        return layer.read(self.source.shards, self.device).to(self.dtype)
+        return self.read(layer).to(self.dtype)
 
     def as_source(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, self.weight(layer), bias)

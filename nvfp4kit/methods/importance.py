@@ -25,8 +25,9 @@ ATTN = "attn|attention"
 def measure_importance(
     hollow: Hollow, rows: Tensor, seed: int, advance: Callable[[int], None]
 ) -> Tensors:
-    """`tokens/<unit>` is [rows, tokens]. `outputs/<layer>` is [2, heads, width, width]: the
-    gradients' second moments within each head, for two halves of the tokens."""
+    """`tokens/<unit>` is [rows, tokens], and `inputs/<unit>` the mean square of each input.
+    `outputs/<layer>` is [2, heads, width, width]: the gradients' second moments within each head,
+    for two halves of the tokens."""
     tokens, outputs = defaultdict[str, list[Tensor]](list), dict[str, Tensor]()
     current = dict[str, Tensor]()
 
@@ -49,7 +50,9 @@ def measure_importance(
             outputs[key] = halves.mT @ halves + outputs.get(key, 0)
 
     def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = hollow.as_source(layer, x, bias)
+        y, group = hollow.as_source(layer, x, bias), hollow.group_of[layer.name]
+        if layer is group.layers[0] and not layer.expert:
+            _add_loudness(outputs, f"inputs/{group.unit}", x.detach())
         if y.requires_grad and not layer.expert:
             y.register_hook(partial(note_layer, layer))
         return y
@@ -72,6 +75,15 @@ def measure_importance(
     backpropagate(hollow, rows, seed, collect, linear, mixture)
     whole = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()}
     return {key: x for key, x in whole.items() if x.shape == rows.shape} | outputs
+
+
+LOUD = 1.0
+
+
+def _add_loudness(sums: Tensors, key: str, x: Tensor) -> None:
+    """Each token counts alike, or the few with huge activations would be all that is heard."""
+    squares = x.flatten(0, -2)[::3].float().square()
+    sums[key] = squares.sum(1).clamp(min=1e-30) ** -LOUD @ squares + sums.get(key, 0)
 
 
 def head_width(hollow: Hollow, group: Group) -> int:

@@ -6,12 +6,13 @@ all chunks have stopped the group is quantized, and they go on through it. So ev
 once for each model, no weight is needed beyond that group's, and nothing is assumed about blocks.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from greenlet import getcurrent, greenlet
-from torch import Tensor
+from torch import Tensor, nn
 
 from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.methods.stored import Decoded
@@ -22,7 +23,7 @@ from nvfp4kit.runtime.experts import Experts, combine
 # An expert sees at least this many tokens for each of its inputs. Those that the router did not
 # send it count for BORROWED_WEIGHT of an average one.
 EXPERT_TOKENS, BORROWED_WEIGHT = 4, 0.1
-RESIDUAL = 0.0
+RESIDUAL = 1.0
 
 
 class Inputs(NamedTuple):
@@ -33,7 +34,7 @@ class Inputs(NamedTuple):
     drifted: Tensor  # and in the quantized model
     weights: Tensor  # [tokens]
     borrowed: int  # how many of an expert's tokens were routed elsewhere
-    extra: Tensor | None = None
+    stream: Tensor | None  # [2, tokens, N]: the residual stream in both, if the group adds to it
 
 
 # Gives each of a group's layers as it is in the source, and as it is quantized.
@@ -42,11 +43,17 @@ Solver = Callable[[Group, list[Inputs]], dict[str, tuple[Tensor, Decoded]]]
 
 class _Chunk(greenlet):
     def __init__(
-        self, hollow: Hollow, ids: Tensor, weights: Mapping[str, Tensor], share: float
+        self,
+        hollow: Hollow,
+        ids: Tensor,
+        weights: Mapping[str, Tensor],
+        share: float,
+        writers: Container[str],
     ) -> None:
         super().__init__()
         self._hollow, self._ids, self._weights, self._share = hollow, ids, weights, share
         self._layers: dict[str, tuple[Tensor, Decoded]] = {}
+        self._writers, self.stream = writers, None
         self._routed: tuple[Tensor, int] | None = None
 
     def run(self) -> None:
@@ -64,10 +71,8 @@ class _Chunk(greenlet):
         if len(x) != 2 * len(weights):  # The model has chosen tokens in some way of its own.
             exact, drifted, weights = x, x, x.new_ones(len(x), dtype=torch.float32)
         self._layers = {}
-        extra = None
-        if RESIDUAL and group.name.endswith(("o_proj", "down_proj")):
-            extra = self.residual * RESIDUAL
-        self._layers = self.parent.switch(Inputs(group, exact, drifted, weights, borrowed, extra))
+        stream = self.stream if group.name in self._writers and exact is not drifted else None
+        self._layers = self.parent.switch(Inputs(group, exact, drifted, weights, borrowed, stream))
 
     def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
@@ -77,8 +82,6 @@ class _Chunk(greenlet):
         y = rows.new_empty(len(rows), layer.shape[0])
         torch.mm(rows[:half], source.T, out=y[:half])
         torch.mm(quantized.rounded(rows[half:]), quantized.weight.T, out=y[half:])
-        if RESIDUAL and layer.name.endswith(("o_proj", "down_proj")):
-            self.residual = self.residual + (y[:half] - y[half:])
         return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
 
     def mixture(self, module: Experts, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
@@ -103,16 +106,28 @@ class _Chunk(greenlet):
 
 @torch.no_grad()
 def run_in_lockstep(
-    hollow: Hollow, rows: Tensor, weights: Mapping[str, Tensor], solve: Solver
+    hollow: Hollow,
+    rows: Tensor,
+    weights: Mapping[str, Tensor],
+    writers: Mapping[str, str],
+    solve: Solver,
 ) -> None:
     """`weights` says for some units how much each token [rows, tokens] counts."""
     chunks, start = [], 0
     for ids in hollow.chunks(rows, 2, 16):
         own = {u: w[start : start + len(ids)].flatten().to(ids.device) for u, w in weights.items()}
-        chunks.append(_Chunk(hollow, ids, own, len(ids) / len(rows)))
-        chunks[-1].residual = 0
+        chunks.append(_Chunk(hollow, ids, own, len(ids) / len(rows), writers))
         start += len(ids)
-    with hollow.running(lambda *a: getcurrent().linear(*a), lambda *a: getcurrent().mixture(*a)):
+
+    def note_stream(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+        getcurrent().stream = args[0].reshape(2, -1, args[0].shape[-1])
+
+    linear, mixture = lambda *a: getcurrent().linear(*a), lambda *a: getcurrent().mixture(*a)
+    with hollow.running(linear, mixture), ExitStack() as hooks:
+        for norm in set(writers.values()):
+            hooks.enter_context(
+                hollow.model.get_submodule(norm).register_forward_pre_hook(note_stream)
+            )
         try:
             waiting = {chunk: chunk.switch() for chunk in chunks}
             while waiting := {chunk: x for chunk, x in waiting.items() if not chunk.dead}:

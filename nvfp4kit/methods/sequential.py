@@ -1,6 +1,7 @@
 """Quantizes each group when the calibration rows reach it, and keeps it for a resumed run."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from nvfp4kit.checkpoint import layout
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.fp8 import row_scales
 from nvfp4kit.grids import E2M1, E4M3, encode
+from nvfp4kit.methods import lockstep
 from nvfp4kit.methods.gptq import fit
 from nvfp4kit.methods.hollow import Hollow, check_finite
 from nvfp4kit.methods.lockstep import Inputs, run_in_lockstep
@@ -25,13 +27,13 @@ HEADROOM = 4
 
 
 def quantize_in_sequence(
-    hollow: Hollow, rows: Tensor, importance: Tensors, recipe: Recipe, store: Store,
+    hollow: Hollow, rows: Tensor, importance: Tensors, writers: dict[str, str], recipe: Recipe, store: Store,
     advance: Callable[[int], None],
 ) -> None:  # fmt: skip
     """Leaves each group that is not dense in the store, under its name."""
 
     def read(group: Group) -> list[Tensor]:
-        return [layer.read(hollow.source.shards, hollow.device) for layer in group.layers]
+        return [hollow.read(layer) for layer in group.layers]
 
     def solve(group: Group, inputs: list[Inputs]) -> dict[str, tuple[Tensor, Decoded]]:
         weights = read(group)
@@ -47,10 +49,19 @@ def quantize_in_sequence(
         return {n: (exact[n], decoded(parts[n], hollow.dtype, recipe.activations)) for n in exact}
 
     tokens = {key[7:]: x for key, x in importance.items() if key.startswith("tokens/")}
-    run_in_lockstep(hollow, rows, tokens, solve)
+    run_in_lockstep(hollow, rows, tokens, writers, solve)
     for group in hollow.groups:
         if group.format != "dense" and group.name not in store:
             store[group.name] = _quantize(group, read(group), [], importance, recipe)
+
+
+def count_fallbacks(groups: list[Group], store: Store) -> dict[str, int]:
+    """How many layers took each."""
+    counts = Counter[str]()
+    for group in groups:
+        for key, count in store.starting_with(group.name, FALLBACK).items():
+            counts[key.removeprefix(FALLBACK)] += int(count)
+    return dict(counts)
 
 
 def _quantize(
@@ -89,17 +100,13 @@ def _fit(
     group: Group, weights: list[Tensor], inputs: list[Inputs], importance: Tensors,
     rounding: Decoded, recipe: Recipe,
 ) -> tuple[Tensors, list[str]]:  # fmt: skip
-    fp8, w = group.format == "fp8", torch.cat(weights)
+    fp8, w = group.format == "fp8", torch.cat([weight.float() for weight in weights])
     scale = w.new_tensor([tensor_scale(group, weights)], dtype=torch.float32)
     scale = 1 / row_scales(w) if fp8 else scale
-    moments = Moments(w.to(inputs[0].drifted.dtype))
+    moments = Moments(w.to(inputs[0].drifted.dtype), inputs[0].stream is not None)
     for x in inputs:
-        moments.add(
-            rounding.rounded(x.drifted),
-            x.exact,
-            x.weights,
-            x.extra if torch.is_tensor(x.extra) else None,
-        )
+        behind = None if x.stream is None else (x.stream[0] - x.stream[1]) * lockstep.RESIDUAL
+        moments.add(rounding.rounded(x.drifted), x.exact, x.weights, behind)
     check_finite(group.name, moments.hessian().diagonal())
     heads = [importance.get(f"outputs/{layer.name}") for layer in group.layers]
     known = [x for x in heads if x is not None]

@@ -29,7 +29,7 @@ from nvfp4kit.kernels.gpu.hopper import describe
 from nvfp4kit.kernels.gpu.launch import await_inputs, card, ceil_div, launch, power_of_two
 
 LOG2E = 1.4426950408889634
-BAND_BYTES = 8 << 20
+BAND_BYTES = 16 << 20
 
 
 class Route(NamedTuple):
