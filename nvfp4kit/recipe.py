@@ -59,8 +59,13 @@ class Recipe(BaseModel):
         return self.method in ("gptq", "distill")
 
     @property
+    def in_sequence(self) -> bool:
+        """Whether each layer is quantized as the text reaches it."""
+        return self.learns or self.activations
+
+    @property
     def needs_text(self) -> bool:
-        return self.learns or self.activations or self.kv_cache_scales or self.bits is not None
+        return self.in_sequence or self.kv_cache_scales or self.bits is not None
 
     def changed(self, **changes: Any) -> "Recipe":
         """With each of these keys that is not None, checked to make sense together."""

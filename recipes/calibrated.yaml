@@ -3,7 +3,7 @@
 method: gptq
 # With no text given, the model writes its own.
 # calibration: my-text.jsonl
-calibration_rows: 128
+calibration_rows: 256
 
 # These work in any recipe:
 # bits: 5.5                      # keep the most sensitive layers wider, within this mean

@@ -4,4 +4,4 @@ method: gptq
 activations: true
 # With no text given, the model writes its own.
 # calibration: my-text.jsonl
-calibration_rows: 128
+calibration_rows: 256

@@ -16,6 +16,9 @@ def read(tmp_path, content):
 
 def test_the_built_in_recipes():
     assert {name: read_recipe(name).method for name in built_in_recipes()} == {
+        "best": "distill",
+        "calibrated": "gptq",
+        "w4a4": "gptq",
         "fast": "search",
         "rtn": "rtn",
     }
@@ -39,7 +42,11 @@ def test_a_file_as_people_save_it_means_the_same(content, tmp_path):
     ("content", "message"),
     [
         ("methd: rtn", "unknown key 'methd'. Did you mean 'method'"),
-        ("method: gptq", "sets method to 'gptq', but it should be 'rtn' or 'search'"),
+        ("method: awq", "sets method to 'awq', but it should be 'rtn', 'search'"),
+        ("bits: 4.2", "sets bits to 4.2, but it should be greater than or equal to 4.5"),
+        ("pin: {a: int8}", "sets pin to 'int8', but it should be 'nvfp4'"),
+        ("pin:\n  a: fp8\n  a: dense", "line 3 sets a a second time"),
+        ("skip: {a: b}", "should be a valid list"),
         ("method: rtn\nMethod: search", "line 2 sets method a second time"),
         ("method: [", "not valid YAML"),
         ("method: !!python/object/apply:os.getcwd []", "uses a YAML tag"),

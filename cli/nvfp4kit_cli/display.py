@@ -1,13 +1,17 @@
 """Results go to standard output and progress to standard error. Both stay plain when piped."""
 
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import click
 
-from nvfp4kit.progress import Progress, silent
+from nvfp4kit.progress import Progress
+
+LOG_SECONDS = 30
 
 
 @contextmanager
@@ -28,10 +32,25 @@ def progress_bar() -> Iterator[Progress]:
         bar.update(tasks[stage], completed=done, total=total)
 
     try:
-        yield report if sys.stderr.isatty() else silent
+        yield report if sys.stderr.isatty() else _plain_lines()
     finally:
         if tasks:
             bar.stop()
+
+
+def _plain_lines() -> Progress:
+    """For a log: a line for every LOG_SECONDS that a stage goes on."""
+    stages: dict[str, tuple[float, int, float]] = {}
+
+    def report(stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        began, first, shown = stages.setdefault(stage, (now, done, now))
+        if now - shown >= LOG_SECONDS and first < done < total:
+            stages[stage] = began, first, now
+            left = timedelta(seconds=round((now - began) * (total - done) / (done - first)))
+            click.echo(f"{stage}: {done / total:.0%}, about {left} left", err=True)
+
+    return report
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
@@ -64,9 +83,10 @@ def show_scores(scores: Any) -> None:
         ("NVFP4", f"{scores.perplexity:,.3f}", "-" if scores.kl is None else f"{scores.kl:.4f}")
     )
     table(rows)
+    kind = "rounded (W4A4)" if scores.rounded_activations else "weights only"
     click.echo(
         f"On {scores.tokens:,} tokens of {scores.data}, in {scores.windows:,} window(s) of up to "
-        f"{scores.window:,}; {scores.dtype} activations on {scores.device}."
+        f"{scores.window:,}; {scores.dtype} activations on {scores.device}, {kind}."
     )
 
 

@@ -6,6 +6,21 @@ import click
 
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+calibration = click.option(
+    "--calibration",
+    metavar="FILE",
+    help="Text, JSON Lines or hub:NAME[:CONFIG[:SPLIT]].  [default: the model writes its own]",
+)
+calibration_rows = click.option(
+    "--calibration-rows", type=int, metavar="N", help="Rows of 512 tokens.  [default: the recipe's]"
+)
+weight_only = click.option(
+    "--weight-only",
+    "quantize_activations",
+    is_flag=True,
+    callback=lambda _, __, given: not given,
+    help="Do not round the activations of a W4A4 checkpoint.",
+)
 
 
 def dtype(default: str | None = None) -> Any:

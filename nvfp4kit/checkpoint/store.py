@@ -1,5 +1,6 @@
 """Finished pieces of a long run, kept on disk so that the same command can take it up again."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,7 +22,7 @@ class Store:
 
     def __init__(self, folder: Path, facts: Mapping[str, Any], discard: bool, output: Path) -> None:
         """`facts` holds all that the pieces depend on, under names that an error can use."""
-        self._folder, stamp = folder, folder / "facts.json"
+        self._folder, self._prefix, stamp = folder, "", folder / "facts.json"
         folder.mkdir(exist_ok=True)
         if pieces := list(folder.glob("*.safetensors")):
             before = read_json(stamp)
@@ -37,8 +38,14 @@ class Store:
             piece.unlink()
         write_json(stamp, dict(facts))
 
+    def within(self, prefix: str) -> "Store":
+        """A store in the same folder, whose names are apart from this one's."""
+        inner = copy.copy(self)
+        inner._prefix += f"{prefix}/"
+        return inner
+
     def _path(self, name: str) -> Path:
-        return self._folder / f"{quote(name, safe='')}.safetensors"
+        return self._folder / f"{quote(self._prefix + name, safe='')}.safetensors"
 
     def __contains__(self, name: str) -> bool:
         return self._path(name).exists()

@@ -1,6 +1,6 @@
 """The passes over text that a recipe asks for, in order. Each leaves its result in the store."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,25 +8,25 @@ from torch import Tensor
 
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.conversion.plan import Plan, make_plan
-from nvfp4kit.conversion.report import Calibration
+from nvfp4kit.conversion.report import Calibration, Distillation
 from nvfp4kit.conversion.sizes import spare_bytes, unit_costs
 from nvfp4kit.corpus import ROW, read_corpus, token_rows
-from nvfp4kit.errors import CheckpointError, InputError
+from nvfp4kit.errors import InputError
 from nvfp4kit.methods import budget, distill
 from nvfp4kit.methods.cache_scales import measure_cache
 from nvfp4kit.methods.folding import find_folds, fold_importance
 from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.methods.importance import measure_importance
 from nvfp4kit.methods.own_text import write_rows
-from nvfp4kit.methods.sequential import count_fallbacks, quantize_in_sequence
+from nvfp4kit.methods.sequential import Sequence, count_fallbacks
 from nvfp4kit.methods.structure import Structure, find_structure
-from nvfp4kit.models.source import Source, is_causal, load_tokenizer, position_limit
+from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.progress import Progress, counter
 from nvfp4kit.recipe import Recipe
 
-DEFAULT_ROWS = {"rtn": 32, "search": 32, "gptq": 128, "distill": 2048}
-# Before distillation, GPTQ takes at most this many of the rows.
-GPTQ_ROWS, MOST_HELD_OUT = 256, 32
+DEFAULT_ROWS = {"rtn": 32, "search": 32, "gptq": 256, "distill": 2048}
+# The most rows for GPTQ before distillation, for its trial under a budget of bits, and to hold out.
+GPTQ_ROWS, TRIAL_ROWS, HELD_OUT_ROWS = 256, 64, 32
 OWN_TEXT = "text that the model wrote"
 
 
@@ -55,15 +55,11 @@ class Calibrator:
         if recipe.calibration:
             self.text = read_corpus(recipe.calibration, count)
             self._given = token_rows(self.text, self._tokenizer, self._shape[1], count, recipe.seed)
-            vocabulary, largest = source.config.get_text_config().vocab_size, int(self._given.max())
-            if largest >= vocabulary:
-                raise CheckpointError(
-                    f"{source.name} has {vocabulary} tokens, but its tokenizer gives {largest}"
-                )
+            check_tokens(source, int(self._given.max()))
         if recipe.method == "distill":
-            distill.check_memory(source, plan.groups, count, device)
+            distill.check_memory(source, plan.groups, device)
 
-    @cached_property
+    @property
     def facts(self) -> dict[str, Any]:
         """What a resumed run must share with the one that it takes up."""
         files = [*self._source.shards.files, self._source.folder / "config.json"]
@@ -75,79 +71,91 @@ class Calibrator:
         }
 
     def run(self, store: Store, progress: Progress) -> Calibrated:
-        source, plan, recipe, seed = self._source, self._plan, self._recipe, self._recipe.seed
-        rows = self._rows(store, progress)
-        summary = Calibration(
-            data=self.text.name if self.text else OWN_TEXT, rows=len(rows), tokens=rows.numel()
-        )
+        self._store, self._progress = store, progress
+        plan, recipe = self._plan, self._recipe
+        rows = store.remember("text", self._write)["rows"] if self._given is None else self._given
+        name = self.text.name if self.text else OWN_TEXT
+        summary = Calibration(data=name, rows=len(rows), tokens=rows.numel())
+        held, self._fitted = 0, rows
+        if recipe.method == "distill":
+            held = min(-(-len(rows) // 16), HELD_OUT_ROWS, len(rows) - 1)
+            self._fitted = rows[held:][:GPTQ_ROWS]
         if recipe.bits is not None:
-            plan = make_plan(source, recipe, self._spend(rows, store, progress))
-        held = min(-(-len(rows) // 16), MOST_HELD_OUT, len(rows) - 1) * (recipe.method == "distill")
-        held_out, rows, structure = rows[:held], rows[held:], Structure([], {})
-        if recipe.learns:
-            structure = find_structure(Hollow(source, plan.groups, self._device, exact=True))
-        hollow, changed = Hollow(source, plan.groups, self._device), dict[str, Tensor]()
-        if recipe.learns or recipe.activations:
-            fitted = rows[:GPTQ_ROWS] if recipe.method == "distill" else rows
-            changed = self._quantize(hollow, fitted, structure, store, progress)
+            sensitivity = store.remember("sensitivity", self._measure_sensitivity)
+            spare = spare_bytes(plan, self._source, recipe.bits)
+            chosen = budget.spend(unit_costs(plan, self._source), sensitivity, spare)
+            plan = make_plan(self._source, recipe, chosen)
+        hollow, changed = self._quantized(plan, store, trial=False)
+        if recipe.in_sequence:
             summary.fallbacks = count_fallbacks(plan.quantized, store)
         if plan.caches:
-            changed |= store.remember("cache", lambda: measure_cache(hollow, rows, plan.caches))
+            changed |= store.remember("cache", partial(measure_cache, hollow, rows, plan.caches))
         if held:
-            steps = recipe.steps or distill.default_steps(len(rows))
-            changed |= store.remember("distilled", lambda: distill.distill(
-                hollow, rows, held_out, steps, recipe.activations, seed, store,
-                lambda step: progress("Distilling", step, steps),
-            ))  # fmt: skip
-            summary.held_out_rows, summary.steps = held, steps
-            summary.kl_before, summary.kl_after, summary.chosen_step = (
-                changed.pop(key).item() for key in (distill.BEFORE, distill.AFTER, distill.STEP)
-            )
+            trained, summary.distillation = self._distill(hollow, rows[held:], rows[:held])
+            changed |= trained
         elif recipe.method == "distill":
             summary.fallbacks["no row to hold out, so not distilled"] = len(plan.layers)
         return Calibrated(plan, changed, summary)
 
-    def _rows(self, store: Store, progress: Progress) -> Tensor:
-        def write() -> Tensors:
-            advance = counter(progress, "Writing text", self._shape[0] * self._shape[1])
-            arguments = self._tokenizer, self._shape, self._recipe.seed, self._device, advance
-            return {"rows": write_rows(self._source, self._plan.groups, *arguments)}
+    def _write(self) -> Tensors:
+        advance = counter(self._progress, "Writing text", self._shape[0] * self._shape[1])
+        arguments = self._tokenizer, self._shape, self._recipe.seed, self._device, advance
+        return {"rows": write_rows(self._source, self._plan.groups, *arguments)}
 
-        return store.remember("text", write)["rows"] if self._given is None else self._given
+    @cached_property
+    def _structure(self) -> Structure:
+        if not self._recipe.learns:
+            return Structure([], {})
+        found = find_structure(Hollow(self._source, self._plan.groups, self._device, exact=True))
+        return found if self._recipe.smooth else found._replace(feeds=[])
 
-    def _spend(self, rows: Tensor, store: Store, progress: Progress) -> dict[str, Any]:
-        def measure() -> Tensors:
-            hollow = Hollow(self._source, self._plan.groups, self._device)
-            advance = counter(progress, "Measuring sensitivity", len(rows[: budget.ROWS]))
-            return budget.measure_sensitivity(
-                hollow, rows, recipe.activations, recipe.seed, advance
-            )
-
-        recipe, costs = self._recipe, unit_costs(self._plan, self._source)
-        spare = spare_bytes(self._plan, self._source, recipe.bits or 0)
-        return budget.spend(costs, store.remember("sensitivity", measure), spare)
-
-    def _quantize(
-        self, hollow: Hollow, rows: Tensor, structure: Structure, store: Store, progress: Progress
-    ) -> Tensors:
-        """Returns the norms and biases that smoothing changed."""
+    def _quantized(self, plan: Plan, store: Store, trial: bool) -> tuple[Hollow, Tensors]:
+        """The model as smoothed, and the tensors that this changed. Groups that are quantized
+        from the rows are left in the store."""
+        recipe, (feeds, writers), rows = self._recipe, self._structure, self._fitted
+        hollow = Hollow(self._source, plan.groups, self._device)
+        if not (recipe.learns if trial else recipe.in_sequence):
+            return hollow, {}
 
         def weigh() -> Tensors:
-            advance = counter(progress, "Weighing tokens", len(rows))
+            advance = counter(self._progress, "Weighing tokens", len(rows))
             return measure_importance(hollow, rows, recipe.seed, advance)
 
-        recipe, feeds = self._recipe, structure.feeds if self._recipe.smooth else []
-        importance = store.remember("importance", weigh) if recipe.learns else {}
-        folds = store.remember(
-            "folds", lambda: find_folds(hollow, feeds, importance, recipe.activations)
+        importance = self._store.remember("importance", weigh) if recipe.learns else {}
+        fold = partial(find_folds, hollow, feeds, importance, recipe.activations)
+        folds = store.remember("folds", fold)
+        changed = hollow.fold(folds)
+        if left := sum(group.numel for group in plan.quantized if group.name not in store):
+            advance = counter(self._progress, "Trying layers" if trial else "Calibrating", left)
+            sequence = Sequence(hollow, recipe, fold_importance(importance, folds), not trial)
+            sequence.run(rows[:TRIAL_ROWS] if trial else rows, writers, store, advance)
+        return hollow, changed
+
+    def _measure_sensitivity(self) -> Tensors:
+        """GPTQ helps some layers far more than others, so a trial of it gives the errors."""
+        recipe, rows, trial = (
+            self._recipe,
+            self._fitted[-budget.ROWS :],
+            self._store.within("trial"),
         )
-        changed, importance = hollow.fold(folds), fold_importance(importance, folds)
-        groups = {
-            group.name: group for group in hollow.group_of.values() if group.format != "dense"
-        }
-        if left := sum(group.numel for name, group in groups.items() if name not in store):
-            advance = counter(progress, "Calibrating", left)
-            quantize_in_sequence(
-                hollow, rows, importance, structure.writers, recipe, store, advance
-            )
-        return changed
+        hollow, _ = self._quantized(self._plan, trial, trial=True)
+        advance = counter(self._progress, "Measuring sensitivity", len(rows))
+        return budget.measure_sensitivity(hollow, rows, recipe, trial, advance)
+
+    def _distill(
+        self, hollow: Hollow, rows: Tensor, held_out: Tensor
+    ) -> tuple[Tensors, Distillation]:
+        steps = self._recipe.steps or distill.default_steps(len(rows))
+
+        def train() -> Tensors:
+            arguments = hollow, rows, held_out, steps, self._recipe, self._store
+            return distill.distill(*arguments, lambda at: self._progress("Distilling", at, steps))
+
+        trained = self._store.remember("distilled", train)
+        return trained, Distillation(
+            held_out_rows=len(held_out),
+            steps=steps,
+            chosen_step=int(trained.pop(distill.STEP)),
+            kl_before=float(trained.pop(distill.BEFORE)),
+            kl_after=float(trained.pop(distill.AFTER)),
+        )

@@ -77,7 +77,7 @@ def quantize(
                 plan, changed, summary = calibrator.run(store, progress)
             report = describe(plan, source, report.output, recipe)
             report.calibration, digest = summary, calibrator.text and calibrator.text.digest
-            method = store if recipe.learns or recipe.activations else method
+            method = store if recipe.in_sequence else method
         write_weights(source.shards, plan, method, changed, folder, layout, device, progress)
         copy_side_files(source.folder, folder)
         record = quant_config.make_record(recipe.for_record(), source.hub_id, digest)
@@ -100,7 +100,7 @@ def _disk_bytes(report: Report, plan: Plan, recipe: Recipe) -> int:
     """The output, and the pieces that a run keeps until it has written that."""
     weights = sum(group.numel for group in plan.groups)
     extra = max((recipe.bits or 0) - report.bits_per_weight, 0) * weights / 8
-    kept = (report.quantized_layers.packed_bytes + extra) * (recipe.learns or recipe.activations)
+    kept = (report.quantized_layers.packed_bytes + extra) * recipe.in_sequence
     kept += 2 * weights * (recipe.method == "distill")
     return int(report.whole_model.packed_bytes + extra + kept)
 

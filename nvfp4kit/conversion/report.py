@@ -26,17 +26,22 @@ class LeftDense(BaseModel):
     tensors: list[str]
 
 
+class Distillation(BaseModel):
+    """The KL is on the held-out rows: before training, and at the step that was kept."""
+
+    held_out_rows: int
+    steps: int
+    chosen_step: int
+    kl_before: float
+    kl_after: float
+
+
 class Calibration(BaseModel):
     data: str
     rows: int
     tokens: int
     fallbacks: dict[str, int] = {}  # how many layers took each
-    # For distillation: the KL on the held-out rows, before it and at the step that was kept.
-    held_out_rows: int = 0
-    steps: int = 0
-    chosen_step: int | None = None
-    kl_before: float | None = None
-    kl_after: float | None = None
+    distillation: Distillation | None = None
 
 
 class Report(BaseModel):

@@ -19,7 +19,7 @@ from nvfp4kit.evaluation.logits import logit_slices
 from nvfp4kit.evaluation.reference import load_reference
 from nvfp4kit.evaluation.scores import Scores
 from nvfp4kit.kernels.devices import choose_device, dtype_name
-from nvfp4kit.models.source import Source, is_causal, load_tokenizer, position_limit
+from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.progress import Progress, silent
 from nvfp4kit.runtime.invariant_model import quiet_guarantee
 from nvfp4kit.runtime.loading import load_source
@@ -61,10 +61,7 @@ def evaluate(
     window = _checked_window(source, window, windows)
     rows = token_windows(text, load_tokenizer(source.folder, source.config), window, windows)
     vocabulary = source.config.get_text_config().vocab_size
-    if (largest := max(int(row.max()) for row in rows)) >= vocabulary:
-        raise CheckpointError(
-            f"{source.name} has {vocabulary} tokens, but its tokenizer gives {largest}"
-        )
+    check_tokens(source, max(int(row.max()) for row in rows))
     if original:
         _check_causal(original)
         theirs = token_windows(

@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nvfp4kit import kernels
-from nvfp4kit.checkpoint.store import Tensors
+from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.kernels.quantize import global_scale_for, quantize_tensor
 from nvfp4kit.methods.gradients import backpropagate
 from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.methods.nearest import finite_largest
+from nvfp4kit.methods.stored import decoded, parts_of
 from nvfp4kit.models.layers import Layer
-from nvfp4kit.recipe import Format
+from nvfp4kit.recipe import Format, Recipe
 
 ROWS = 32
 # FP8 leaves about this share of NVFP4's squared error.
@@ -22,16 +23,22 @@ _LEFT: dict[Format, float] = {"nvfp4": 1.0, "fp8": 0.1, "dense": 0.0}
 
 
 def measure_sensitivity(
-    hollow: Hollow, rows: Tensor, activations: bool, seed: int, advance: Callable[[int], None]
+    hollow: Hollow, rows: Tensor, recipe: Recipe, trial: Store, advance: Callable[[int], None]
 ) -> Tensors:
-    """For each unit, the KL a token that rounding it alone to NVFP4 would cost, to second order."""
+    """For each unit, the KL a token that rounding it alone to NVFP4 would cost, to second order.
+
+    Layers are rounded as they are in `trial`, or else without data.
+    """
     totals = defaultdict[str, Tensor](lambda: torch.zeros((), device=hollow.device))
 
     @torch.no_grad()
     def noise(layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
         finite_largest(layer.key, weight)
-        rounded = quantize_tensor(weight).dequantize(x.dtype)
-        if not activations:
+        if (name := hollow.group_of[layer.name].name) in trial:
+            rounded = decoded(parts_of(layer, trial[name], x.device), x.dtype, False).weight
+        else:
+            rounded = quantize_tensor(weight).dequantize(x.dtype)
+        if not (recipe.activations and x.numel()):
             return F.linear(x, rounded - weight)
         scale = x.new_tensor([global_scale_for(x.abs().max().item())], dtype=torch.float32)
         return F.linear(kernels.round_to_nvfp4(x, scale), rounded) - F.linear(x, weight)
@@ -45,7 +52,7 @@ def measure_sensitivity(
         dial.register_hook(note)
         return F.linear(x, weight, bias).addcmul(dial, noise(layer, x, weight))
 
-    def at_head(hidden: Tensor, _: Tensor) -> None:
+    def at_head(hidden: Tensor) -> None:
         if group := hollow.head_group:
             head, x = hollow.head, hidden[:: -(-len(hidden) // hollow.head.rows)]
             chances = head.logits(x).softmax(-1, torch.float32)
@@ -53,8 +60,8 @@ def measure_sensitivity(
             kl = F.kl_div(moved.log_softmax(-1, torch.float32), chances, reduction="batchmean")
             totals[group.unit] += 2 * kl * len(hidden)
 
-    backpropagate(hollow, rows[:ROWS], seed, advance, linear, at_head=at_head)
-    return {unit: total / (2 * rows[:ROWS].numel()) for unit, total in totals.items()}
+    backpropagate(hollow, rows, recipe.seed, advance, linear, at_head=at_head)
+    return {unit: total / (2 * rows.numel()) for unit, total in totals.items()}
 
 
 def spend(

@@ -23,14 +23,16 @@ from nvfp4kit.methods.trained import TrainedCodes, TrainedNorm
 from nvfp4kit.models.head import head_input
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.source import Source
+from nvfp4kit.recipe import Recipe
 
 BATCH, EPOCHS, MOST_STEPS, CHECKS = 16, 10, 1000, 10
-RATE, NORM_RATE = 5e-4, 5e-4
+# In units of a block's scale, and of a norm's own weight.
+RATE, NORM_RATE = 1e-3, 5e-4
 SAVE_SECONDS = 600
 BEFORE, AFTER, STEP = "held out/before", "held out/after", "held out/step"
 
 
-def check_memory(source: Source, groups: list[Group], rows: int, device: torch.device) -> None:
+def check_memory(source: Source, groups: list[Group], device: torch.device) -> None:
     config, width = source.config.get_text_config(), 4 if device.type == "cpu" else 2
     total = sum(entry.numel for entry in source.shards.entries.values())
     trained = sum(group.numel for group in groups if group.format == "nvfp4")
@@ -55,7 +57,11 @@ class _Student:
             self._add(hollow.group_of[group], store, activations)
         for key, target in hollow.targets.items():
             owner, _, leaf = target.rpartition(".")
-            module = None if key[:-7] in hollow.group_of else hollow.model.get_submodule(owner)
+            module = (
+                None
+                if key.removesuffix(".weight") in hollow.group_of
+                else hollow.model.get_submodule(owner)
+            )
             if "norm" in type(module).__name__.lower() and leaf == "weight":
                 stored = hollow.tensor(key)
                 self.trained[key] = TrainedNorm(getattr(module, leaf), stored)
@@ -114,12 +120,15 @@ def _source_states(hollow: Hollow, rows: Tensor) -> Tensor:
 
 
 def distill(
-    hollow: Hollow, rows: Tensor, held_out: Tensor, steps: int, activations: bool, seed: int,
+    hollow: Hollow, rows: Tensor, held_out: Tensor, steps: int, recipe: Recipe,
     store: Store, report: Callable[[int], None],
 ) -> Tensors:  # fmt: skip
     """The stored tensors that changed, by key, and the held-out KL BEFORE and AFTER its STEP."""
     wanted, held_wanted = _source_states(hollow, rows), _source_states(hollow, held_out)
-    student, chance = _Student(hollow, store, activations), torch.Generator().manual_seed(seed)
+    student, chance = (
+        _Student(hollow, store, recipe.activations),
+        torch.Generator().manual_seed(recipe.seed),
+    )
     laps = -(-steps * BATCH // len(rows))
     order = torch.cat([torch.randperm(len(rows), generator=chance) for _ in range(laps)])
     with hollow.running(student.linear):
@@ -133,7 +142,6 @@ def distill(
             student.learn(rows[picks].to(hollow.device), wanted[picks].to(hollow.device), pace)
             if step * CHECKS // steps > (step - 1) * CHECKS // steps:
                 kl = torch.tensor(student.score(held_out, held_wanted))
-                TRACE.append(round(kl.item(), 4))
                 if kl < best[AFTER]:
                     best |= {key: tensor.stored().cpu() for key, tensor in student.trained.items()}
                     best |= {AFTER: kl, STEP: torch.tensor(step)}
@@ -142,9 +150,6 @@ def distill(
                 saved = time.monotonic()
             report(step)
     return best
-
-
-TRACE = []
 
 
 def _save(student: _Student, store: Store, step: int, best: Tensors) -> None:

@@ -15,11 +15,12 @@ from nvfp4kit.methods.factors import Factors, factor
 from nvfp4kit.methods.moments import Moments
 from nvfp4kit.tensor import BLOCK
 
-CORRECTION = 0.5
-# Each input's own variance is raised by DAMPING times inputs / tokens, and by FLOOR of the mean.
-DAMPING, FLOOR, OUTPUT_DAMPING = 1.0, 0.05, 0.1
-SHRINK = 2.0
-FEW_TOKENS, SINGULAR = "few tokens, so more damping", "a singular Hessian, so more damping"
+# With plenty of tokens, the target moves this share of the way. All of it would fit their noise.
+CORRECTION = 0.65
+# Each input's variance is raised by DAMPING times inputs / tokens of itself, and by FLOOR of the
+# median one. Each output's is raised by OUTPUT_DAMPING of itself.
+DAMPING, FLOOR, OUTPUT_DAMPING = 2.0, 0.05, 0.1
+FEW_TOKENS, SINGULAR = "few tokens, so more damping", "a singular Hessian, so damped"
 
 
 class Fitted(NamedTuple):
@@ -31,10 +32,10 @@ def fit(w: Tensor, scale: Tensor, moments: Moments, outputs: Tensor | None, fp8:
     """Round `w * scale`. `outputs` holds two estimates of the curvature within each head."""
     n, k = w.shape
     hessian, scarcity = moments.hessian(), k / max(moments.tokens, 1)
-    columns = _loudest_first(hessian.diagonal())
+    columns = _loudest_first(moments.loudness)
     inputs, retried = _damped(hessian[columns[:, None], columns], DAMPING * scarcity)
     del hessian
-    correction = CORRECTION / (1 + SHRINK * scarcity) * inputs.divide(moments.pull()[:, columns])
+    correction = CORRECTION / (1 + 2 * scarcity) * inputs.divide(moments.pull()[:, columns])
     target = correction.add_(w[:, columns]).mul_(scale)
     rows, links = torch.arange(n, device=w.device), None
     if outputs is not None:
@@ -58,12 +59,10 @@ def _loudest_first(loudness: Tensor) -> Tensor:
 
 
 def _damped(hessian: Tensor, share: float) -> tuple[Factors, bool]:
-    """The factors, and whether the Hessian needed more than the usual damping to have any."""
+    """The factors, and whether the Hessian had a dead input or needed more damping."""
     diagonal = hessian.diagonal()
-    mean = diagonal.mean()
-    singular = not mean > 0
-    diagonal.mul_(1 + share).add_(1.0 if singular else FLOOR * diagonal.median() + 1e-6 * mean)
-    singular |= bool(diagonal.min() <= 1e-6 * mean * 1.001)
+    singular, floor = bool(diagonal.min() <= 0), FLOOR * diagonal.median() + 1e-6 * diagonal.mean()
+    diagonal.mul_(1 + share).add_(floor if floor > 0 else 1.0)
     for _ in range(3):
         try:
             return factor(hessian), singular

@@ -18,10 +18,10 @@ DRAWS = 8
 
 def backpropagate(
     hollow: Hollow, rows: Tensor, seed: int, advance: Callable[[int], None], linear: Linear,
-    mixture: Mixture = Experts.forward, at_head: Callable[[Tensor, Tensor], None] | None = None,
+    mixture: Mixture = Experts.forward, at_head: Callable[[Tensor], None] | None = None,
 ) -> None:  # fmt: skip
     """`linear` and `mixture` run the source, and hook what they want the gradients of. `at_head`
-    gets the head's input and its gradient."""
+    gets the head's input."""
     head, chance = hollow.head, torch.Generator(hollow.device).manual_seed(seed)
     with hollow.running(linear, mixture), hollow.differentiable():
         for ids in hollow.chunks(rows, 2, 32):
@@ -30,7 +30,7 @@ def backpropagate(
             check_finite("its head", flat)
             gradient = torch.cat([_drawn(head, x, chance) for x in flat.split(head.rows)])
             if at_head:
-                at_head(flat, gradient)
+                at_head(flat)
             hidden.backward(gradient.view_as(hidden))
             advance(len(ids))
 

@@ -26,8 +26,8 @@ Linear = Callable[[Layer, Tensor, Tensor | None], Tensor]
 Mixture = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
 # Up to this many weights, a backward pass keeps every block's activations instead of redoing them.
 SMALL = 400_000_000
-# What a fold may do to a layer, under the key `<layer>/<change>`: scale it, and then reorder it.
-ROWS, COLUMNS, ROW_ORDER, COLUMN_ORDER = "rows", "columns", "row order", "column order"
+# A fold scales the rows or the columns of a layer by the tensor under `<layer>/<axis>`.
+ROWS, COLUMNS = "rows", "columns"
 
 
 class _Slot(nn.Module):
@@ -83,13 +83,9 @@ class Hollow:
     def read(self, layer: Layer) -> Tensor:
         """A layer's weight, with no loss of precision."""
         weight = layer.read(self.source.shards, self.device)
-        for change in (ROWS, COLUMNS, ROW_ORDER, COLUMN_ORDER):
-            if (by := self._folds.get(f"{layer.name}/{change}")) is not None:
-                axis, by = int(change in (COLUMNS, COLUMN_ORDER)), by.to(self.device)
-                scales = by.is_floating_point()
-                weight = (
-                    weight * by.unsqueeze(1 - axis) if scales else weight.index_select(axis, by)
-                )
+        for axis, name in enumerate((ROWS, COLUMNS)):
+            if (factors := self._folds.get(f"{layer.name}/{name}")) is not None:
+                weight = weight * factors.to(self.device).unsqueeze(1 - axis)
         return weight
 
     def weight(self, layer: Layer) -> Tensor:

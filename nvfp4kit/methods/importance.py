@@ -1,4 +1,8 @@
-"""How much each token's output of each layer matters, and in attention, along which directions."""
+"""How much each token's output of each layer matters, and in attention, along which directions.
+
+A token counts as the length of its gradient. The square of that would be the true curvature, but
+then a few tokens would decide everything.
+"""
 
 import math
 import re
@@ -15,11 +19,7 @@ from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.runtime.experts import Experts
 
-# A token counts as this power of its gradient's length. The square would be the true curvature,
-# but then a few tokens would decide everything.
-POWER, OUT_POWER = 1.0, 1.0
 WIDEST_HEAD = 128
-ATTN = "attn|attention"
 
 
 def measure_importance(
@@ -35,16 +35,14 @@ def measure_importance(
         length = gradient.flatten(0, -2).norm(dim=1, dtype=torch.float32)
         known = current.get(unit)
         fits = known is not None and known.shape == length.shape
-        current[unit] = length**POWER + (known if fits else 0)  # type: ignore[operator]
+        current[unit] = length + (known if fits else 0)  # type: ignore[operator]
         return length
 
     def note_layer(layer: Layer, gradient: Tensor) -> None:
         group = hollow.group_of[layer.name]
         length = note(group.unit, gradient)
         if width := head_width(hollow, group):
-            tamed = gradient.flatten(0, -2) * length.clamp(min=1e-30)[:, None] ** (
-                OUT_POWER / 2 - 1
-            )
+            tamed = gradient.flatten(0, -2) * length.clamp(min=1e-30)[:, None] ** -0.5
             halves = tamed[: len(tamed) // 2 * 2].view(2, -1, layer.shape[0] // width, width)
             key, halves = f"outputs/{layer.name}", halves.transpose(1, 2)
             outputs[key] = halves.mT @ halves + outputs.get(key, 0)
@@ -77,20 +75,17 @@ def measure_importance(
     return {key: x for key, x in whole.items() if x.shape == rows.shape} | outputs
 
 
-LOUD = 1.0
-
-
 def _add_loudness(sums: Tensors, key: str, x: Tensor) -> None:
     """Each token counts alike, or the few with huge activations would be all that is heard."""
     squares = x.flatten(0, -2)[::3].float().square()
-    sums[key] = squares.sum(1).clamp(min=1e-30) ** -LOUD @ squares + sums.get(key, 0)
+    sums[key] = squares.sum(1).clamp(min=1e-30) ** -1 @ squares + sums.get(key, 0)
 
 
 def head_width(hollow: Hollow, group: Group) -> int:
     """How many outputs to round together, or 0. Outside attention they hardly bear on each other."""
     config = hollow.source.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None)
-    if not (isinstance(heads, int) and re.search(ATTN, group.unit.lower())):
+    if not (isinstance(heads, int) and re.search("attn|attention", group.unit.lower())):
         return 0
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     width = math.gcd(width, *(layer.shape[0] for layer in group.layers))

@@ -23,7 +23,6 @@ from nvfp4kit.runtime.experts import Experts, combine
 # An expert sees at least this many tokens for each of its inputs. Those that the router did not
 # send it count for BORROWED_WEIGHT of an average one.
 EXPERT_TOKENS, BORROWED_WEIGHT = 4, 0.1
-RESIDUAL = 1.0
 
 
 class Inputs(NamedTuple):

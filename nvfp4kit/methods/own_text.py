@@ -22,7 +22,6 @@ from nvfp4kit.runtime.invariant_model import quiet_guarantee
 from nvfp4kit.runtime.sampling import Sampler, uniform_draws
 
 _MARK = "\ue000"
-RANDOM_START = 2
 
 
 def write_rows(
@@ -66,7 +65,9 @@ def _writer(source: Source, groups: list[Group], device: torch.device) -> Any:
     for layer in layers:
         finite_largest(layer.key, weight := layer.read(source.shards, device))
         packed[layer.name] = Quantized(quantize_tensor(weight))
-    dense = {key: source.shards.read(key) for key in entries if key[:-7] not in packed}
+    dense = {
+        key: source.shards.read(key) for key in entries if key.removesuffix(".weight") not in packed
+    }
     with quiet_guarantee():
         return finish(build(source, packed, dense, dtype), device)
 
@@ -83,9 +84,7 @@ def _openings(tokenizer: Any, source: Source, count: int, length: int, seed: int
             openings.append(chat)
         else:
             drawn = [chance.randrange(known)]
-            openings.append(
-                marks + drawn if row % RANDOM_START == RANDOM_START - 1 or not marks else marks
-            )
+            openings.append(marks + drawn if row % 2 or not marks else marks)
     return [torch.tensor(opening) for opening in openings]
 
 
@@ -101,11 +100,10 @@ def _chat_opening(tokenizer: Any) -> list[int]:
 
 def _batch_size(model: Any, length: int) -> int:
     config = model.config.get_text_config()
-    # A cache of full width is the most that a layer keeps, and sampling holds a few int64 logits.
-    share = (getattr(config, "num_key_value_heads", None) or 1) / (
-        getattr(config, "num_key_value_heads", None) and config.num_attention_heads or 1
-    )
+    heads = getattr(config, "num_attention_heads", 1)
+    share = (getattr(config, "num_key_value_heads", None) or heads) / heads
     cache = 2 * config.num_hidden_layers * config.hidden_size * share * model.dtype.itemsize
+    # With room for wide heads and a rounded-up length, and for the integers that sampling takes.
     row_bytes = 3 * length * cache + 64 * config.vocab_size
     most = 64 if model.device.type == "cpu" else 1024
     return max(min(int(0.6 * free_bytes(model.device) / row_bytes), most), 1)

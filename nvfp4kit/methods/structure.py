@@ -119,7 +119,7 @@ def _writers(calls: list[_Call]) -> dict[str, str]:
                 [c for c in near if isinstance(c.maker, Norm) and c.x.shape[-1] == call.y.shape[-1]]
                 for near in (calls[max(at - 2 * LOOK_BACK, 0) : at], calls[at : at + LOOK_BACK])
             )
-            fits = before and after and before[-1].x.shape == after[0].x.shape
-            if fits and _same(after[0].x - before[-1].x, call.y):
+            fits = before and after and before[-1].x.numel() == after[0].x.numel()
+            if fits and _same(after[0].x.flatten() - before[-1].x.flatten(), call.y):
                 found[call.maker.name] = before[-1].maker.module
     return found

@@ -110,6 +110,13 @@ def is_causal(model: Any) -> bool:
     return bool(writes) and not model.config.is_encoder_decoder
 
 
+def check_tokens(source: Source, largest: int) -> None:
+    if largest >= (vocabulary := source.config.get_text_config().vocab_size):
+        raise CheckpointError(
+            f"{source.name} has {vocabulary} tokens, but its tokenizer gives {largest}"
+        )
+
+
 def load_tokenizer(folder: Path, config: Any) -> Any:
     # Given no files, transformers would make up a tokenizer with an empty vocabulary.
     if not any(any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model")):

@@ -52,7 +52,7 @@ def test_json_is_all_that_goes_to_standard_output(source, tmp_path):
     report = json.loads(
         run("quantize", source, "-o", out, "--recipe", "rtn", "--no-eval", "--json").stdout
     )
-    assert (report["recipe"], report["scores"]) == ({"method": "rtn"}, None)
+    assert (report["recipe"]["method"], report["scores"]) == ("rtn", None)
     scores = json.loads(
         run("eval", out, "--reference", source, "--window", 64, "--windows", 2, "--json").stdout
     )

@@ -15,6 +15,7 @@ from nvfp4kit_cli import display, options
 @click.option("--data", metavar="FILE", help="UTF-8 text to score.  [default: a built-in sample]")
 @click.option("--window", type=int, metavar="N", help="Tokens in a window.  [default: 1024]")
 @click.option("--windows", type=int, metavar="N", help="Score only the first N windows.")
+@options.weight_only
 @options.device
 @options.dtype("float32")
 @options.as_json

@@ -26,6 +26,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
     help="Sample from the likeliest that add up to P.",
 )
 @click.option("--seed", type=int, default=0, show_default=True)
+@options.weight_only
 @options.device
 @options.dtype()
 @options.as_json
@@ -34,13 +35,14 @@ def generate(
     prompt: str,
     device: str | None,
     dtype: str | None,
+    quantize_activations: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
     """Continue PROMPT with CHECKPOINT, and stream the text."""
     import nvfp4kit
 
-    model = nvfp4kit.load(checkpoint, device, dtype)
+    model = nvfp4kit.load(checkpoint, device, dtype, quantize_activations=quantize_activations)
     if as_json:
         found = nvfp4kit.generate(model, prompt, **settings)
         click.echo(

@@ -13,7 +13,22 @@ from nvfp4kit_cli import display, options
     metavar="NAME|FILE",
     default="fast",
     show_default=True,
-    help="fast, rtn or a YAML file.",
+    help="fast, rtn, calibrated, best, w4a4 or a YAML file.",
+)
+@options.calibration
+@options.calibration_rows
+@click.option(
+    "--bits",
+    type=float,
+    metavar="B",
+    help="Keep the most sensitive layers in FP8 or as they are, within a mean of B bits a weight.",
+)
+@click.option(
+    "--layout",
+    type=click.Choice(["compressed-tensors", "modelopt"], case_sensitive=False),
+    default="compressed-tensors",
+    show_default=True,
+    help="modelopt is what TensorRT-LLM reads.",
 )
 @options.device
 @click.option("--no-eval", is_flag=True, help="Do not measure perplexity and KL afterwards.")
@@ -54,9 +69,32 @@ def _show(report: Any) -> None:
     ]
     display.table([("Left dense", "Such as", "Tensors", "Size"), *dense], left=2)
     click.echo()
+    if report.fp8_layers or report.bits_per_weight > 4.5:
+        fp8 = len(report.fp8_layers)
+        click.echo(f"{report.bits_per_weight:.2f} bits a weight, with {fp8:,} layer(s) in FP8.\n")
+    if report.recipe.bits and not report.written:
+        click.echo(f"These sizes are before {report.recipe.bits:g} bits a weight are spent.\n")
+    if report.calibration:
+        _show_calibration(report.calibration)
     if report.scores:
         display.show_scores(report.scores)
         click.echo()
     elif report.not_scored:
         click.echo(f"Not scored: {report.not_scored}\n")
     click.echo(f"Wrote {report.output}" if report.written else f"Would write {report.output}")
+
+
+def _show_calibration(calibration: Any) -> None:
+    click.echo(
+        f"Calibrated on {calibration.tokens:,} tokens of {calibration.data}, in "
+        f"{calibration.rows:,} row(s)."
+    )
+    for reason, count in calibration.fallbacks.items():
+        click.echo(f"{count:,} layer(s) fell back: {reason}.")
+    if done := calibration.distillation:
+        click.echo(
+            f"Distillation kept step {done.chosen_step:,} of {done.steps:,}. KL on "
+            f"{done.held_out_rows} held-out row(s) went from {done.kl_before:.4f} to "
+            f"{done.kl_after:.4f}."
+        )
+    click.echo()

@@ -127,9 +127,38 @@ def _long_rows(
                 tl.store(Y + at + start + columns, y, mask=start + columns < size)
 
 
+@triton.jit(do_not_specialize=["length"])
+def _rows_twice(
+    X: tl.tensor, Y: tl.tensor, length: tl.tensor, LOG: tl.constexpr, BLOCK: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Reads each row again from L2. Held in registers, one such row would fill a processor, which
+    would then either load or store but never both."""
+    length, columns = hinted(length, 8), tl.arange(0, BLOCK)
+    skip, top, total = (
+        tl.program_id(0).to(tl.int64) * length,
+        tl.cast(NEGATIVE_INF, tl.float32),
+        0.0,
+    )
+    X, Y = X + skip, Y + skip
+    await_inputs(ARCH)
+    for start in range(0, length, BLOCK):
+        x = tl.load(X + start + columns, start + columns < length, NEGATIVE_INF).to(tl.float32)
+        raised = tl.maximum(top, tl.max(x, 0))
+        top, total = raised, total * _exp_below(top, raised) + tl.sum(_exp_below(x, raised), 0)
+    for start in range(0, length, BLOCK):
+        at = start + columns
+        y = _finish(tl.load(X + at, at < length, eviction_policy="evict_first"), top, total, LOG)
+        tl.store(Y + at, y, at < length, eviction_policy="evict_first")
+
+
 def softmax(x: Tensor, log: bool) -> Tensor:
     x, (count, length) = aligned(x), x.shape
     y = torch.empty_like(x)
+    if WHOLE_ROW // 2 < length <= WHOLE_ROW and x.itemsize == 2 and length % 8 == 0:
+        tile = {"BLOCK": WHOLE_ROW // 2, "num_warps": 16, "maxnreg": 40}
+        launch(_rows_twice, (count,), x.device, x, y, length, LOG=log, **tile)
+        return y
     if length <= WHOLE_ROW:
         tile = row_tile(length, x.itemsize, WHOLE_ROW)
         grid = (ceil_div(count, tile["ROWS"]),)
