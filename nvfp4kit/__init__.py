@@ -11,6 +11,8 @@ from nvfp4kit.errors import NVFP4KitError
 if TYPE_CHECKING:
     from nvfp4kit import kernels
     from nvfp4kit.conversion.pipeline import quantize
+    from nvfp4kit.conversion.relayout import convert
+    from nvfp4kit.evaluation.inspection import inspect
     from nvfp4kit.evaluation.invariance import verify
     from nvfp4kit.evaluation.quality import evaluate
     from nvfp4kit.kernels.norms import TokenMixing
@@ -29,6 +31,8 @@ _HOMES = {
     "NVFP4Tensor": "tensor",
     "Recipe": "recipe",
     "TokenMixing": "kernels.norms",
+    "convert": "conversion.relayout",
+    "inspect": "evaluation.inspection",
     "evaluate": "evaluation.quality",
     "generate": "runtime.generation",
     "load": "runtime.loading",
@@ -45,8 +49,10 @@ __all__ = [
     "NVFP4Tensor",
     "Recipe",
     "TokenMixing",
+    "convert",
     "evaluate",
     "generate",
+    "inspect",
     "kernels",
     "load",
     "quantize",

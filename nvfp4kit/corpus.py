@@ -11,9 +11,8 @@ from torch import Tensor
 
 from nvfp4kit.data import MOST_BYTES, Document, Text, document_of, leading_bos, read_text
 from nvfp4kit.errors import InputError, first_line
-from nvfp4kit.recipe import HUB_PREFIX
+from nvfp4kit.recipe import HUB_PREFIX, ROW
 
-ROW = 512
 # Rows are drawn from this many times as much text as they hold, read in pieces of so many letters.
 _SPREAD, _PIECE = 8, 1 << 16
 _MOST_RECORDS = 1 << 18

@@ -13,6 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from nvfp4kit.errors import RecipeError, first_line
 
 MOST_BYTES, DEEPEST, MOST_PATTERNS, MOST_ROWS = 256 * 1024, 16, 4096, 1 << 16
+# Tokens in a row of calibration text, and the most rows that GPTQ takes before distillation.
+ROW, GPTQ_ROWS = 512, 256
+_DEFAULT_ROWS = {"rtn": 32, "search": 32, "gptq": 256, "distill": 2048}
 HUB_PREFIX = "hub:"
 Format = Literal["nvfp4", "fp8", "dense"]
 _Pattern = Annotated[str, Field(min_length=1, max_length=256)]
@@ -57,6 +60,10 @@ class Recipe(BaseModel):
     def learns(self) -> bool:
         """Whether the weights are fitted to text."""
         return self.method in ("gptq", "distill")
+
+    @property
+    def rows(self) -> int:
+        return self.calibration_rows or _DEFAULT_ROWS[self.method]
 
     @property
     def in_sequence(self) -> bool:

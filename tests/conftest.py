@@ -64,6 +64,23 @@ def checkpoints(tmp_path_factory):
     return make
 
 
+@pytest.fixture(scope="session")
+def short(tmp_path_factory):
+    """Gives a family's source with rows of 64 tokens, which are quick to calibrate on. Some inputs
+    of each layer are loud, as in trained models, or there would be little to gain."""
+
+    @functools.cache
+    def make(family="llama"):
+        model = tiny_models.build(family, max_position_embeddings=64)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                if parameter.ndim == 1:
+                    parameter *= torch.randn_like(parameter).exp()
+        return tiny_models.save(model, tmp_path_factory.mktemp(family) / "source")
+
+    return make
+
+
 @pytest.fixture
 def source(checkpoints, tmp_path):
     """A dense Llama that a test may change."""

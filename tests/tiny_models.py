@@ -1,5 +1,7 @@
 """Random models of real families, saved as users have them."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -24,6 +26,11 @@ _FAMILIES = {
     "mixtral": {"num_local_experts": 4},
 }
 FAMILIES = list(_FAMILIES)
+_FAMILIES["deepseek_v3"] = {
+    "num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2,
+    "topk_group": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "kv_lora_rank": 32,
+    "q_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16,
+}  # fmt: skip
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
 
 
@@ -69,6 +76,20 @@ def convert(source, output, **options):
     return output
 
 
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def quantization(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def set_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 def stored_tensors(folder):
 
     return {k: v for shard in folder.glob("*.safetensors") for k, v in load_file(shard).items()}
@@ -89,10 +110,15 @@ def decoded_twin(source, packed, scratch):
 
     config, tensors = transformers.AutoConfig.from_pretrained(source), stored_tensors(packed)
     for name in [k.removesuffix("_packed") for k in tensors if k.endswith("_packed")]:
+        tensors.pop(name.replace(".weight", ".input_global_scale"), None)
         codes, scales = tensors.pop(f"{name}_packed"), tensors.pop(f"{name}_scale").float()
         values = helpers.unpack_fp4_from_uint8(codes, len(codes), codes.shape[1] * 2, torch.float32)
         weight = values * (scales / tensors.pop(f"{name}_global_scale")).repeat_interleave(16, 1)
         tensors[name] = weight.T.contiguous() if config.model_type == "gpt2" else weight
+    for name in [k.removesuffix("_scale") for k in tensors if k.endswith(".weight_scale")]:
+        weight = tensors[name].float() * tensors.pop(f"{name}_scale")
+        tensors[name] = weight.T.contiguous() if config.model_type == "gpt2" else weight
+    config.tie_word_embeddings &= "lm_head.weight" not in tensors
     config.save_pretrained(scratch)
     save_file(tensors, scratch / "model.safetensors", {"format": "pt"})
     return transformers.AutoModelForCausalLM.from_pretrained(

@@ -1,5 +1,6 @@
 """Results go to standard output and progress to standard error. Both stay plain when piped."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ import click
 from nvfp4kit.progress import Progress
 
 LOG_SECONDS = 30
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
@@ -53,6 +55,11 @@ def _plain_lines() -> Progress:
     return report
 
 
+def harmless(text: str) -> str:
+    """A model or a checkpoint can say anything, and a terminal would obey its control codes."""
+    return _CONTROLS.sub("\ufffd", text) if sys.stdout.isatty() else text
+
+
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
     """The first row is the heading. The first `left` columns align left, and the rest right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -61,7 +68,7 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
             c.ljust(w) if i < left else c.rjust(w)
             for i, (c, w) in enumerate(zip(row, widths, strict=True))
         ]
-        click.secho("  ".join(cells).rstrip(), bold=index == 0 or None)
+        click.secho(harmless("  ".join(cells).rstrip()), bold=index == 0 or None)
 
 
 def size(nbytes: float) -> str:

@@ -6,6 +6,7 @@ import click
 
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
 calibration = click.option(
     "--calibration",
     metavar="FILE",

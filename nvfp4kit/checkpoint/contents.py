@@ -5,9 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvfp4kit.checkpoint import quant_config
-from nvfp4kit.checkpoint.layout import CACHE_SCALES, INPUT_SCALE, Layout, StoredLayer, sort_keys
+from nvfp4kit.checkpoint.headers import Header
+from nvfp4kit.checkpoint.naming import (
+    CACHE_SCALES,
+    INPUT_SCALE,
+    Layout,
+    StoredLayer,
+    natural,
+    sort_keys,
+)
 from nvfp4kit.checkpoint.quant_config import Scheme
-from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.errors import CheckpointError
 
 
@@ -26,8 +33,8 @@ class Contents:
         return self.quantization if kept else quant_config.make_config(self.scheme)
 
 
-def read_contents(name: str, quantization: Any, entries: Mapping[str, Entry]) -> Contents:
-    found, (layers, others) = quant_config.layout_of(name, quantization), sort_keys(entries)
+def read_contents(name: str, quantization: Any, headers: Mapping[str, Header]) -> Contents:
+    found, (layers, others) = quant_config.layout_of(name, quantization), sort_keys(headers)
     packed = [layer for layer in layers if layer.format == "nvfp4"]
     if not packed:
         raise CheckpointError(f"config.json of {name} says NVFP4, but no tensor is packed")
@@ -39,11 +46,11 @@ def read_contents(name: str, quantization: Any, entries: Mapping[str, Entry]) ->
     dense = [
         key.removesuffix(".weight")
         for key in others
-        if key.endswith(".weight") and len(entries[key].shape) == 2
+        if key.endswith(".weight") and len(headers[key].shape) == 2
     ]
     head = next((layer.name for layer in layers if layer.name.endswith("lm_head")), None)
     scheme = Scheme(
-        ignored=list(dict.fromkeys([*dense, *([] if head else ["lm_head"])])),
+        ignored=list(dict.fromkeys([*sorted(dense, key=natural), *([] if head else ["lm_head"])])),
         fp8=[layer.name for layer in layers if layer.format == "fp8"],
         head=head if any(layer.name == head for layer in packed) else None,
         rounds_inputs=4 in rounded,

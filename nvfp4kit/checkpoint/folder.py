@@ -57,7 +57,10 @@ def _download(repository: str) -> Path:
     nested = [f"{_TEMPLATES[:i]}[!{letter}]*/*" for i, letter in enumerate(_TEMPLATES[:3])]
     try:
         skipped = [*_OTHER_WEIGHTS, *nested]
-        return Path(snapshot_download(repository, ignore_patterns=skipped, tqdm_class=_Bar))
+        folder = Path(snapshot_download(repository, ignore_patterns=skipped, tqdm_class=_Bar))
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(repository, allow_patterns="pytorch_model*.bin*", tqdm_class=_Bar)
+        return folder
     except Exception as error:  # The hub client raises its own, its HTTP library's and OS errors.
         raise CheckpointError(
             f"{repository} is not a folder, and could not be downloaded from the Hugging Face "

@@ -1,34 +1,28 @@
-"""The tensors of a quantized layer, under compressed-tensors' names or ModelOpt's.
-
-Everything outside this module and `modelopt` uses compressed-tensors' names and conventions.
-"""
+"""Turns a quantized layer into its stored tensors and back."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nvfp4kit.checkpoint import modelopt
+from nvfp4kit.checkpoint.naming import (
+    CODES,
+    FP8_INPUT_SCALE,
+    FP8_PARTS,
+    GLOBAL_SCALE,
+    INPUT_SCALE,
+    PARTS,
+    SCALES,
+    StoredLayer,
+)
 from nvfp4kit.checkpoint.shards import Entry, Shards
 from nvfp4kit.errors import CheckpointError, InputError
 from nvfp4kit.fp8 import FP8Tensor
 from nvfp4kit.recipe import Format
 from nvfp4kit.tensor import BLOCK, NVFP4Tensor
-
-Layout = Literal["compressed-tensors", "modelopt"]
-CODES, SCALES, GLOBAL_SCALE = PARTS = "weight_packed", "weight_scale", "weight_global_scale"
-FP8_PARTS = "weight", SCALES
-INPUT_SCALE, FP8_INPUT_SCALE = "input_global_scale", "input_scale"
-CACHE_SCALES = "k_scale", "v_scale"
-
-
-class StoredLayer(NamedTuple):
-    name: str
-    format: Format
-    shape: tuple[int, int]
-    keys: dict[str, str]  # for each part
 
 
 class Quantized(NamedTuple):
@@ -75,34 +69,3 @@ def read_layer(shards: Shards, layer: StoredLayer, device: torch.device) -> Quan
     if isinstance(weight, NVFP4Tensor) and not key.endswith(GLOBAL_SCALE):
         weight = replace(weight, multiplier=shards.read(key).item())
     return Quantized(weight, input_scale)
-
-
-def sort_keys(entries: Mapping[str, Entry]) -> tuple[list[StoredLayer], list[str]]:
-    """The quantized layers, each checked to be whole, and all the other keys."""
-    layers = [layer for key in entries if (layer := _layer_at(key, entries))]
-    taken = {key for layer in layers for key in layer.keys.values()}
-    others = [key for key in entries if key not in taken]
-    for key in others:
-        if key.endswith((SCALES, GLOBAL_SCALE, modelopt.NAMES[GLOBAL_SCALE])):
-            raise CheckpointError(f"{key} belongs to a layer that has no {CODES}")
-    return layers, others
-
-
-def _layer_at(key: str, entries: Mapping[str, Entry]) -> StoredLayer | None:
-    """The layer whose codes or FP8 values have this key, if any."""
-    (name, _, leaf), (dtype, shape) = key.rpartition("."), entries[key]
-    format: Format = "nvfp4"
-    if leaf == CODES:
-        leaves = {part: part for part in (*PARTS, INPUT_SCALE)}
-    elif leaf == "weight" and dtype == torch.uint8:
-        leaves = {part: modelopt.NAMES.get(part, part) for part in (*PARTS, INPUT_SCALE)}
-    elif leaf == "weight" and dtype == torch.float8_e4m3fn:
-        format, leaves = "fp8", {part: part for part in (*FP8_PARTS, FP8_INPUT_SCALE)}
-    else:
-        return None
-    keys = {part: f"{name}.{own}" for part, own in leaves.items() if f"{name}.{own}" in entries}
-    if lacking := [leaves[part] for part in list(leaves)[:-1] if part not in keys]:
-        raise CheckpointError(f"the layer {name} has no {lacking[0]}")
-    if len(shape) != 2 or (leaf == CODES and f"{name}.weight" in entries):
-        raise CheckpointError(f"the layer {name} is not stored as one packed matrix")
-    return StoredLayer(name, format, (shape[0], shape[1] * (1 if format == "fp8" else 2)), keys)

@@ -1,11 +1,12 @@
 """How ModelOpt's layout, which TensorRT-LLM reads, differs from compressed-tensors'."""
 
+from __future__ import annotations
+
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from nvfp4kit.checkpoint.shards import Entry
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SIDE_FILE = "hf_quant_config.json"
 ALGORITHMS = {"NVFP4": True, "W4A16_NVFP4": False}  # and whether each rounds its inputs
@@ -25,8 +26,8 @@ def key_for(key: str) -> str:
     return f"{owner}.{NAMES[part]}" if part in NAMES else key
 
 
-def entry_for(key: str, entry: Entry) -> Entry:
-    return Entry(entry.dtype, ()) if key.endswith(_INVERTED) else entry
+def shape_for(key: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return () if key.endswith(_INVERTED) else shape
 
 
 def tensor_for(key: str, tensor: Tensor) -> Tensor:

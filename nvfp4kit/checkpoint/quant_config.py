@@ -7,15 +7,14 @@ from typing import Any
 
 from nvfp4kit.checkpoint import modelopt
 from nvfp4kit.checkpoint.folder import read_json, write_json
-from nvfp4kit.checkpoint.layout import Layout
+from nvfp4kit.checkpoint.naming import Layout
 from nvfp4kit.errors import CheckpointError
-from nvfp4kit.tensor import BLOCK
 
 PACKED, MIXED = "nvfp4-pack-quantized", "mixed-precision"
 # The key of our own record, and the version of what it holds.
 RECORD, RECORD_VERSION = "nvfp4kit", 1
 _FOUR_BITS = {
-    "num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": BLOCK,
+    "num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16,
     "symmetric": True, "dynamic": False, "scale_dtype": "torch.float8_e4m3fn",
 }  # fmt: skip
 _EIGHT_BITS = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
@@ -65,9 +64,16 @@ def make_config(scheme: Scheme) -> dict[str, Any]:
 
 
 def write_config(
-    folder: Path, settings: Mapping[str, Any], scheme: Scheme | None, layout: Layout
+    folder: Path,
+    settings: Mapping[str, Any],
+    scheme: Scheme | None,
+    layout: Layout,
+    kept: dict[str, Any] | None = None,
 ) -> None:
-    """config.json, from the source's `settings`. Without a scheme it is that of a dense model."""
+    """config.json, from the source's `settings`. Without a scheme it is that of a dense model.
+
+    `kept` is a compressed-tensors config to write as it is.
+    """
     settings = _without(settings, "_name_or_path", "quantization_config")
     if scheme and layout == "modelopt":
         config, side = modelopt.make_configs(
@@ -78,7 +84,7 @@ def write_config(
             {RECORD: scheme.record} if scheme.record else {}
         )
     elif scheme:
-        settings["quantization_config"] = make_config(scheme)
+        settings["quantization_config"] = kept or make_config(scheme)
     write_json(folder / "config.json", settings)
 
 

@@ -1,29 +1,33 @@
-"""Reads safetensors shards one tensor at a time."""
+"""Reads a checkpoint's tensors one at a time."""
 
 import math
+import pickle
+import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nvfp4kit.checkpoint.folder import read_json
+from nvfp4kit.checkpoint.headers import (
+    KINDS,
+    SINGLE,
+    Header,
+    has_weights,
+    read_headers,
+    reading,
+    weight_map,
+)
 from nvfp4kit.errors import CheckpointError, first_line
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-PIECE_BYTES = 16 << 20
-DTYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "I64": torch.int64,
-    "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
-}  # fmt: skip
+PICKLE, PIECE_BYTES = "pytorch_model.bin", 16 << 20
+DTYPES = {kind: getattr(torch, name) for kind, (name, _) in KINDS.items()}
+CPU = torch.device("cpu")
 
 
 class Entry(NamedTuple):
-    """What a header says of one tensor."""
+    """A tensor without its values."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -37,95 +41,112 @@ class Entry(NamedTuple):
         return self.numel * self.dtype.itemsize
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise CheckpointError(f"the shard {path} is missing") from None
-    except (SafetensorError, OSError) as error:
-        reason = first_line(error)
-        raise CheckpointError(f"the shard {path} is cut off or damaged: {reason}") from error
-
-
 class Shards:
-    """The tensors of a folder. Opening it checks every header against its file's size.
+    """Tensors by key."""
 
-    Tensors come by plain reads. Unlike a memory map those leave nothing resident and outlive the
-    file, and unlike the library's own they let other threads run.
-    """
+    entries: dict[str, Entry]
+    files: list[Path]
+    headers: dict[str, Header] = {}  # noqa: RUF012 (only safetensors has any)
+
+    def read(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
+        """The tensor, or the part at `index` of its first axis."""
+        raise NotImplementedError
+
+    def read_exact(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
+        """As `read`, but in FP32 if the tensor is computed and its own type would round it."""
+        return self.read(key, device, index)
+
+    def pieces(self, key: str) -> Iterator[Tensor]:
+        """The tensor's elements in order, in flat runs."""
+        yield self.read(key).reshape(-1)
+
+    def stored_bytes(self, key: str) -> int:
+        return self.entries[key].nbytes
+
+
+class Safetensors(Shards):
+    """Tensors come by plain reads. Unlike a memory map those leave nothing resident and outlive the
+    file, and unlike the library's own they let other threads run."""
 
     def __init__(self, folder: Path) -> None:
-        self.entries: dict[str, Entry] = {}
-        self._places: dict[str, tuple[Path, int]] = {}
-        listed = _weight_map(folder)
-        self.files = [folder / name for name in sorted(set(listed.values()) or {SINGLE})]
-        for path in self.files:
-            self._read_header(path)
-        for key, name in listed.items():
-            if key not in self._places or self._places[key][0] != folder / name:
-                raise CheckpointError(f"{folder / INDEX} puts {key} in {name}, which lacks it")
-
-    def _read_header(self, path: Path) -> None:
-        with _reading(path), safe_open(path, "pt", backend="pread") as file:
-            # safetensors has checked that the tensors fill the end of the file with no gap.
-            offset = path.stat().st_size
-            for key in reversed(file.offset_keys()):
-                stored = file.get_slice(key)
-                if key in self._places:
-                    raise CheckpointError(
-                        f"{key} is in both {self._places[key][0]} and {path.name}"
-                    )
-                if stored.get_dtype() not in DTYPES:
-                    raise CheckpointError(f"{key} has the unsupported type {stored.get_dtype()}")
-                self.entries[key] = Entry(DTYPES[stored.get_dtype()], tuple(stored.get_shape()))
-                offset -= self.entries[key].nbytes
-                self._places[key] = path, offset
+        self.headers = read_headers(folder)
+        self.entries = {key: Entry(DTYPES[h.kind], h.shape) for key, h in self.headers.items()}
+        self.files = sorted({header.path for header in self.headers.values()})
 
     def _fill(self, buffer: Tensor, key: str, skip: int) -> Tensor:
-        path, offset = self._places[key]
-        with _reading(path), path.open("rb") as file:
+        _, _, path, offset = self.headers[key]
+        with reading(path), path.open("rb") as file:
             file.seek(offset + skip)
             if file.readinto(buffer.numpy().data) != len(buffer):
                 raise OSError("it became shorter while it was being read")
         return buffer
 
-    def pieces(self, key: str, pinned: bool = False) -> Iterator[Tensor]:
-        """The tensor's elements in order, in flat runs of at most PIECE_BYTES."""
-        entry = self.entries[key]
-        for skip in range(0, entry.nbytes, PIECE_BYTES):
-            size = min(PIECE_BYTES, entry.nbytes - skip)
+    def _pieces(self, key: str, start: int, nbytes: int, pinned: bool) -> Iterator[Tensor]:
+        for skip in range(0, nbytes, PIECE_BYTES):
+            size = min(PIECE_BYTES, nbytes - skip)
             buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            yield self._fill(buffer, key, skip).view(entry.dtype)
+            yield self._fill(buffer, key, start + skip).view(self.entries[key].dtype)
 
-    def read(self, key: str, device: torch.device | str = "cpu") -> Tensor:
-        entry = self.entries[key]
-        flat = torch.empty(entry.numel, dtype=entry.dtype, device=device)
+    def pieces(self, key: str) -> Iterator[Tensor]:
+        return self._pieces(key, 0, self.entries[key].nbytes, False)
+
+    def read(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
+        dtype, shape = self.entries[key]
+        found = torch.empty(shape if index is None else shape[1:], dtype=dtype, device=device)
+        flat, start = found.view(-1), (index or 0) * found.nbytes
         if flat.is_cpu:
-            self._fill(flat.view(torch.uint8), key, 0)
+            self._fill(flat.view(torch.uint8), key, start)
         else:
-            targets = flat.split(PIECE_BYTES // flat.itemsize)
-            for target, piece in zip(targets, self.pieces(key, pinned=True), strict=False):
+            pieces = self._pieces(key, start, flat.nbytes, True)
+            for target, piece in zip(
+                flat.split(PIECE_BYTES // flat.itemsize), pieces, strict=False
+            ):
                 target.copy_(piece, non_blocking=True)
             # The caller may be on another thread, and so on another stream.
             torch.cuda.current_stream(flat.device).synchronize()
-        return flat.view(entry.shape)
+        return found
 
 
-def _weight_map(folder: Path) -> dict[str, str]:
-    """Which shard holds each tensor. It is empty for a single file, which transformers prefers."""
-    if (folder / SINGLE).exists():
-        return {}
-    if not (folder / INDEX).exists():
-        pickled = any(folder.glob("pytorch_model*.bin"))
-        hint = (
-            " Its pytorch_model.bin is a pickle: save it as safetensors first." if pickled else ""
-        )
-        raise CheckpointError(f"{folder} has neither {SINGLE} nor {INDEX}.{hint}")
-    listed = read_json(folder / INDEX).get("weight_map")
-    if not (isinstance(listed, dict) and listed):
-        raise CheckpointError(f"{folder / INDEX} has no weight_map")
-    for name in listed.values():
-        if not isinstance(name, str) or PurePath(name).name != name or "\0" in name:
-            raise CheckpointError(f"{folder / INDEX} points outside its folder, to {name!r}")
-    return listed
+class Pickles(Shards):
+    """torch's own format, through its loader that builds tensors and nothing else."""
+
+    def __init__(self, folder: Path) -> None:
+        listed = weight_map(folder, PICKLE)
+        self.files = [folder / name for name in sorted(set(listed.values()) or {PICKLE})]
+        self.tensors = {key: x for path in self.files for key, x in _unpickled(path).items()}
+        self.entries = {key: Entry(x.dtype, tuple(x.shape)) for key, x in self.tensors.items()}
+        if lacking := listed.keys() - self.tensors.keys():
+            raise CheckpointError(
+                f"the index of {folder} lists {min(lacking)}, but no shard has it"
+            )
+
+    def read(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
+        found = self.tensors[key] if index is None else self.tensors[key][index]
+        return found.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    try:
+        found = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except FileNotFoundError:
+        raise CheckpointError(f"the shard {path} is missing") from None
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} is damaged, or holds objects other than tensors. Those could run code, so it "
+            "is not opened."
+        ) from error
+    except Exception as error:  # torch passes on whatever a damaged pickle makes Python raise.
+        raise CheckpointError(f"{path} is cut off or damaged: {first_line(error)}") from error
+    plain = isinstance(found, dict) and all(
+        isinstance(key, str) and isinstance(x, Tensor) and x.dtype in DTYPES.values()
+        and x.layout == torch.strided and x.is_cpu
+        for key, x in found.items()
+    )  # fmt: skip
+    if not plain:
+        raise CheckpointError(f"{path} does not hold plain tensors by name")
+    return found
+
+
+def open_shards(folder: Path) -> Shards:
+    pickled = has_weights(folder, PICKLE) and not has_weights(folder, SINGLE)
+    return Pickles(folder) if pickled else Safetensors(folder)

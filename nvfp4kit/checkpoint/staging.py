@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.errors import CheckpointError, OutputError
+from nvfp4kit.team import Team
 
 KEPT = "kept"
 
@@ -27,14 +28,28 @@ def check_output(output: Path, sources: Iterable[Path], overwrite: bool, nbytes:
             raise OutputError(f"cannot write {output}: {parent} is not a folder")
         if not os.access(parent, os.W_OK | os.X_OK):
             raise OutputError(f"cannot write {output}: {parent} is not writable")
-        free = shutil.disk_usage(parent).free
     except OSError as error:
         raise OutputError(f"cannot write {output}: {error.strerror}") from error
     # Some file systems report no size at all.
-    if 0 < free < nbytes:
+    if 0 < (free := free_disk(output)) < nbytes:
         raise OutputError(
             f"{output} needs {nbytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free"
         )
+
+
+def free_disk(output: Path) -> int:
+    """With the room that an unfinished run for this output has taken already."""
+    try:
+        kept = sum(
+            path.stat().st_size for path in _work_folder(output).rglob("*") if path.is_file()
+        )
+        return shutil.disk_usage(next(path for path in output.parents if path.exists())).free + kept
+    except OSError:
+        return 0
+
+
+def _work_folder(output: Path) -> Path:
+    return output.with_name(f".{output.name}.partial")
 
 
 def _check_replaceable(output: Path, sources: list[Path], overwrite: bool) -> None:
@@ -71,7 +86,7 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
 
     Pieces in the folder KEPT beside it outlast a block that fails.
     """
-    work = output.with_name(f".{output.name}.partial")
+    work = _work_folder(output)
     new, old = work / "new", work / "old"
     try:
         work.mkdir(parents=True, exist_ok=True)
@@ -100,6 +115,26 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
         culprit = error.filename and not Path(error.filename).is_relative_to(work)
         detail = f"{error.strerror} ({error.filename})" if culprit else error.strerror
         raise OutputError(f"cannot write {output}: {detail}") from error
+
+
+@contextmanager
+def staged_together(output: Path, overwrite: bool, team: Team) -> Iterator[Path]:
+    """The leader stages the folder. The others must see the same file system."""
+    with ExitStack() as stack:
+        with team.together():
+            if team.leads:
+                stack.enter_context(staged(output, overwrite))
+        with team.together():
+            if not (folder := _work_folder(output) / "new").is_dir():
+                raise OutputError(f"{output.parent} is not shared by all the processes")
+        try:
+            yield folder
+        except OSError as error:
+            if team.leads:
+                raise
+            raise OutputError(f"cannot write {output}: {error.strerror}") from error
+        with team.together():
+            stack.close()
 
 
 def _flush(folder: Path) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nvfp4kit.checkpoint.folder import read_json, write_json
 from nvfp4kit.errors import OutputError
+from nvfp4kit.team import ALONE, Team
 
 Tensors = dict[str, Tensor]
 
@@ -20,9 +21,12 @@ Tensors = dict[str, Tensor]
 class Store:
     """A piece is either whole or absent, wherever a run is killed."""
 
-    def __init__(self, folder: Path, facts: Mapping[str, Any], discard: bool, output: Path) -> None:
+    def __init__(self, folder: Path, team: Team = ALONE) -> None:
+        self._folder, self._prefix, self._team = folder, "", team
+
+    def open_for(self, facts: Mapping[str, Any], discard: bool, output: Path) -> None:
         """`facts` holds all that the pieces depend on, under names that an error can use."""
-        self._folder, self._prefix, stamp = folder, "", folder / "facts.json"
+        folder, stamp = self._folder, self._folder / "facts.json"
         folder.mkdir(exist_ok=True)
         if pieces := list(folder.glob("*.safetensors")):
             before = read_json(stamp)
@@ -61,14 +65,16 @@ class Store:
             }
 
     def __setitem__(self, name: str, tensors: Mapping[str, Tensor]) -> None:
-        unfinished = self._path(name).with_suffix(".new")
-        with unfinished.open("wb") as file:
-            file.write(
-                save({key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()})
-            )
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(self._path(name))
+        """Every member of the team gives the same tensors, and the leader writes them."""
+        self._team.gather(None)  # by when all have seen that the piece is absent
+        with self._team.together():
+            if self._team.leads:
+                held = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()}
+                with (unfinished := self._path(name).with_suffix(".new")).open("wb") as file:
+                    file.write(save(held))
+                    file.flush()
+                    os.fsync(file.fileno())
+                unfinished.replace(self._path(name))
 
     def remember(self, name: str, make: Callable[[], Mapping[str, Tensor]]) -> Tensors:
         """The piece as it is on disk, made first if need be."""

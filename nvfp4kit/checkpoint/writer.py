@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from nvfp4kit.checkpoint import modelopt
 from nvfp4kit.checkpoint.folder import write_json
-from nvfp4kit.checkpoint.layout import Layout
-from nvfp4kit.checkpoint.shards import DTYPES, INDEX, SINGLE, Entry
+from nvfp4kit.checkpoint.headers import INDEX, SINGLE
+from nvfp4kit.checkpoint.naming import Layout
+from nvfp4kit.checkpoint.shards import DTYPES, Entry
 from nvfp4kit.errors import CheckpointError
+from nvfp4kit.team import ALONE, Team
 
 SHARD_BYTES = 5_000_000_000
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -22,16 +25,20 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 class ShardWriter:
     """Lays out every shard from the entries alone, so that tensors can go straight to disk."""
 
-    def __init__(self, folder: Path, entries: Mapping[str, Entry], shard_bytes: int) -> None:
+    def __init__(
+        self, folder: Path, entries: Mapping[str, Entry], shard_bytes: int, starts: bool = True
+    ) -> None:
+        """Of several writers for one folder, only one `starts` the files."""
+        self._starts = starts
         self._places: dict[str, tuple[Path, int]] = {}
-        self._unwritten = {key: entry.nbytes for key, entry in entries.items()}
+        self._sizes, self._written = {key: e.nbytes for key, e in entries.items()}, Counter[str]()
         shards = _divide(entries, shard_bytes)
         for number, keys in enumerate(shards, 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors"
             self._start(folder / (name if len(shards) > 1 else SINGLE), keys, entries)
-        if len(shards) > 1:
+        if len(shards) > 1 and starts:
             weight_map = {key: path.name for key, (path, _) in self._places.items()}
-            sizes = {"total_size": sum(self._unwritten.values())}
+            sizes = {"total_size": sum(self._sizes.values())}
             write_json(folder / INDEX, {"metadata": sizes, "weight_map": weight_map})
 
     def _start(self, path: Path, keys: list[str], entries: Mapping[str, Entry]) -> None:
@@ -44,7 +51,8 @@ class ShardWriter:
             header[key] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": span}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        path.write_bytes(struct.pack("<Q", len(text)) + text)
+        if self._starts:
+            path.write_bytes(struct.pack("<Q", len(text)) + text)
         for key in keys:
             self._places[key] = path, 8 + len(text) + header[key]["data_offsets"][0]
 
@@ -55,10 +63,13 @@ class ShardWriter:
             file.seek(offset)
             file.write(rows.cpu().reshape(-1).view(torch.uint8).numpy().data)
         self._places[key] = path, offset + rows.nbytes
-        self._unwritten[key] -= rows.nbytes
+        self._written[key] += rows.nbytes
 
-    def check_complete(self) -> None:
-        if wrong := [key for key, left in self._unwritten.items() if left]:
+    def check_complete(self, team: Team = ALONE) -> None:
+        written = Counter[str]()
+        for own in team.gather(self._written):
+            written.update(own)
+        if wrong := [key for key, nbytes in self._sizes.items() if written[key] != nbytes]:
             raise CheckpointError(f"{wrong[0]} changed size while it was being converted")
 
 
@@ -67,12 +78,17 @@ class _ModelOptWriter(ShardWriter):
         super().append(modelopt.key_for(key), modelopt.tensor_for(key, rows))
 
 
-def writer_for(folder: Path, entries: Mapping[str, Entry], layout: Layout) -> ShardWriter:
+def writer_for(
+    folder: Path, entries: Mapping[str, Entry], layout: Layout, starts: bool = True
+) -> ShardWriter:
     """It takes compressed-tensors' keys and tensors, whichever layout it writes."""
     if layout == "modelopt":
-        renamed = {modelopt.key_for(k): modelopt.entry_for(k, e) for k, e in entries.items()}
-        return _ModelOptWriter(folder, renamed, SHARD_BYTES)
-    return ShardWriter(folder, entries, SHARD_BYTES)
+        renamed = {
+            modelopt.key_for(k): Entry(e.dtype, modelopt.shape_for(k, e.shape))
+            for k, e in entries.items()
+        }
+        return _ModelOptWriter(folder, renamed, SHARD_BYTES, starts)
+    return ShardWriter(folder, entries, SHARD_BYTES, starts)
 
 
 def _divide(entries: Mapping[str, Entry], shard_bytes: int) -> list[list[str]]:

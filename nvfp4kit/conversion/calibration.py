@@ -10,7 +10,7 @@ from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.conversion.plan import Plan, make_plan
 from nvfp4kit.conversion.report import Calibration, Distillation
 from nvfp4kit.conversion.sizes import spare_bytes, unit_costs
-from nvfp4kit.corpus import ROW, read_corpus, token_rows
+from nvfp4kit.corpus import read_corpus, token_rows
 from nvfp4kit.errors import InputError
 from nvfp4kit.methods import budget, distill
 from nvfp4kit.methods.cache_scales import measure_cache
@@ -22,11 +22,11 @@ from nvfp4kit.methods.sequential import Sequence, count_fallbacks
 from nvfp4kit.methods.structure import Structure, find_structure
 from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.progress import Progress, counter
-from nvfp4kit.recipe import Recipe
+from nvfp4kit.recipe import GPTQ_ROWS, ROW, Recipe
+from nvfp4kit.team import Team
 
-DEFAULT_ROWS = {"rtn": 32, "search": 32, "gptq": 256, "distill": 2048}
-# The most rows for GPTQ before distillation, for its trial under a budget of bits, and to hold out.
-GPTQ_ROWS, TRIAL_ROWS, HELD_OUT_ROWS = 256, 64, 32
+# The most rows for a trial of GPTQ under a budget of bits, and to hold out.
+TRIAL_ROWS, HELD_OUT_ROWS = 64, 32
 OWN_TEXT = "text that the model wrote"
 
 
@@ -37,9 +37,11 @@ class Calibrated(NamedTuple):
 
 
 class Calibrator:
-    """Making one checks the text, the model and the memory, before any long work."""
+    """Making one checks the text and the model, before any long work."""
 
-    def __init__(self, source: Source, plan: Plan, recipe: Recipe, device: torch.device) -> None:
+    def __init__(
+        self, source: Source, plan: Plan, recipe: Recipe, device: torch.device, team: Team
+    ) -> None:
         self._source, self._plan, self._recipe, self._device = source, plan, recipe, device
         if not is_causal(source.skeleton):
             raise InputError(
@@ -49,15 +51,19 @@ class Calibrator:
         if recipe.bits is not None:
             spare_bytes(plan, source, recipe.bits)
         self._tokenizer = load_tokenizer(source.folder, source.config)
-        count = recipe.calibration_rows or DEFAULT_ROWS[recipe.method]
+        count = recipe.rows
         self._shape = count, min(ROW, position_limit(source.config))
         self.text, self._given = None, None
         if recipe.calibration:
             self.text = read_corpus(recipe.calibration, count)
             self._given = token_rows(self.text, self._tokenizer, self._shape[1], count, recipe.seed)
             check_tokens(source, int(self._given.max()))
-        if recipe.method == "distill":
-            distill.check_memory(source, plan.groups, device)
+        if (
+            team.size > 1
+            and (rows := count if self._given is None else len(self._given)) < 2 * team.size
+        ):
+            raise InputError(f"{rows} calibration row(s) are too few for {team.size} processes")
+        self._team = team
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -68,6 +74,7 @@ class Calibrator:
             "recipe": self._recipe.for_record(),
             "calibration text": self.text and self.text.digest,
             "device": self._device.type,
+            "number of processes": self._team.size,
         }
 
     def run(self, store: Store, progress: Progress) -> Calibrated:
@@ -99,7 +106,14 @@ class Calibrator:
 
     def _write(self) -> Tensors:
         advance = counter(self._progress, "Writing text", self._shape[0] * self._shape[1])
-        arguments = self._tokenizer, self._shape, self._recipe.seed, self._device, advance
+        arguments = (
+            self._tokenizer,
+            self._shape,
+            self._recipe.seed,
+            self._device,
+            self._team,
+            advance,
+        )
         return {"rows": write_rows(self._source, self._plan.groups, *arguments)}
 
     @cached_property
@@ -113,7 +127,7 @@ class Calibrator:
         """The model as smoothed, and the tensors that this changed. Groups that are quantized
         from the rows are left in the store."""
         recipe, (feeds, writers), rows = self._recipe, self._structure, self._fitted
-        hollow = Hollow(self._source, plan.groups, self._device)
+        hollow = Hollow(self._source, plan.groups, self._device, self._team)
         if not (recipe.learns if trial else recipe.in_sequence):
             return hollow, {}
 
@@ -128,14 +142,16 @@ class Calibrator:
         if left := sum(group.numel for group in plan.quantized if group.name not in store):
             advance = counter(self._progress, "Trying layers" if trial else "Calibrating", left)
             sequence = Sequence(hollow, recipe, fold_importance(importance, folds), not trial)
-            sequence.run(rows[:TRIAL_ROWS] if trial else rows, writers, store, advance)
+            sequence.run(
+                rows[: max(TRIAL_ROWS, self._team.size)] if trial else rows, writers, store, advance
+            )
         return hollow, changed
 
     def _measure_sensitivity(self) -> Tensors:
         """GPTQ helps some layers far more than others, so a trial of it gives the errors."""
         recipe, rows, trial = (
             self._recipe,
-            self._fitted[-budget.ROWS :],
+            self._fitted[-max(budget.ROWS, self._team.size) :],
             self._store.within("trial"),
         )
         hollow, _ = self._quantized(self._plan, trial, trial=True)

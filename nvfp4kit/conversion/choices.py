@@ -34,8 +34,9 @@ def pinned_formats(
                 f"{layers[len(layers) // 2].name}."
             )
         if format != "dense" and all(reasons[name] for name in names):
+            why = reasons[names[0]]
             raise RecipeError(
-                f"{pattern!r} is pinned to {format}, but {names[0]} stays dense: {reasons[names[0]]}"
+                f"{pattern!r} is pinned to {format}, but {names[0]} stays dense: {why}"
             )
         found |= {name: widest([format, found.get(name, format)]) for name in names}
     return found

@@ -9,17 +9,20 @@ import torch
 
 from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.folder import copy_side_files, side_files
-from nvfp4kit.checkpoint.layout import Layout
-from nvfp4kit.checkpoint.staging import KEPT, check_output, staged
-from nvfp4kit.checkpoint.store import Store
+from nvfp4kit.checkpoint.naming import Layout
+from nvfp4kit.checkpoint.staging import KEPT, check_output, staged_together
+from nvfp4kit.checkpoint.store import Store, Tensors
+from nvfp4kit.conversion.needs import check_memory, estimate
 from nvfp4kit.conversion.plan import Plan, make_plan
 from nvfp4kit.conversion.report import Report, describe
 from nvfp4kit.conversion.stream import write_weights
 from nvfp4kit.errors import InputError, NVFP4KitError, first_line
 from nvfp4kit.kernels.devices import choose_device, on_device
 from nvfp4kit.models.source import Source
+from nvfp4kit.models.views import open_dense
 from nvfp4kit.progress import Progress, silent
 from nvfp4kit.recipe import Recipe, read_recipe
+from nvfp4kit.team import Team, joined_team, local_rank
 
 if TYPE_CHECKING:
     from nvfp4kit.conversion.calibration import Calibrator
@@ -38,6 +41,7 @@ def quantize(
     evaluate: bool = True,
     dry_run: bool = False,
     overwrite: bool = False,
+    distributed: bool = True,
     progress: Progress = silent,
 ) -> Report:
     """Convert a folder or hub model to a packed NVFP4 checkpoint in `output`.
@@ -47,46 +51,65 @@ def quantize(
     text and is stopped goes on from where it was when it is repeated. With `evaluate`, the saved
     checkpoint is then scored against the source on the built-in text. If that cannot be done, the
     report says why.
+
+    Under torchrun or accelerate launch every process must make the same call, and they divide the
+    work. With `distributed=False` this process works alone.
     """
     text = None if calibration is None else os.fspath(calibration)
     recipe = read_recipe(recipe).changed(
         calibration=text, calibration_rows=calibration_rows, bits=bits
     )
     _check_layout(layout, recipe)
-    device, source = choose_device(device), Source.open(model)
-    plan = make_plan(source, recipe)
-    if output is None:
-        output = f"{Path(os.path.abspath(source.name)).name}-NVFP4"  # noqa: PTH100 (keeps links)
-    report, target = (
-        describe(plan, source, os.fspath(output), recipe),
-        Path(output).expanduser().resolve(),
-    )
-    inputs = [source.folder, *source.shards.files, *side_files(source.folder)]
-    inputs += [Path(recipe.calibration)] if recipe.calibration else []
-    check_output(target, inputs, overwrite, _disk_bytes(report, plan, recipe))
-    calibrator = _calibrator(source, plan, recipe, device)
-    if dry_run:
-        return report
-
-    with staged(target, overwrite) as folder, on_device(device):
-        method: Any = recipe.method
-        changed, digest = {}, None
-        if calibrator:
-            store = Store(folder.with_name(KEPT), calibrator.facts, overwrite, target)
-            with torch.inference_mode(False):
-                plan, changed, summary = calibrator.run(store, progress)
-            report = describe(plan, source, report.output, recipe)
-            report.calibration, digest = summary, calibrator.text and calibrator.text.digest
-            method = store if recipe.in_sequence else method
-        write_weights(source.shards, plan, method, changed, folder, layout, device, progress)
-        copy_side_files(source.folder, folder)
-        record = quant_config.make_record(recipe.for_record(), source.hub_id, digest)
-        settings = _untied(source.settings) if plan.unties_head else source.settings
-        quant_config.write_config(folder, settings, replace(plan.scheme, record=record), layout)
-    report.written = True
-    if evaluate:
+    rank = local_rank() if distributed else None
+    device = choose_device(device)
+    if rank is not None and device.type == "cuda":
+        device = choose_device(rank)
+    with on_device(device), joined_team(distributed, device) as team:
+        with team.together():
+            source = open_dense(model)
+            plan = make_plan(source, recipe)
+            if output is None:
+                output = f"{Path(os.path.abspath(source.name)).name}-NVFP4"  # noqa: PTH100 (keeps links)
+            target = Path(output).expanduser().resolve()
+            needs = estimate(source, plan, recipe, target, device, team.size)
+            inputs = [source.folder, *source.shards.files, *side_files(source.folder)]
+            inputs += [Path(recipe.calibration)] if recipe.calibration else []
+            check_output(target, inputs, overwrite, needs.disk)
+            calibrator = _calibrator(source, plan, recipe, device, team)
+            check_memory(needs, source.name, recipe)
+        summary, progress = None, progress if team.leads else silent
+        if not dry_run:
+            with staged_together(target, overwrite, team) as folder, torch.inference_mode(False):
+                method: Any = recipe.method
+                changed: Tensors = {}
+                if calibrator:
+                    store = Store(folder.with_name(KEPT), team)
+                    with team.together():
+                        if team.leads:
+                            store.open_for(calibrator.facts, overwrite, target)
+                    plan, changed, summary = calibrator.run(store, progress)
+                    method = store if recipe.in_sequence else method
+                write_weights(
+                    source.shards, plan, method, changed, folder, layout, device, team, progress
+                )
+                if team.leads:
+                    _write_side_files(source, plan, recipe, calibrator, folder, layout)
+    report = describe(plan, source, os.fspath(output), recipe)
+    report.written, report.needs, report.calibration = not dry_run, needs, summary
+    if evaluate and team.leads and not dry_run:
         _score(report, target, source, device, progress)
     return report
+
+
+def _write_side_files(
+    source: Source, plan: Plan, recipe: Recipe, calibrator: "Calibrator | None", folder: Path,
+    layout: Layout,
+) -> None:  # fmt: skip
+    copy_side_files(source.folder, folder)
+    digest = calibrator.text.digest if calibrator and calibrator.text else None
+    record = quant_config.make_record(recipe.for_record(), source.hub_id, digest)
+    settings = _untied(source.settings) if plan.unties_head else source.settings
+    quant_config.write_config(folder, settings, replace(plan.scheme, record=record), layout)
 
 
 def _check_layout(layout: str, recipe: Recipe) -> None:
@@ -96,24 +119,15 @@ def _check_layout(layout: str, recipe: Recipe) -> None:
         raise InputError("FP8 layers, from bits or pin, need the layout compressed-tensors")
 
 
-def _disk_bytes(report: Report, plan: Plan, recipe: Recipe) -> int:
-    """The output, and the pieces that a run keeps until it has written that."""
-    weights = sum(group.numel for group in plan.groups)
-    extra = max((recipe.bits or 0) - report.bits_per_weight, 0) * weights / 8
-    kept = (report.quantized_layers.packed_bytes + extra) * recipe.in_sequence
-    kept += 2 * weights * (recipe.method == "distill")
-    return int(report.whole_model.packed_bytes + extra + kept)
-
-
 def _calibrator(
-    source: Source, plan: Plan, recipe: Recipe, device: torch.device
+    source: Source, plan: Plan, recipe: Recipe, device: torch.device, team: Team
 ) -> "Calibrator | None":
     if not recipe.needs_text:
         return None
     # Imported here, as the runtime takes a while to import and a plain conversion needs none of it.
     from nvfp4kit.conversion.calibration import Calibrator
 
-    return Calibrator(source, plan, recipe, device)
+    return Calibrator(source, plan, recipe, device, team)
 
 
 def _untied(settings: dict[str, Any]) -> dict[str, Any]:

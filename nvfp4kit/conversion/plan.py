@@ -1,41 +1,23 @@
-"""Decides, from headers alone, which layers are quantized together, to what, and why the rest stay dense."""
+"""Decides, from headers alone, what each tensor becomes."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint import layout, naming
 from nvfp4kit.checkpoint.quant_config import Scheme
 from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.conversion.choices import pinned_formats, widest
-from nvfp4kit.errors import CheckpointError, RecipeError
-from nvfp4kit.kernels.devices import dtype_name
-from nvfp4kit.kernels.ops import FLOATS
-from nvfp4kit.models.layers import Group, Layer, Match, attention_modules, match_layers
+from nvfp4kit.conversion.reasons import keep_together, kind_of, reason_for
+from nvfp4kit.errors import CheckpointError, InputError, RecipeError
+from nvfp4kit.models.layers import Group, Layer, Match, match_layers
 from nvfp4kit.models.source import Source
 from nvfp4kit.recipe import Format, Recipe
-from nvfp4kit.tensor import BLOCK
 
-# Siblings that serving engines join into one matrix, which can have only one tensor scale.
-FUSED = [
-    {"q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_proj",
-     "q_a_proj", "kv_a_proj_with_mqa", "kv_proj"},
-    {"query", "key", "value"},
-    {"wq", "wk", "wv"},
-    {"gate_proj", "up_proj"},
-    {"w1", "w3"},
-    {"in_proj_qkv", "in_proj_z"},
-    {"in_proj_b", "in_proj_a"},
-    {"wq_a", "wkv_a_with_mqa", "wkv", "wgate"},
-]  # fmt: skip
 _ONE_FLOAT = Entry(torch.float32, (1,))
-_ROUTER = re.compile(r"(^|\.)(router|gate|gating|wg|shared_experts?_gate)(\.|$)")
-
 
 SKIPPED, SENSITIVE = "skipped by the recipe", "most sensitive, within the bits"
 
@@ -62,21 +44,22 @@ class Plan:
 
 def make_plan(source: Source, recipe: Recipe, chosen: Mapping[str, Format] = {}) -> Plan:
     """`chosen` gives the formats, by unit, that a budget of bits has been spent on."""
-    _check_not_quantized(source)
-    model, stored = source.skeleton, dict(sorted(source.shards.entries.items(), key=_natural))
+    model, stored = (
+        source.skeleton,
+        dict(sorted(source.shards.entries.items(), key=lambda item: naming.natural(item[0]))),
+    )
     match = match_layers(model, stored)
-    _check_experts(source, match.targets)
     layers, head = _with_head(model, match)
-    reasons = {x.name: _reason(model, x, stored, recipe.pack_head) for x in layers}
+    reasons = {x.name: reason_for(model, x, stored, recipe.pack_head) for x in layers}
     siblings = _siblings(layers)
-    _keep_together(siblings, layers, reasons)
+    keep_together(siblings, layers, reasons)
     if recipe.pack_head and (why := reasons[head.name] if head else "the model has none"):
         raise RecipeError(f"pack_head is set, but the head cannot be packed: {why}")
     wishes, pins = pinned_formats(recipe, layers, reasons), dict[str, Format]()
     free = [group for group in siblings if not reasons[group[0].name]]
-    for group in free:
-        for wish in (wishes[layer.name] for layer in group if layer.name in wishes):
-            pins[group[0].module] = widest([wish, pins.get(group[0].module, wish)])
+    for first, *others in free:
+        for wish in (wishes[x.name] for x in (first, *others) if x.name in wishes):
+            pins[first.module] = widest([wish, pins.get(first.module, wish)])
     formats = {**chosen, **pins}
     groups = [Group(group, formats.get(group[0].module, "nvfp4")) for group in free]
     for group in (group for group in groups if group.format == "dense"):
@@ -88,11 +71,11 @@ def make_plan(source: Source, recipe: Recipe, chosen: Mapping[str, Format] = {})
         raise CheckpointError(f"no linear layer of {source.name} can be packed ({why})")
 
     format_of = {x.name: g.format for g in groups if g.format != "dense" for x in g.layers}
-    caches = attention_modules(model, groups) if recipe.kv_cache_scales else {}
+    caches = _attention_modules(model, groups) if recipe.kv_cache_scales else {}
     entries, dense = _entries(stored, layers, format_of, recipe.activations), {}
-    entries |= {f"{name}.{leaf}": _ONE_FLOAT for name in caches for leaf in layout.CACHE_SCALES}
+    entries |= {f"{name}.{leaf}": _ONE_FLOAT for name in caches for leaf in naming.CACHE_SCALES}
     for key in (key for key in stored if key.removesuffix(".weight") not in format_of):
-        dense[key] = reasons.get(key.removesuffix(".weight")) or _kind(
+        dense[key] = reasons.get(key.removesuffix(".weight")) or kind_of(
             model, match.targets.get(key)
         )
     buffers = {name for name, _ in model.named_buffers()}
@@ -124,10 +107,7 @@ def _with_head(model: Any, match: Match) -> tuple[list[Layer], Layer | None]:
 def _siblings(layers: list[Layer]) -> list[list[Layer]]:
     found = defaultdict(list)
     for layer in layers:
-        parent, _, leaf = layer.name.rpartition(".")
-        found[parent, next((i for i, names in enumerate(FUSED) if leaf in names), leaf)].append(
-            layer
-        )
+        found[naming.joined_as(layer.name)].append(layer)
     return list(found.values())
 
 
@@ -150,90 +130,16 @@ def _entries(
     return entries
 
 
-def _natural(item: tuple[str, Entry]) -> list[str]:
-    return [part.zfill(12) if part.isdigit() else part for part in item[0].split(".")]
-
-
-def _check_not_quantized(source: Source) -> None:
-    entries, quantization = source.shards.entries, source.quantization
-    telling = (layout.CODES, layout.SCALES, "weight_scale_inv", "qweight")
-    narrow = (
-        key for key, e in entries.items() if key.endswith(".weight") and e.dtype.itemsize == 1
-    )
-    sign = next((key for key in entries if key.endswith(telling)), None) or next(narrow, None)
-    if quantization or sign:
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        evidence = f"by {method}" if method else f"it holds {sign or 'a quantization_config'}"
-        raise CheckpointError(
-            f"{source.name} is already quantized ({evidence}). Start from the original model."
+def _attention_modules(model: Any, groups: list[Group]) -> dict[str, int]:
+    """The stored name of each attention module, and its place in the cache."""
+    found = {}
+    for layer in (group.layers[0] for group in groups):
+        owner = model.get_submodule(layer.module.rpartition(".")[0])
+        if "Attention" in type(owner).__name__ and getattr(owner, "layer_idx", None) is not None:
+            found[layer.name.rpartition(".")[0]] = owner.layer_idx
+    if not found or getattr(model.config.get_text_config(), "kv_lora_rank", None):
+        raise InputError(
+            "kv_cache_scales needs a cache of plain keys and values, unlike "
+            f"{type(model).__name__}'s"
         )
-
-
-def _check_experts(source: Source, targets: dict[str, str]) -> None:
-    """Most of such a model would stay dense, and engines would not expect that."""
-    for key in targets:
-        entry = source.shards.entries[key]
-        if len(entry.shape) == 3 and re.search(r"expert|_moe\.", key) and min(entry.shape[1:]) > 1:
-            raise CheckpointError(
-                f"{key} holds all experts in one tensor. Only separate ones can be packed."
-            )
-
-
-def _reason(model: Any, layer: Layer, stored: dict[str, Entry], pack_head: bool) -> str | None:
-    """Why a layer stays dense, or None."""
-    if not layer.module:
-        return layer.obstacle
-    parts = layer.module.split(".")
-    owners = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) + 1)]
-    text = model.config.get_text_config()
-    configs = [owner.config for owner in owners if hasattr(owner, "all_tied_weights_keys")]
-    tied = model.all_tied_weights_keys
-    if owners[-1] is model.get_output_embeddings():
-        return layer.obstacle or _unfit(layer, stored) if pack_head else "output head"
-    if text is not model.config and not any(isinstance(c, type(text)) for c in configs):
-        return "outside the language model"
-    if not any(isinstance(owner, nn.ModuleList) for owner in owners):
-        return "outside the repeated blocks"
-    beside_experts = any(
-        "expert" in n for owner in owners[-3:-1] for n, _ in owner.named_children()
-    )
-    if _ROUTER.search(layer.module) and beside_experts and not layer.expert:
-        return "router"
-    if layer.obstacle:
-        return layer.obstacle
-    if f"{layer.module}.weight" in (*tied, *tied.values()):
-        return "tied to another weight"
-    return _unfit(layer, stored)
-
-
-def _unfit(layer: Layer, stored: dict[str, Entry]) -> str | None:
-    if layer.shape[1] % BLOCK:
-        return f"{layer.shape[1]} inputs, which 16 does not divide"
-    dtype = stored[layer.key].dtype
-    return None if dtype in FLOATS else f"stored as {dtype_name(dtype)}"
-
-
-def _keep_together(
-    siblings: list[list[Layer]], layers: list[Layer], reasons: dict[str, str | None]
-) -> None:
-    """Joined siblings, and the experts of one block, are all packed or all dense."""
-    blocks = defaultdict(list)
-    for layer in layers:
-        if layer.expert:
-            blocks[layer.module].append(layer)
-    for group in (*siblings, *blocks.values()):
-        if any(reasons[layer.name] for layer in group):
-            for layer in group:
-                reasons[layer.name] = reasons[layer.name] or "joined with a layer that stays dense"
-
-
-def _kind(model: Any, target: str | None) -> str:
-    if target is None:
-        return "not used by transformers"
-    path, _, leaf = target.rpartition(".")
-    module = model.get_submodule(path)
-    if isinstance(module, nn.Embedding):
-        return "embedding"
-    if "norm" in type(module).__name__.lower():
-        return "norm"
-    return "bias" if leaf.endswith("bias") else "not a linear layer"
+    return found

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 from pydantic import BaseModel
 
-from nvfp4kit.checkpoint.shards import Entry
+from nvfp4kit.checkpoint.shards import Shards
+from nvfp4kit.conversion.needs import Needs
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.conversion.sizes import mean_bits
 from nvfp4kit.evaluation.scores import Scores
@@ -56,6 +57,7 @@ class Report(BaseModel):
     quantized_layers: Sizes
     whole_model: Sizes
     left_dense: list[LeftDense]
+    needs: Needs | None = None
     calibration: Calibration | None = None
     scores: Scores | None = None
     not_scored: str | None = None  # why not
@@ -70,7 +72,7 @@ def describe(plan: Plan, source: Source, output: str, recipe: Recipe) -> Report:
         LeftDense(reason=reason, bytes=sum(stored[key].nbytes for key in keys), tensors=keys)
         for reason, keys in by_reason.items()
     ]
-    before = [stored[layer.key] for layer in layers]
+    before = [layer.key for layer in layers]
     whole = sum(entry.nbytes for entry in plan.entries.values())
     return Report(
         model=source.name,
@@ -80,15 +82,16 @@ def describe(plan: Plan, source: Source, output: str, recipe: Recipe) -> Report:
         packed_layers=len(layers),
         fp8_layers=plan.scheme.fp8,
         bits_per_weight=round(mean_bits(plan, source), 3),
-        quantized_layers=_sizes(before, whole - sum(kept.bytes for kept in left)),
-        whole_model=_sizes(list(stored.values()), whole),
+        quantized_layers=_sizes(source.shards, before, whole - sum(kept.bytes for kept in left)),
+        whole_model=_sizes(source.shards, list(stored), whole),
         left_dense=sorted(left, key=lambda kept: -kept.bytes),
     )
 
 
-def _sizes(entries: list[Entry], packed: int) -> Sizes:
+def _sizes(shards: Shards, keys: list[str], packed: int) -> Sizes:
+    entries = [shards.entries[key] for key in keys]
     return Sizes(
         fp32_bytes=sum(4 * e.numel if e.dtype.is_floating_point else e.nbytes for e in entries),
-        source_bytes=sum(e.nbytes for e in entries),
+        source_bytes=sum(map(shards.stored_bytes, keys)),
         packed_bytes=packed,
     )

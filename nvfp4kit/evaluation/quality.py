@@ -20,6 +20,7 @@ from nvfp4kit.evaluation.reference import load_reference
 from nvfp4kit.evaluation.scores import Scores
 from nvfp4kit.kernels.devices import choose_device, dtype_name
 from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
+from nvfp4kit.models.views import open_dense
 from nvfp4kit.progress import Progress, silent
 from nvfp4kit.runtime.invariant_model import quiet_guarantee
 from nvfp4kit.runtime.loading import load_source
@@ -57,7 +58,7 @@ def evaluate(
         warnings.warn(
             f"{source.name} was calibrated on {text.name}, which flatters its score", stacklevel=2
         )
-    original = None if reference is None else Source.open(reference)
+    original = None if reference is None else open_dense(reference)
     window = _checked_window(source, window, windows)
     rows = token_windows(text, load_tokenizer(source.folder, source.config), window, windows)
     vocabulary = source.config.get_text_config().vocab_size

@@ -65,12 +65,12 @@ def round_with_feedback(
     (n, k), w, m, d = w.shape, w.contiguous(), m.contiguous(), d.contiguous()
     outputs = w.new_zeros(n, 1, 1) if outputs is None else outputs.contiguous()
     targets, errors, scales = w.clone(), w.clone(), w.new_empty(n, k // BLOCK)
-    for start in range(0, k, PANEL):
+    for start in range(0, k if n else 0, PANEL):
         end = min(start + PANEL, k)
         body("feedback", w).round_panel(targets, errors, scales, m, d, outputs, start, end, fp8)
         targets[:, end:].addmm_(errors[:, start:end], m[start:end, end:])
     points, targets = (
-        (x.view(n, -1, BLOCK).div_(scales[..., None])).view(n, k)
+        (x.view(n, k // BLOCK, BLOCK).div_(scales[..., None])).view(n, k)
         for x in (errors.neg_().add_(w), targets)
     )
     return Rounded(snap(points, E4M3 if fp8 else E2M1), targets, scales)

@@ -18,9 +18,10 @@ def _on_grid(x: Tensor, scale: Tensor, fp8: bool) -> Tensor:
 
 
 def round_to_nvfp4_torch(x: Tensor, global_scale: Tensor) -> Tensor:
-    blocks = x.float().unflatten(-1, (-1, BLOCK)) * global_scale
+    global_scale = global_scale.reshape(-1, 1, 1)
+    blocks = as_rows(x).float().unflatten(-1, (-1, BLOCK)) * global_scale
     scale = snap(blocks.abs().amax(-1, keepdim=True) / blocks.new_full((), E2M1.top), E4M3)
-    return (_on_grid(blocks, scale, False) / global_scale).flatten(-2).to(x.dtype)
+    return (_on_grid(blocks, scale, False) / global_scale).view(x.shape).to(x.dtype)
 
 
 def round_to_fp8_torch(x: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -38,19 +39,25 @@ def _round_inputs(x: Tensor, scale: Tensor | None, fp8: bool) -> Tensor:
     return (kernels.round_to_fp8 if fp8 else kernels.round_to_nvfp4)(x.contiguous(), scale)
 
 
-def _checked(name: str, x: Tensor, scale: Tensor | None) -> Tensor:
+def _checked(name: str, x: Tensor, scale: Tensor | None, by_row: bool = False) -> Tensor:
     check(name, x, scale)
-    if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
+    if scale is not None and (
+        scale.dtype != torch.float32
+        or scale.numel() not in (1, x.shape[:-1].numel() if by_row else 1)
+    ):
         raise InputError(f"{name} takes one float32 scale, not {scale.dtype} {list(scale.shape)}")
     return as_rows(x)
 
 
 def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
-    """x with each 16 elements of its last axis rounded as a block of a weight would be."""
-    rows = _checked("round_to_nvfp4", x, global_scale)
+    """x with each 16 elements of its last axis rounded as a block of a weight would be.
+
+    `global_scale` is one number, or one for each row.
+    """
+    rows = _checked("round_to_nvfp4", x, global_scale, by_row=True)
     if rows.shape[1] % BLOCK:
         raise InputError(f"round_to_nvfp4 needs rows that 16 divides, not of {rows.shape[1]}")
-    return _round_inputs(rows, global_scale, False).view(x.shape)
+    return _round_inputs(rows, global_scale.contiguous(), False).view(x.shape)
 
 
 def round_to_fp8(x: Tensor, scale: Tensor | None = None) -> Tensor:

@@ -60,8 +60,12 @@ def measure_sensitivity(
             kl = F.kl_div(moved.log_softmax(-1, torch.float32), chances, reduction="batchmean")
             totals[group.unit] += 2 * kl * len(hidden)
 
-    backpropagate(hollow, rows, recipe.seed, advance, linear, at_head=at_head)
-    return {unit: total / (2 * rows.numel()) for unit, total in totals.items()}
+    backpropagate(
+        hollow, rows, recipe.seed, lambda n: advance(n * hollow.team.size), linear, at_head=at_head
+    )
+    units = list(dict.fromkeys(group.unit for group in hollow.group_of.values()))
+    summed = hollow.team.sum(torch.stack([totals[unit] for unit in units])) / (2 * rows.numel())
+    return dict(zip(units, summed, strict=True))
 
 
 def spend(

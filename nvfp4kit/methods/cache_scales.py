@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint.layout import CACHE_SCALES
+from nvfp4kit.checkpoint.naming import CACHE_SCALES
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.grids import E4M3
 from nvfp4kit.methods.hollow import Hollow, check_finite
@@ -18,7 +18,7 @@ def measure_cache(hollow: Hollow, rows: Tensor, modules: dict[str, int]) -> Tens
     """From the largest key, after its rotation, and the largest value in the source."""
     largest = dict[str, Tensor]()
     with hollow.running(hollow.as_source):
-        for ids in hollow.chunks(rows[:ROWS], 2, 8):
+        for ids in hollow.chunks(rows[: ROWS * hollow.team.size], 2, 8):
             cache = hollow.model.base_model(ids, use_cache=True)[CACHE_FIELD]
             for name, index in modules.items():
                 # Layers past the cache's end share the keys of earlier ones.
@@ -26,4 +26,5 @@ def measure_cache(hollow: Hollow, rows: Tensor, modules: dict[str, int]) -> Tens
                 for leaf, x in zip(CACHE_SCALES, (layer.keys, layer.values), strict=True):
                     check_finite(name, top := x.abs().amax().float().reshape(1))
                     largest[f"{name}.{leaf}"] = largest.get(f"{name}.{leaf}", top).maximum(top)
+    largest = {key: hollow.team.join(top).amax(0, keepdim=True) for key, top in largest.items()}
     return {key: (top * HEADROOM / E4M3.top).clamp(min=2.0**-14) for key, top in largest.items()}

@@ -13,36 +13,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint import naming
 from nvfp4kit.checkpoint.store import Store, Tensors
-from nvfp4kit.errors import InputError
-from nvfp4kit.kernels.devices import free_bytes
 from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.methods.stored import Decoded, decoded, parts_of
 from nvfp4kit.methods.trained import TrainedCodes, TrainedNorm
 from nvfp4kit.models.head import head_input
 from nvfp4kit.models.layers import Group, Layer
-from nvfp4kit.models.source import Source
 from nvfp4kit.recipe import Recipe
+from nvfp4kit.team import ALONE, Team
 
 BATCH, EPOCHS, MOST_STEPS, CHECKS = 16, 10, 1000, 10
 # In units of a block's scale, and of a norm's own weight.
 RATE, NORM_RATE = 1e-3, 5e-4
 SAVE_SECONDS = 600
 BEFORE, AFTER, STEP = "held out/before", "held out/after", "held out/step"
-
-
-def check_memory(source: Source, groups: list[Group], device: torch.device) -> None:
-    config, width = source.config.get_text_config(), 4 if device.type == "cpu" else 2
-    total = sum(entry.numel for entry in source.shards.entries.values())
-    trained = sum(group.numel for group in groups if group.format == "nvfp4")
-    tokens = BATCH * 512 * config.hidden_size * width * (config.num_hidden_layers + 64)
-    needed, free = total * width + trained * 6.5 + tokens + (1 << 31), free_bytes(device)
-    if needed > free:
-        raise InputError(
-            f"distilling {source.name} needs about {needed / 1e9:,.1f} GB on {device}, and "
-            f"{free / 1e9:,.1f} GB are free. The recipe calibrated holds one block at a time."
-        )
 
 
 def default_steps(rows: int) -> int:
@@ -57,12 +42,11 @@ class _Student:
             self._add(hollow.group_of[group], store, activations)
         for key, target in hollow.targets.items():
             owner, _, leaf = target.rpartition(".")
-            module = (
-                None
-                if key.removesuffix(".weight") in hollow.group_of
-                else hollow.model.get_submodule(owner)
-            )
-            if "norm" in type(module).__name__.lower() and leaf == "weight":
+            if (
+                leaf == "weight"
+                and "norm" in type(hollow.model.get_submodule(owner)).__name__.lower()
+            ):
+                module = hollow.model.get_submodule(owner)
                 stored = hollow.tensor(key)
                 self.trained[key] = TrainedNorm(getattr(module, leaf), stored)
 
@@ -75,7 +59,7 @@ class _Student:
             )
             self._layers[layer.name] = found
             if group.format == "nvfp4" and group is not hollow.head_group:
-                self.trained[f"{layer.name}.{layout.CODES}"] = TrainedCodes(found.weight, parts)
+                self.trained[f"{layer.name}.{naming.CODES}"] = TrainedCodes(found.weight, parts)
 
     def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         found = self._layers[layer.name]
@@ -91,8 +75,9 @@ class _Student:
             guess = head.logits(own.rounded(ours), own.weight).log_softmax(-1, torch.float32)
             yield (truth.exp() * (truth - guess)).sum()
 
-    def learn(self, ids: Tensor, wanted: Tensor, pace: float) -> None:
+    def learn(self, ids: Tensor, wanted: Tensor, pace: float, team: Team) -> None:
         for tensor in self.trained.values():
+            tensor.team = team
             tensor.rate = pace * (RATE if isinstance(tensor, TrainedCodes) else NORM_RATE)
         with self._hollow.differentiable():
             hidden = head_input(self._hollow.model, ids)
@@ -114,9 +99,10 @@ class _Student:
 def _source_states(hollow: Hollow, rows: Tensor) -> Tensor:
     """What the source's head is given. It stands in for the source, which is never held whole."""
     with hollow.running(hollow.as_source):
-        return torch.cat(
-            [head_input(hollow.model, ids).cpu() for ids in hollow.chunks(rows, 2, 64)]
-        )
+        own = [
+            head_input(hollow.model, ids).cpu() for ids in hollow.chunks(rows, 2, 64) if len(ids)
+        ]
+    return hollow.team.join(torch.cat(own))
 
 
 def distill(
@@ -124,7 +110,10 @@ def distill(
     store: Store, report: Callable[[int], None],
 ) -> Tensors:  # fmt: skip
     """The stored tensors that changed, by key, and the held-out KL BEFORE and AFTER its STEP."""
-    wanted, held_wanted = _source_states(hollow, rows), _source_states(hollow, held_out)
+    states = _source_states(hollow, torch.cat([rows, held_out]))
+    wanted, held_wanted, team = states[: len(rows)], states[len(rows) :], hollow.team
+    # The processes share a batch, unless a router could leave them with gradients for other layers.
+    sharing = ALONE if hollow.mixtures or min(BATCH, len(rows)) < 2 * team.size else team
     student, chance = (
         _Student(hollow, store, recipe.activations),
         torch.Generator().manual_seed(recipe.seed),
@@ -137,15 +126,17 @@ def distill(
             start = torch.tensor(student.score(held_out, held_wanted))
             best = {BEFORE: start, AFTER: start, STEP: torch.tensor(0)}
         for step in range(done + 1, steps + 1):
-            picks = order[(step - 1) * BATCH : step * BATCH].unique()
+            picks = sharing.share(order[(step - 1) * BATCH : step * BATCH].unique())
             pace = min(20 * step / steps, 0.5 + 0.5 * math.cos(math.pi * (step - 1) / steps))
-            student.learn(rows[picks].to(hollow.device), wanted[picks].to(hollow.device), pace)
+            student.learn(
+                rows[picks].to(hollow.device), wanted[picks].to(hollow.device), pace, sharing
+            )
             if step * CHECKS // steps > (step - 1) * CHECKS // steps:
                 kl = torch.tensor(student.score(held_out, held_wanted))
                 if kl < best[AFTER]:
                     best |= {key: tensor.stored().cpu() for key, tensor in student.trained.items()}
                     best |= {AFTER: kl, STEP: torch.tensor(step)}
-            if time.monotonic() - saved > SAVE_SECONDS:
+            if team.gather(time.monotonic() - saved > SAVE_SECONDS)[0]:
                 _save(student, store, step, best)
                 saved = time.monotonic()
             report(step)

@@ -13,6 +13,7 @@ from torch import Tensor
 from nvfp4kit.kernels.feedback import Rounded, round_with_feedback
 from nvfp4kit.methods.factors import Factors, factor
 from nvfp4kit.methods.moments import Moments
+from nvfp4kit.team import Team
 from nvfp4kit.tensor import BLOCK
 
 # With plenty of tokens, the target moves this share of the way. All of it would fit their noise.
@@ -28,8 +29,13 @@ class Fitted(NamedTuple):
     fallbacks: list[str]
 
 
-def fit(w: Tensor, scale: Tensor, moments: Moments, outputs: Tensor | None, fp8: bool) -> Fitted:
-    """Round `w * scale`. `outputs` holds two estimates of the curvature within each head."""
+def fit(
+    w: Tensor, scale: Tensor, moments: Moments, outputs: Tensor | None, fp8: bool, team: Team
+) -> Fitted:
+    """Round `w * scale`. `outputs` holds two estimates of the curvature within each head.
+
+    Each member of the team rounds its share of the heads or rows.
+    """
     n, k = w.shape
     hessian, scarcity = moments.hessian(), k / max(moments.tokens, 1)
     columns = _loudest_first(moments.loudness)
@@ -37,10 +43,12 @@ def fit(w: Tensor, scale: Tensor, moments: Moments, outputs: Tensor | None, fp8:
     del hessian
     correction = CORRECTION / (1 + 2 * scarcity) * inputs.divide(moments.pull()[:, columns])
     target = correction.add_(w[:, columns]).mul_(scale)
-    rows, links = torch.arange(n, device=w.device), None
+    rows, links = torch.arange(n, device=w.device), w.new_zeros(n, 1, 1)
     if outputs is not None:
         rows, links = _output_links(outputs)
-    found = round_with_feedback(target[rows], inputs.links, inputs.weights, links, fp8)
+    own = target[team.share(rows.view(len(links), -1)).flatten()]
+    part = round_with_feedback(own, inputs.links, inputs.weights, team.share(links), fp8)
+    found = Rounded(*map(team.join, part))
     back, left = rows.argsort()[:, None], columns.argsort()
     rounded = Rounded(
         found.points[back, left],
@@ -51,7 +59,7 @@ def fit(w: Tensor, scale: Tensor, moments: Moments, outputs: Tensor | None, fp8:
 
 
 def _loudest_first(loudness: Tensor) -> Tensor:
-    """An order of the inputs that keeps blocks whole. Late ones have few left to make up for them."""
+    """An order that keeps blocks whole. Late inputs have few left to make up for their errors."""
     blocks = loudness.view(-1, BLOCK)
     inside = blocks.argsort(dim=1, descending=True, stable=True)
     order = blocks.sum(1).argsort(descending=True, stable=True)

@@ -9,9 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nvfp4kit.methods.hollow import Hollow, Linear, Mixture, check_finite
+from nvfp4kit.methods.hollow import Hollow, Mixture, check_finite
 from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.runtime.experts import Experts
+from nvfp4kit.runtime.slots import Linear
 
 DRAWS = 8
 
@@ -22,7 +23,10 @@ def backpropagate(
 ) -> None:  # fmt: skip
     """`linear` and `mixture` run the source, and hook what they want the gradients of. `at_head`
     gets the head's input."""
-    head, chance = hollow.head, torch.Generator(hollow.device).manual_seed(seed)
+    head, chance = (
+        hollow.head,
+        torch.Generator(hollow.device).manual_seed(seed << 20 | hollow.team.rank),
+    )
     with hollow.running(linear, mixture), hollow.differentiable():
         for ids in hollow.chunks(rows, 2, 32):
             hidden = head_input(hollow.model, ids)

@@ -17,11 +17,10 @@ from nvfp4kit.errors import CheckpointError
 from nvfp4kit.models.head import Head
 from nvfp4kit.models.layers import Group, Layer, match_layers
 from nvfp4kit.models.source import Source
-from nvfp4kit.runtime.assembly import assemble
 from nvfp4kit.runtime.experts import Experts
+from nvfp4kit.runtime.slots import Linear, assemble_with_slots
+from nvfp4kit.team import ALONE, Team
 
-# Takes a layer, its input and its bias.
-Linear = Callable[[Layer, Tensor, Tensor | None], Tensor]
 # Takes the module, the tokens, their choices of expert and the weights of those.
 Mixture = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
 # Up to this many weights, a backward pass keeps every block's activations instead of redoing them.
@@ -30,19 +29,14 @@ SMALL = 400_000_000
 ROWS, COLUMNS = "rows", "columns"
 
 
-class _Slot(nn.Module):
-    def __init__(self, run: list[Any], layer: Layer, bias: Tensor | None, like: Tensor) -> None:
-        super().__init__()
-        self._run, self.layer, self.bias = run, layer, bias
-        self.weight = like  # Some models ask it for its type.
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._run[0](self.layer, x, self.bias)
-
-
 class Hollow:
     def __init__(
-        self, source: Source, groups: list[Group], device: torch.device, exact: bool = False
+        self,
+        source: Source,
+        groups: list[Group],
+        device: torch.device,
+        team: Team = ALONE,
+        exact: bool = False,
     ) -> None:
         """It runs in BF16 on a GPU, unless it has to be `exact`."""
         self.source, self.device, self._run = source, device, list[Any]([None])
@@ -55,15 +49,9 @@ class Hollow:
         self.groups = [group for group in groups if group is not self.head_group]
         self.group_of = {layer.name: group for group in groups for layer in group.layers}
         layers = [layer for group in self.groups for layer in group.layers]
-        self.targets = match_layers(skeleton, source.shards.entries).targets
-        keys = self.targets.keys() - {layer.key for layer in layers}
-        like = torch.empty(0, dtype=self.dtype, device=device)
-        # Only eager attention applies a soft cap in every version of transformers.
-        capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
-        self.model = assemble(
-            source, layers, {key: source.shards.read(key) for key in sorted(keys)}, self.dtype,
-            partial(_Slot, self._run, like=like), attn_implementation="eager" if capped else None,
-        ).to(device).eval().requires_grad_(False)  # fmt: skip
+        match = match_layers(skeleton, source.shards.entries)
+        self.targets, self.team = match.targets, team
+        self.model = assemble_with_slots(source, match, layers, self._run, self.dtype, device)
 
     @torch.no_grad()
     def fold(self, folds: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -123,7 +111,7 @@ class Hollow:
             yield
 
     def _blocks(self) -> list[nn.Module]:
-        found = {}
+        found = dict[nn.Module, None]()
         for group in self.groups:
             parts = group.unit.split(".")
             owners = [self.model.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]
@@ -132,8 +120,12 @@ class Hollow:
         return list(found)
 
     def chunks(self, rows: Tensor, on_cpu: int, on_gpu: int) -> tuple[Tensor, ...]:
-        """Rows in runs of so many. That follows no amount of free memory, as it shapes the sums."""
-        return rows.to(self.device).split(on_cpu if self.device.type == "cpu" else on_gpu)
+        """This process's rows, so many at a time. That shapes sums, so free memory has no say."""
+        return (
+            self.team.share(rows)
+            .to(self.device)
+            .split(on_cpu if self.device.type == "cpu" else on_gpu)
+        )
 
 
 def _redone(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -34,8 +34,9 @@ def measure_importance(
     def note(unit: str, gradient: Tensor) -> Tensor:
         length = gradient.flatten(0, -2).norm(dim=1, dtype=torch.float32)
         known = current.get(unit)
-        fits = known is not None and known.shape == length.shape
-        current[unit] = length + (known if fits else 0)  # type: ignore[operator]
+        current[unit] = (
+            length + known if known is not None and known.shape == length.shape else length
+        )
         return length
 
     def note_layer(layer: Layer, gradient: Tensor) -> None:
@@ -68,11 +69,18 @@ def measure_importance(
             if len(weights) == count * rows.shape[1]:
                 tokens[unit].append(weights.view(count, -1))
         current.clear()
-        advance(count)
+        advance(count * hollow.team.size)
 
     backpropagate(hollow, rows, seed, collect, linear, mixture)
-    whole = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()}
-    return {key: x for key, x in whole.items() if x.shape == rows.shape} | outputs
+    own = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()} | outputs
+    members, found = hollow.team.gather({key: x.cpu() for key, x in own.items()}), {}
+    for key in members[0]:
+        parts = [member[key] for member in members if key in member]
+        if not key.startswith("tokens/"):
+            found[key] = torch.stack(parts).sum(0)
+        elif (joined := torch.cat(parts)).shape == rows.shape:
+            found[key] = joined
+    return found
 
 
 def _add_loudness(sums: Tensors, key: str, x: Tensor) -> None:
@@ -82,7 +90,7 @@ def _add_loudness(sums: Tensors, key: str, x: Tensor) -> None:
 
 
 def head_width(hollow: Hollow, group: Group) -> int:
-    """How many outputs to round together, or 0. Outside attention they hardly bear on each other."""
+    """How many outputs to round together, or 0. Outside attention that gains little."""
     config = hollow.source.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None)
     if not (isinstance(heads, int) and re.search("attn|attention", group.unit.lower())):

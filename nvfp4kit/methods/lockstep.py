@@ -14,11 +14,12 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
+from nvfp4kit.kernels.experts import combine
 from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.methods.stored import Decoded
 from nvfp4kit.models.head import head_input
 from nvfp4kit.models.layers import Group, Layer
-from nvfp4kit.runtime.experts import Experts, combine
+from nvfp4kit.runtime.experts import Experts
 
 # An expert sees at least this many tokens for each of its inputs. Those that the router did not
 # send it count for BORROWED_WEIGHT of an average one.
@@ -112,7 +113,7 @@ def run_in_lockstep(
     solve: Solver,
 ) -> None:
     """`weights` says for some units how much each token [rows, tokens] counts."""
-    chunks, start = [], 0
+    chunks, start = [], hollow.team.part(len(rows)).start
     for ids in hollow.chunks(rows, 2, 16):
         own = {u: w[start : start + len(ids)].flatten().to(ids.device) for u, w in weights.items()}
         chunks.append(_Chunk(hollow, ids, own, len(ids) / len(rows), writers))

@@ -5,6 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from nvfp4kit.team import Team
+
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """a.T @ b in FP32."""
@@ -39,6 +41,12 @@ class Moments:
             if stream is not None:
                 drift += stream[0] - stream[1]
             self._drift += _product(drift.mul_(root), weighted)
+
+    def pool(self, team: Team) -> None:
+        """Add those of the other processes' rows."""
+        team.sum(self._squares)
+        team.sum(self._drift)
+        self.tokens = sum(team.gather(self.tokens))
 
     @property
     def loudness(self) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint import layout, naming
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.fp8 import FP8Tensor
@@ -27,12 +27,12 @@ def tensor_scale(group: Group, weights: list[Tensor]) -> float:
 
 def round_nearest(group: Group, weights: list[Tensor], method: Method) -> Tensors:
     """The stored tensors of the group's layers, by key."""
-    scale, made = tensor_scale(group, weights), {}
+    scale, made = tensor_scale(group, weights), dict[str, Tensor]()
     for layer, weight in zip(group.layers, weights, strict=True):
         if group.format == "fp8":
             parts = layout.to_stored(FP8Tensor.nearest(weight))
         else:
             stored = *pack(weight, scale, method), torch.tensor([scale], dtype=torch.float32)
-            parts = dict(zip(layout.PARTS, stored, strict=True))
+            parts = dict(zip(naming.PARTS, stored, strict=True))
         made |= {f"{layer.name}.{part}": tensor for part, tensor in parts.items()}
     return made

@@ -20,38 +20,40 @@ from nvfp4kit.runtime import routes
 from nvfp4kit.runtime.building import build, finish
 from nvfp4kit.runtime.invariant_model import quiet_guarantee
 from nvfp4kit.runtime.sampling import Sampler, uniform_draws
+from nvfp4kit.team import Team
 
 _MARK = "\ue000"
 
 
 def write_rows(
     source: Source, groups: list[Group], tokenizer: Any, shape: tuple[int, int], seed: int,
-    device: torch.device, advance: Callable[[int], None],
+    device: torch.device, team: Team, advance: Callable[[int], None],
 ) -> Tensor:  # fmt: skip
     """[rows, tokens]. The runtime is batch-invariant, so the size of a batch changes no token."""
     (count, length), model = shape, _writer(source, groups, device)
     prompts, rows = _openings(tokenizer, source, count, length, seed), list[Tensor]()
-    batch = _batch_size(model, length)
-    for first in range(0, count, batch):
-        taken, steps = prompts[first : first + batch], list[list[int]]()
+    batch, own = _batch_size(model, length), team.part(count)
+    for first in range(own.start, own.stop, batch):
+        taken, steps = prompts[first : min(first + batch, own.stop)], list[list[int]]()
 
         def emit(tokens: list[int], _: Tensor | None, steps: list[list[int]] = steps) -> bool:
             steps.append(tokens)
-            advance(len(tokens))
+            advance(len(tokens) * team.size)
             return False
 
         wanted = length - max(map(len, prompts))
         draws = uniform_draws([seed << 20 | first + row for row in range(len(taken))], wanted)
         routes.run(model, routes.Job(taken, wanted, Sampler(1.0), draws, False, emit))
         rows += [torch.cat(pair) for pair in zip(taken, torch.tensor(steps).T, strict=True)]
-    return torch.stack([row[: min(map(len, rows))] for row in rows])
+    shortest = length - max(map(len, prompts)) + min(map(len, prompts))
+    return team.join(torch.stack([row[:shortest] for row in rows]))
 
 
 def _writer(source: Source, groups: list[Group], device: torch.device) -> Any:
     """The source itself. Where that would fill the device, it is rounded without data first."""
     entries, layers = source.shards.entries, [x for group in groups for x in group.layers]
     dtype = source.dtype if device.type == "cpu" else torch.bfloat16
-    needed = sum(entry.numel for entry in entries.values()) * dtype.itemsize
+    needed: float = sum(entry.numel for entry in entries.values()) * dtype.itemsize
     if needed < 0.4 * total_bytes(device):
         layers = []
     layers = [layer for layer in layers if not layer.tied_to]

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint import naming
 from nvfp4kit.checkpoint.store import Store, Tensors
+from nvfp4kit.errors import InputError
 from nvfp4kit.fp8 import row_scales
 from nvfp4kit.grids import E2M1, E4M3, encode
 from nvfp4kit.methods.gptq import fit
@@ -20,6 +21,7 @@ from nvfp4kit.methods.nearest import round_nearest, tensor_scale
 from nvfp4kit.methods.stored import FALLBACK, OFFSET_STEPS, OFFSETS, Decoded, decoded, parts_of
 from nvfp4kit.models.layers import Group
 from nvfp4kit.recipe import Recipe
+from nvfp4kit.team import Team
 
 UNREACHED = "never reached by text, so rounded without data"
 SELDOM = "an expert seldom chosen, so calibrated on other tokens too"
@@ -40,6 +42,8 @@ class Sequence:
         hollow, activations = self.hollow, self.recipe.activations
 
         def solve(group: Group, inputs: list[Inputs]) -> dict[str, tuple[Tensor, Decoded]]:
+            if len(set(hollow.team.gather(group.name))) > 1:
+                raise InputError(f"each row takes its own way to {group.name}. Use one process.")
             weights = [hollow.read(layer) for layer in group.layers]
             exact = {x.name: w.to(hollow.dtype) for x, w in zip(group.layers, weights, strict=True)}
             if group.format == "dense":
@@ -64,9 +68,9 @@ class Sequence:
         made, fallbacks = dict[str, Tensor](), [] if inputs else [UNREACHED]
         rounding = Decoded(weights[0], None, recipe.activations)
         if recipe.activations and group.format == "nvfp4":
-            scale = _input_scale(group, inputs).to(weights[0].device)
+            scale = _input_scale(group, inputs, self.hollow.team).to(weights[0].device)
             rounding = Decoded(weights[0], scale)
-            made = {f"{layer.name}.{layout.INPUT_SCALE}": scale for layer in group.layers}
+            made = {f"{layer.name}.{naming.INPUT_SCALE}": scale for layer in group.layers}
         if recipe.learns and inputs:
             fitted, fallbacks = self._fit(group, weights, inputs, rounding)
             made |= fitted
@@ -85,20 +89,23 @@ class Sequence:
         moments = Moments(w.to(self.hollow.dtype), inputs[0].stream is not None, self.corrects)
         for x in inputs:
             moments.add(rounding.rounded(x.drifted), x.exact, x.weights, x.stream)
+        moments.pool(self.hollow.team)
         check_finite(group.name, moments.loudness)
         heads = [self.importance.get(f"outputs/{layer.name}") for layer in group.layers]
         known = [x for x in heads if x is not None]
         outputs = torch.cat(known, 1).to(w.device) if len(known) == len(heads) else None
-        (points, targets, scales), fallbacks = fit(w, scale, moments, outputs, fp8)
-        made, start = {}, 0
+        (points, targets, scales), fallbacks = fit(
+            w, scale, moments, outputs, fp8, self.hollow.team
+        )
+        made, start = dict[str, Tensor](), 0
         for layer in group.layers:
             own = slice(start, start := start + layer.shape[0])
             if fp8:
                 stored = points[own].to(torch.float8_e4m3fn), 1 / scale[own]
-                parts = dict(zip(layout.FP8_PARTS, stored, strict=True))
+                parts = dict(zip(naming.FP8_PARTS, stored, strict=True))
             else:
                 packed = encode(points[own]), scales[own].to(torch.float8_e4m3fn), scale
-                parts = dict(zip(layout.PARTS, packed, strict=True))
+                parts = dict(zip(naming.PARTS, packed, strict=True))
                 if self.recipe.method == "distill" and self.corrects:
                     offsets = (targets[own] - points[own]).clamp(-1, 1) * OFFSET_STEPS
                     parts[OFFSETS] = offsets.to(torch.int8)
@@ -106,12 +113,12 @@ class Sequence:
         return made, fallbacks
 
 
-def _input_scale(group: Group, inputs: list[Inputs]) -> Tensor:
+def _input_scale(group: Group, inputs: list[Inputs], team: Team) -> Tensor:
     """A power of two. It leaves room for inputs HEADROOM times any seen, unless that would make
     the scales of ordinary blocks subnormal."""
     if not inputs:
         return torch.tensor([16.0])  # which covers inputs up to 168
-    tops = torch.cat([x.drifted.abs().amax(1) for x in inputs]).float()
+    tops = team.join(torch.cat([x.drifted.abs().amax(1) for x in inputs]).float())
     check_finite(group.name, tops)
     most = E2M1.top * E4M3.top / max(tops.max().item(), 2.0**-60)
     least = 64 * E2M1.top * E4M3.least_normal / max(tops.median().item(), 2.0**-60)

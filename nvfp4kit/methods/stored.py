@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit import kernels
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint import naming
 from nvfp4kit.grids import decode
 from nvfp4kit.models.layers import Layer
 from nvfp4kit.tensor import BLOCK
@@ -39,13 +39,13 @@ def parts_of(
 
 def steps_of(parts: Mapping[str, Tensor]) -> Tensor:
     """[N, K / 16, 1]: what a code of 1 is worth."""
-    return (parts[layout.SCALES].float() / parts[layout.GLOBAL_SCALE])[..., None]
+    return (parts[naming.SCALES].float() / parts[naming.GLOBAL_SCALE])[..., None]
 
 
 def decoded(parts: Mapping[str, Tensor], dtype: torch.dtype, activations: bool) -> Decoded:
-    if layout.CODES not in parts:
+    if naming.CODES not in parts:
         return Decoded(
-            (parts["weight"].float() * parts[layout.SCALES]).to(dtype), None, activations
+            (parts["weight"].float() * parts[naming.SCALES]).to(dtype), None, activations
         )
-    blocks = decode(parts[layout.CODES]).unflatten(1, (-1, BLOCK)) * steps_of(parts)
-    return Decoded(blocks.flatten(1).to(dtype), parts.get(layout.INPUT_SCALE))
+    blocks = decode(parts[naming.CODES]).unflatten(1, (-1, BLOCK)) * steps_of(parts)
+    return Decoded(blocks.flatten(1).to(dtype), parts.get(naming.INPUT_SCALE))

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint import naming
 from nvfp4kit.grids import E2M1, decode, encode, snap
 from nvfp4kit.methods.stored import OFFSET_STEPS, OFFSETS, steps_of
+from nvfp4kit.team import ALONE
 from nvfp4kit.tensor import BLOCK
 
 MOMENTUM, MEMORY, REACH = 0.9, 0.99, 6.4
@@ -17,7 +18,7 @@ class _Trained:
     """`position` is [..., width], and the elements of its last axis share a second moment."""
 
     def __init__(self, parameter: Tensor, position: Tensor) -> None:
-        self._parameter, self.rate = parameter.requires_grad_(), 0.0
+        self._parameter, self.rate, self.team = parameter.requires_grad_(), 0.0, ALONE
         self.state = {
             "position": position,
             "mean": torch.zeros_like(position, dtype=torch.bfloat16),
@@ -35,7 +36,7 @@ class _Trained:
     @torch.no_grad()
     def _step(self, parameter: Tensor) -> None:
         position, mean, square, steps = self.state.values()
-        slope, count = self._slope(parameter.grad), int(steps.add_(1))  # type: ignore[arg-type]
+        slope, count = self._slope(self.team.sum(parameter.grad)), int(steps.add_(1))  # type: ignore[arg-type]
         parameter.grad = None
         mean.lerp_(slope.to(mean.dtype), 1 - MOMENTUM)
         length = torch.linalg.vector_norm(slope, dim=-1, keepdim=True, dtype=torch.float32)
@@ -55,7 +56,7 @@ class _Trained:
 
 class TrainedCodes(_Trained):
     def __init__(self, weight: Tensor, parts: Mapping[str, Tensor]) -> None:
-        position = decode(parts[layout.CODES]) + parts.get(OFFSETS, 0) / OFFSET_STEPS
+        position = decode(parts[naming.CODES]) + parts.get(OFFSETS, 0) / OFFSET_STEPS
         self._steps = steps_of(parts).to(weight.dtype)
         super().__init__(weight, position.clamp_(-REACH, REACH).unflatten(1, (-1, BLOCK)))
 
@@ -67,7 +68,7 @@ class TrainedCodes(_Trained):
 
 
 class TrainedNorm(_Trained):
-    """Its position is the relative change of each element. The model sees it as it will be stored."""
+    """Its position is each element's relative change. The model sees it as it will be stored."""
 
     def __init__(self, weight: Tensor, source: Tensor) -> None:
         self._source = source

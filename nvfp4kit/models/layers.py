@@ -1,10 +1,8 @@
 """Matches a checkpoint's weights to the model's modules, by type and shape and not by family."""
 
-import inspect
 import re
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +12,12 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from nvfp4kit.checkpoint.shards import Entry, Shards
-from nvfp4kit.errors import CheckpointError, InputError
+from nvfp4kit.errors import CheckpointError
+from nvfp4kit.models.code import weights_read_by
 from nvfp4kit.recipe import Format
 
 _EXPERT = re.compile(r".*\.(\d+)\.(\w+)\.weight")
-_ROLES = {
+ROLES = {
     "gate_proj": "gate",
     "w1": "gate",
     "up_proj": "up",
@@ -31,6 +30,7 @@ _ROLES = {
 class Expert(NamedTuple):
     number: int
     role: str  # gate, up or down
+    merged: bool = True  # whether transformers itself could stack it from this key
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Layer:
 
     def read(self, shards: Shards, device: torch.device) -> Tensor:
         """The source's weight, as [outputs, inputs]."""
-        weight = shards.read(self.key, device)
+        weight = shards.read_exact(self.key, device)
         return weight.T if self.transposed else weight
 
 
@@ -81,21 +81,42 @@ class Match:
     targets: dict[str, str]  # stored key -> the model's parameter or buffer, where it has one
 
 
+class Renamer:
+    """Finds a stored key's place in the model, as transformers does on loading."""
+
+    def __init__(self, model: Any) -> None:
+        conversions = get_model_conversion_mapping(model)
+        self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
+        self._renamings = [c for c in conversions if not isinstance(c, WeightConverter)]
+        self.expected, self._prefix = model.state_dict(), model.base_model_prefix
+
+    def target(self, key: str) -> tuple[str | None, list[Any]]:
+        """The parameter or buffer, if any, and the operations that lead to it."""
+        for renamings, converters in ((self._renamings, self._converters), ([], [])):
+            name, pattern = rename_source_key(
+                key, renamings, converters, self._prefix, self.expected
+            )
+            if name in self.expected:
+                used = (c.operations for c in converters if pattern in c.source_patterns)
+                return name, next(used, [])
+        return None, []
+
+
 def match_layers(model: Any, entries: Mapping[str, Entry], packed: Container[str] = ()) -> Match:
     """Also checks that the tensors are the ones that the config describes.
 
     The `packed` keys are [outputs, inputs] even where the model keeps the transpose.
     """
-    conversions = get_model_conversion_mapping(model)
-    converters = [c for c in conversions if isinstance(c, WeightConverter)]
-    renamings = [c for c in conversions if not isinstance(c, WeightConverter)]
-    expected, prefix = model.state_dict(), model.base_model_prefix
-    layers, targets, reshaped = [], {}, False
+    renamer, layers, targets, reshaped = Renamer(model), [], {}, False
+    expected = renamer.expected
     for key, entry in entries.items():
-        target, converted = rename_source_key(key, renamings, converters, prefix, expected)
-        if target not in expected:
-            target, converted = rename_source_key(key, [], [], prefix, expected)
-        if target in expected:
+        (target, converted), merged = renamer.target(key), True
+        if target is None and (found := _EXPERT.fullmatch(key)) and found[2] in ROLES:
+            # The family's own checkpoints are stacked, so transformers has no rule for this one.
+            stack = "down_proj" if ROLES[found[2]] == "down" else "gate_up_proj"
+            target = renamer.target(f"{key.rsplit('.', 3)[0]}.{stack}")[0]
+            converted, merged = [stack] * bool(target), False
+        if target:
             targets[key] = target
             if key in packed and isinstance(model.get_submodule(target.rpartition(".")[0]), Conv1D):
                 entry = Entry(entry.dtype, entry.shape[::-1])
@@ -105,12 +126,35 @@ def match_layers(model: Any, entries: Mapping[str, Entry], packed: Container[str
                     f"{list(expected[target].shape)}"
                 )
         layer = _layer(model, key, entry, targets.get(key), bool(converted))
+        if layer and layer.expert and not merged:
+            layer = replace(layer, expert=layer.expert._replace(merged=False))
         reshaped |= bool(converted) and not (layer and layer.expert)
         layers += [layer] if layer else []
     # A tensor that transformers splits on loading fills more parameters than it names.
     if not reshaped:
         _check_complete(model, set(targets.values()), layers)
     return Match(layers, targets)
+
+
+def match_quantized(
+    model: Any,
+    entries: Mapping[str, Entry],
+    shapes: Mapping[str, tuple[int, int]],
+    dense: list[str],
+) -> Match:
+    """For the quantized layers with these shapes and the `dense` keys. All must be able to run."""
+    packed = {f"{name}.weight": Entry(torch.uint8, shape) for name, shape in shapes.items()}
+    match = match_layers(model, {key: entries[key] for key in dense} | packed, packed)
+    by_name = {layer.name: layer for layer in match.layers}
+    for name in shapes:
+        obstacle = by_name[name].obstacle if name in by_name else "not a linear layer"
+        if obstacle:
+            raise CheckpointError(f"the layer {name} is packed, but cannot run packed: {obstacle}")
+    mixtures = {by_name[name].module for name in shapes if by_name[name].expert}
+    for layer in match.layers:
+        if layer.module in mixtures and layer.name not in shapes:
+            raise CheckpointError(f"the expert {layer.name} is dense, but others are packed")
+    return match
 
 
 def _layer(model: Any, key: str, entry: Entry, target: str | None, converted: bool) -> Layer | None:
@@ -131,7 +175,7 @@ def _layer(model: Any, key: str, entry: Entry, target: str | None, converted: bo
         return Layer(name, path, shape, obstacle="not a plain linear layer")
     parent, _, child = path.rpartition(".")
     owner: type = type(model.get_submodule(parent))
-    read = child in _weights_read_by(owner)
+    read = child in weights_read_by(owner)
     transposed = isinstance(module, Conv1D)
     obstacle = "its weight is read directly by the model" if read else None
     return Layer(name, path, shape[::-1] if transposed else shape, transposed, None, obstacle)
@@ -142,57 +186,24 @@ def _is_plain_subclass(module: nn.Module) -> bool:
     return type(module).__name__ == "FalconLinear"
 
 
-def _expert(module: Any, key: str, shape: tuple[int, int]) -> Expert | None:
-    """One matrix of transformers' standard block of experts: gated, and with no biases."""
-    found = _EXPERT.fullmatch(key)
+def is_standard_experts(module: Any) -> bool:
+    """transformers' usual block of experts: gated, and with no biases."""
     standard = {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
     gate = getattr(getattr(module, "_apply_gate", None), "__name__", "")
-    if not (found and found[2] in _ROLES and standard and gate == "_default_apply_gate"):
+    plain = getattr(module, "is_concatenated", True) and not getattr(module, "is_transposed", False)
+    return standard and plain and gate == "_default_apply_gate"
+
+
+def _expert(module: Any, key: str, shape: tuple[int, int]) -> Expert | None:
+    found = _EXPERT.fullmatch(key)
+    if not (found and found[2] in ROLES and is_standard_experts(module)):
         return None
-    expert = Expert(int(found[1]), _ROLES[found[2]])
+    expert = Expert(int(found[1]), ROLES[found[2]])
     count, hidden, inner = module.down_proj.shape
     wanted = (hidden, inner) if expert.role == "down" else (inner, hidden)
-    if getattr(module, "is_transposed", False):
-        return None
     if shape != wanted or expert.number >= count:
         raise CheckpointError(f"{key} of shape {list(shape)} does not fit config.json")
     return expert
-
-
-def attention_modules(model: Any, groups: list[Group]) -> dict[str, int]:
-    """The stored name of each attention module, and its place in the cache."""
-    found = {}
-    for layer in (group.layers[0] for group in groups):
-        owner = model.get_submodule(layer.module.rpartition(".")[0])
-        if "Attention" in type(owner).__name__ and getattr(owner, "layer_idx", None) is not None:
-            found[layer.name.rpartition(".")[0]] = owner.layer_idx
-    if not found or getattr(model.config.get_text_config(), "kv_lora_rank", None):
-        raise InputError(
-            f"kv_cache_scales needs plain keys and values to cache, which {type(model).__name__} lacks"
-        )
-    return found
-
-
-@cache
-def source_of(function: Callable[..., Any]) -> str:
-    return inspect.getsource(function)
-
-
-@cache
-def _weights_read_by(owner: type) -> frozenset[str]:
-    """The children whose `.weight` a module computes with, as Mamba's mixer does."""
-    found: set[str] = set()
-    for base in owner.__mro__:
-        if base.__module__.startswith(("transformers.models", "torch.nn.modules.transformer")):
-            for name, member in vars(base).items():
-                if inspect.isfunction(member) and not re.search("init|resize|tie|embeddings", name):
-                    source = source_of(member)
-                    found.update(
-                        re.findall(
-                            r"self\.(\w+)\.weight\b(?!\.dtype|\.device|, torch\.Tensor)", source
-                        )
-                    )
-    return frozenset(found)
 
 
 def _check_complete(model: Any, present: set[str], layers: list[Layer]) -> None:
@@ -204,7 +215,7 @@ def _check_complete(model: Any, present: set[str], layers: list[Layer]) -> None:
     for name, _ in model.named_parameters():
         if name not in present and not any(re.search(pattern, name) for pattern in optional):
             raise CheckpointError(f"config.json implies a tensor {name}, but no shard has it")
-    stored = {(layer.module, layer.expert) for layer in layers if layer.expert}
+    stored = {(layer.module, layer.expert[:2]) for layer in layers if layer.expert}
     for path in sorted({path for path, _ in stored}):
         for number in range(len(model.get_submodule(path).down_proj)):
             for role in ("gate", "up", "down"):

@@ -13,7 +13,7 @@ import transformers
 
 from nvfp4kit.checkpoint.folder import is_hub_id, locate, read_json, write_json
 from nvfp4kit.checkpoint.quant_config import quantization_of
-from nvfp4kit.checkpoint.shards import Shards
+from nvfp4kit.checkpoint.shards import Shards, open_shards
 from nvfp4kit.errors import CheckpointError, first_line
 from nvfp4kit.kernels.ops import FLOATS
 
@@ -34,7 +34,7 @@ class Source:
     def open(cls, model: str | os.PathLike[str]) -> "Source":
         name, folder = os.fspath(model), locate(model)
         settings = read_json(folder / "config.json")
-        return cls(name, name if is_hub_id(model) else None, folder, settings, Shards(folder))
+        return cls(name, name if is_hub_id(model) else None, folder, settings, open_shards(folder))
 
     @cached_property
     def quantization(self) -> Any:

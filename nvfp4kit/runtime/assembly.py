@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.errors import CheckpointError, first_line
-from nvfp4kit.models.layers import Layer
+from nvfp4kit.models.layers import Layer, Match
 from nvfp4kit.models.source import Source
+from nvfp4kit.models.stacked import stacking_order
 from nvfp4kit.runtime.experts import Experts, NVFP4Experts
 from nvfp4kit.runtime.modules import NVFP4Linear
 
@@ -40,6 +41,16 @@ def assemble(
     model.checkpoint_folder = source.folder.resolve()
     _install(model, layers, make)
     return model
+
+
+def dense_state(source: Source, match: Match, dense: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of the tensors that the model has, with experts stacked if transformers cannot."""
+    state, stacks = {key: x for key, x in dense.items() if key in match.targets}, defaultdict(list)
+    loose = [x for x in match.layers if x.key in state and x.expert and not x.expert.merged]
+    for layer in sorted(loose, key=stacking_order):
+        stacks[match.targets[layer.key]].append(state.pop(layer.key))
+    shapes = {name: source.skeleton.get_parameter(name).shape for name in stacks}
+    return state | {name: torch.cat(parts).view(shapes[name]) for name, parts in stacks.items()}
 
 
 def _placeholders(

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nvfp4kit.checkpoint import layout, modelopt
-from nvfp4kit.checkpoint.shards import Entry
-from nvfp4kit.errors import CheckpointError
+from nvfp4kit.checkpoint import layout, modelopt, naming
 from nvfp4kit.fp8 import FP8Tensor
 from nvfp4kit.kernels.devices import choose_dtype
-from nvfp4kit.models.layers import Layer, match_layers
+from nvfp4kit.models.layers import Layer, match_quantized
 from nvfp4kit.models.source import Source
-from nvfp4kit.runtime.assembly import assemble
+from nvfp4kit.runtime.assembly import assemble, dense_state
 from nvfp4kit.runtime.fusion import join_siblings
 from nvfp4kit.runtime.invariant_model import make_invariant
 from nvfp4kit.runtime.modules import FP8Linear, NVFP4Linear
@@ -38,12 +36,13 @@ def build(
 
     dtype = choose_dtype(source.dtype if dtype is None or dtype == "auto" else dtype)
     shapes = {name: quantized.weight.shape for name, quantized in weights.items()}
-    layers, used = match_quantized(source, shapes, list(dense))
-    model = assemble(source, layers, {key: dense[key] for key in used}, dtype, make)
+    match = match_quantized(source.skeleton, source.shards.entries, shapes, list(dense))
+    layers = [layer for layer in match.layers if layer.name in shapes]
+    model = assemble(source, layers, dense_state(source, match, dense), dtype, make)
     owners = {layer.name.rpartition(".")[0]: layer.module.rpartition(".")[0] for layer in layers}
     for key, scale in dense.items():
         owner, _, leaf = modelopt.restored_key(key).rpartition(".")
-        if leaf in layout.CACHE_SCALES:  # Only `save_pretrained` reads these.
+        if leaf in naming.CACHE_SCALES:  # Only `save_pretrained` reads these.
             model.get_submodule(owners.get(owner, owner)).register_buffer(leaf, scale)
     return model
 
@@ -54,22 +53,3 @@ def finish(model: Any, device: torch.device) -> Any:
     make_invariant(model)
     add_fast_steps(model)
     return model
-
-
-def match_quantized(
-    source: Source, shapes: Mapping[str, tuple[int, int]], dense: list[str]
-) -> tuple[list[Layer], list[str]]:
-    """The quantized layers and the dense keys that the model has, checked against the config."""
-    packed = {f"{name}.weight": Entry(torch.uint8, shape) for name, shape in shapes.items()}
-    entries = {key: source.shards.entries[key] for key in dense} | packed
-    match = match_layers(source.skeleton, entries, packed)
-    by_name = {layer.name: layer for layer in match.layers}
-    for name in shapes:
-        obstacle = by_name[name].obstacle if name in by_name else "not a linear layer"
-        if obstacle:
-            raise CheckpointError(f"the layer {name} is packed, but cannot run packed: {obstacle}")
-    mixtures = {by_name[name].module for name in shapes if by_name[name].expert}
-    for layer in match.layers:
-        if layer.module in mixtures and layer.name not in shapes:
-            raise CheckpointError(f"the expert {layer.name} is dense, but others are packed")
-    return [by_name[name] for name in shapes], [key for key in dense if key in match.targets]

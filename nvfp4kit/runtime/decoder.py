@@ -12,15 +12,17 @@ from nvfp4kit import kernels
 from nvfp4kit.kernels.attend import attend_to_cache
 from nvfp4kit.kernels.blocks import gated_silu, rotate_and_store
 from nvfp4kit.runtime import attention, standins
+from nvfp4kit.runtime.experts import NVFP4Experts
 from nvfp4kit.runtime.fusion import SIBLINGS, Joined
-from nvfp4kit.runtime.invariant_model import outside_guarantee, skip_padding
+from nvfp4kit.runtime.invariant_model import enter_mode, leave_mode, outside_guarantee, skip_padding
 from nvfp4kit.runtime.modules import FP8Linear, NVFP4Linear
+from nvfp4kit.runtime.routers import is_fused
 
-FAMILIES = {"Llama", "Mistral", "Qwen2", "Qwen3"}
-_OWN_PARTS = ("Model", "DecoderLayer", "Attention", "MLP", "RotaryEmbedding")
+FAMILIES = {"Llama", "Mistral", "Qwen2", "Qwen3", "Mixtral", "Qwen3Moe"}
+_OWN_PARTS = ("Model", "DecoderLayer", "Attention", "MLP", "RotaryEmbedding", "SparseMoeBlock")
 _LEAVES = (
     NVFP4Linear, FP8Linear, standins.DenseLinear, standins.RMSNorm, standins.Activation,
-    nn.Embedding, nn.ModuleList,
+    nn.Embedding, nn.ModuleList, nn.ModuleDict,
 )  # fmt: skip
 
 
@@ -31,7 +33,10 @@ def is_fusable(model: Any) -> bool:
         return False
     own = {family + part for part in _OWN_PARTS}
     for module in (*model.model.modules(), model.lm_head):
-        if not (type(module) in _LEAVES or type(module).__name__ in own) or _is_altered(module):
+        known = type(module) in _LEAVES or type(module).__name__ in own or is_fused(module)
+        if not (known or (type(module) is NVFP4Experts and module.is_grouped())) or _is_altered(
+            module
+        ):
             return False
     return config.hidden_act in ("silu", "swish") and not outside_guarantee(model)
 
@@ -40,10 +45,11 @@ def _is_altered(module: nn.Module) -> bool:
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     # transformers leaves idle hooks of its own behind after a call with output_hidden_states.
     idle = (
-        h is skip_padding or str(getattr(h, "__module__", "")).startswith("transformers.")
+        h in (skip_padding, enter_mode, leave_mode)
+        or str(getattr(h, "__module__", "")).startswith("transformers.")
         for h in hooks
     )
-    return module.training or "forward" in vars(module) or not all(idle)
+    return module.training or ("forward" in vars(module) and not is_fused(module)) or not all(idle)
 
 
 def fingerprint(model: Any) -> list[Any]:
@@ -52,7 +58,10 @@ def fingerprint(model: Any) -> list[Any]:
     pending = list(model._modules.values())
     for module in pending:  # Decoding calls this for each token, and `modules()` is slower.
         state = vars(module)
-        pending += state["_modules"].values()
+        if type(module) is NVFP4Experts:  # It checks its many layers faster than this loop would.
+            marks += module.is_grouped(), module.addresses, id(module.act_fn)
+        else:
+            pending += state["_modules"].values()
         hooks = len(state["_forward_hooks"]), len(state["_forward_pre_hooks"])
         marks += id(module), state["training"], "forward" in state, hooks
         marks.append(state.get("rounds_inputs"))
@@ -79,10 +88,11 @@ class _Block:
     def __init__(self, layer: Any, config: Any) -> None:
         self.layer, self.attn = layer, layer.self_attn
         self.qkv = Joined([getattr(self.attn, name) for name in SIBLINGS[0]])
-        self.gate_up = Joined([getattr(layer.mlp, name) for name in SIBLINGS[1]])
+        dense = not hasattr(layer.mlp, "experts")
+        self.gate_up = Joined([getattr(layer.mlp, name) for name in SIBLINGS[1]]) if dense else None
         self.heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
         # Qwen gives each layer a window or none. Mistral has one for all, and Llama has none.
-        shared = config.sliding_window if config.model_type == "mistral" else None
+        shared = config.sliding_window if config.model_type in ("mistral", "mixtral") else None
         self.window = getattr(self.attn, "sliding_window", shared)
         self.norms_heads = hasattr(self.attn, "q_norm")
 
@@ -105,6 +115,9 @@ class _Block:
         )
         x = attn.o_proj.forward(attended.view(x.shape[0], -1))
         x, residual = _norm(layer.post_attention_layernorm, x, residual)
+        if self.gate_up is None:
+            _, weights, choices = layer.mlp.gate.forward(x)
+            return layer.mlp.experts.grouped(x, choices, weights), residual
         return layer.mlp.down_proj.forward(gated_silu(self.gate_up(x))), residual
 
 

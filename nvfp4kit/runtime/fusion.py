@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from nvfp4kit.kernels.gemm import can_join, joined_matmul
-from nvfp4kit.runtime.modules import NVFP4Linear
+from nvfp4kit.runtime.experts import NVFP4Experts
+from nvfp4kit.runtime.modules import NVFP4Linear, end_to_end
 from nvfp4kit.tensor import NVFP4Tensor
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -30,35 +31,19 @@ def _joinable(layers: Sequence[Any]) -> bool:
     )
 
 
-def _stack(layers: Sequence[NVFP4Linear], name: str) -> Tensor:
-    """The layers' buffers end to end. Each layer is left holding its own rows of the result."""
-    parts = [getattr(layer, name) for layer in layers]
-    whole = parts[0]._base
-    if whole is not None and whole.shape[0] == sum(map(len, parts)):
-        views = whole.split([len(part) for part in parts])
-        if all(
-            a.data_ptr() == b.data_ptr() and a.shape == b.shape
-            for a, b in zip(views, parts, strict=True)
-        ):
-            return whole
-    with torch.inference_mode(False):
-        whole, start = torch.cat(parts), 0
-        for layer, part in zip(layers, parts, strict=True):
-            setattr(layer, name, whole[start : (start := start + len(part))])
-    return whole
-
-
 def _joined_weight(layers: Sequence[Any]) -> NVFP4Tensor | None:
     if not _joinable(layers):
         return None
     shape = sum(layer.out_features for layer in layers), layers[0].in_features
-    tiles = _stack(layers, "code_tiles"), _stack(layers, "scale_tiles")
+    tiles = end_to_end(layers, "code_tiles"), end_to_end(layers, "scale_tiles")
     return NVFP4Tensor(*tiles, layers[0].global_scale, shape)
 
 
 def join_siblings(model: nn.Module) -> None:
     """Lay siblings out end to end at once, so that no later call has to move a weight."""
     for module in model.modules():
+        if isinstance(module, NVFP4Experts):
+            module.is_grouped()
         for names in SIBLINGS:
             if all(name in module._modules for name in names) and not isinstance(
                 module, nn.ModuleDict

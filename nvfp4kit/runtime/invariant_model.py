@@ -9,11 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from nvfp4kit.models.layers import source_of
+from nvfp4kit.models.code import source_of
 from nvfp4kit.runtime import attention, standins
 from nvfp4kit.runtime.experts import Experts
 from nvfp4kit.runtime.mode import set_batch_invariant_mode
 from nvfp4kit.runtime.modules import QuantizedLinear
+from nvfp4kit.runtime.routers import fuse_router
 
 # These look up rows, or do exactly rounded arithmetic element by element.
 _INVARIANT = (
@@ -39,9 +40,10 @@ def make_invariant(model: Any) -> None:
     for name, module in list(model.named_modules(remove_duplicate=False)):
         if name and (stand_in := standins.stand_in_for(module)):
             model.set_submodule(name, stand_in.train(module.training))
+        fuse_router(module)
     for block in _calls_torch(model).values():
-        block.register_forward_pre_hook(_enter_mode)
-        block.register_forward_hook(_leave_mode, always_call=True)
+        block.register_forward_pre_hook(enter_mode)
+        block.register_forward_hook(leave_mode, always_call=True)
     if _can_take_our_attention(model):
         attention.register()
         model.set_attn_implementation(attention.NAME)
@@ -67,13 +69,13 @@ def _forward_code(module: nn.Module) -> str:
     return source_of(kind.forward) if kind.__module__.startswith("transformers.") else ""
 
 
-def _enter_mode(*_: Any) -> None:
+def enter_mode(*_: Any) -> None:
     mode = set_batch_invariant_mode(True)
     mode.__enter__()
     vars(_entered).setdefault("modes", []).append(mode)
 
 
-def _leave_mode(*_: Any) -> None:
+def leave_mode(*_: Any) -> None:
     if getattr(_entered, "modes", None):
         _entered.modes.pop().__exit__(None, None, None)
 

@@ -1,6 +1,7 @@
 """`load`: a packed checkpoint to an ordinary transformers model."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 
 from nvfp4kit.checkpoint import layout
 from nvfp4kit.checkpoint.contents import read_contents
+from nvfp4kit.checkpoint.shards import CPU
+from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.devices import choose_device
 from nvfp4kit.models.source import Source
 
@@ -21,6 +24,8 @@ def load(
     dtype: torch.dtype | str | None = None,
     *,
     quantize_activations: bool = True,
+    device_map: str | Mapping[str, Any] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
 ) -> Any:
     """Load a packed checkpoint from a folder or the hub, with its weights still packed.
 
@@ -28,7 +33,16 @@ def load(
     dense tensors, and defaults to the one in config.json. A W4A4 checkpoint rounds each layer's
     input as a server would, unless `quantize_activations` is False. A token's logits have the same
     bits in any batch; a warning names the layers, if any, for which that cannot be promised.
+
+    `device_map` and `max_memory`, in place of `device`, spread the model as in transformers.
     """
+    if device_map is not None:
+        if device is not None:
+            raise InputError("give load a device or a device_map, not both")
+        from nvfp4kit.runtime.spreading import spread
+
+        model = load_source(Source.open(path), CPU, dtype, quantize_activations)
+        return spread(model, device_map, max_memory)
     return load_source(Source.open(path), choose_device(device), dtype, quantize_activations)
 
 
@@ -36,7 +50,7 @@ def load_source(
     source: Source, device: torch.device, dtype: torch.dtype | str | None,
     quantize_activations: bool = True,
 ) -> Any:  # fmt: skip
-    contents = read_contents(source.name, source.quantization, source.shards.entries)
+    contents = read_contents(source.name, source.quantization, source.shards.headers)
     with ThreadPoolExecutor(READERS if device.type == "cuda" else 1) as pool:
         dense = pool.map(source.shards.read, contents.others)
         weights = pool.map(

@@ -1,12 +1,13 @@
 """Linear layers that hold quantized weights. They keep no dense copy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from nvfp4kit import kernels
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint import layout, naming
 from nvfp4kit.errors import InputError
 from nvfp4kit.fp8 import FP8Tensor
 from nvfp4kit.kernels.dense import autocast
@@ -76,7 +77,7 @@ class NVFP4Linear(QuantizedLinear):
     """`nn.Linear` with an NVFP4 weight."""
 
     _HELD = "code_tiles", "scale_tiles", "global_scale"
-    _PARTS, _INPUT_SCALE = layout.PARTS, layout.INPUT_SCALE
+    _PARTS, _INPUT_SCALE = naming.PARTS, naming.INPUT_SCALE
     code_tiles: Tensor
     scale_tiles: Tensor
     global_scale: Tensor
@@ -118,7 +119,7 @@ class FP8Linear(QuantizedLinear):
     """`nn.Linear` with an FP8 weight. Without an input scale, each token is rounded on its own."""
 
     _HELD = "values", "scales"
-    _PARTS, _INPUT_SCALE = layout.FP8_PARTS, layout.FP8_INPUT_SCALE
+    _PARTS, _INPUT_SCALE = naming.FP8_PARTS, naming.FP8_INPUT_SCALE
     values: Tensor
     scales: Tensor
     input_scale: Tensor | None
@@ -134,3 +135,21 @@ class FP8Linear(QuantizedLinear):
             else autocast(x)
         )
         return kernels.fp8_matmul(x, self.weight, self.bias)
+
+
+def end_to_end(layers: Sequence[NVFP4Linear], name: str) -> Tensor:
+    """The layers' buffers end to end. Each layer is left holding its own rows of the result."""
+    parts = [getattr(layer, name) for layer in layers]
+    whole = parts[0]._base
+    if whole is not None and whole.shape[0] == sum(map(len, parts)):
+        views = whole.split([len(part) for part in parts])
+        if all(
+            a.data_ptr() == b.data_ptr() and a.shape == b.shape
+            for a, b in zip(views, parts, strict=True)
+        ):
+            return whole
+    with torch.inference_mode(False):
+        whole, start = torch.cat(parts), 0
+        for layer, part in zip(layers, parts, strict=True):
+            setattr(layer, name, whole[start : (start := start + len(part))])
+    return whole

@@ -6,7 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvfp4kit.checkpoint.shards import DTYPES, INDEX, Entry, Shards
+from nvfp4kit.checkpoint.headers import INDEX
+from nvfp4kit.checkpoint.shards import DTYPES, Entry, open_shards
 from nvfp4kit.checkpoint.writer import ShardWriter
 from nvfp4kit.errors import CheckpointError
 from tiny_models import stored_tensors
@@ -31,7 +32,7 @@ def test_safetensors_reads_back_what_was_written(tmp_path_factory, listed, shard
         for rows in tensor.split(2) if tensor.ndim else [tensor]:
             writer.append(key, rows)
     writer.check_complete()
-    found, shards = stored_tensors(folder), Shards(folder)
+    found, shards = stored_tensors(folder), open_shards(folder)
     assert shards.entries == entries
     for key, tensor in tensors.items():
         assert raw(found[key]) == raw(shards.read(key)) == raw(tensor)
@@ -47,7 +48,7 @@ def test_a_shard_cut_anywhere_is_refused(checkpoints, tmp_path_factory, share):
     )
     (folder / "model.safetensors").write_bytes(whole[: int(len(whole) * share**4)])
     with pytest.raises(CheckpointError, match="cut off or damaged"):
-        Shards(folder)
+        open_shards(folder)
 
 
 @pytest.mark.parametrize(
@@ -64,4 +65,4 @@ def test_an_index_that_is_wrong_is_refused(weight_map, message, source):
     (source / "model.safetensors").rename(source / "part.safetensors")
     (source / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(CheckpointError, match=message):
-        Shards(source)
+        open_shards(source)

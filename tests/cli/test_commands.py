@@ -27,7 +27,7 @@ def test_no_help_page_imports_torch():
     printed = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert printed.stdout.count("Usage:") == 9
+    assert printed.stdout.count("Usage:") == 11
     assert printed.stdout.endswith("False\n")
 
 

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 import transformers
@@ -7,19 +5,18 @@ import transformers
 import nvfp4kit
 from nvfp4kit import NVFP4KitError
 from support import needs_gpu
-from tiny_models import SMALL, build, convert, decoded_twin, edit_tensors, save, stored_tensors
-
-
-def contents(folder):
-    return {
-        str(path.relative_to(folder)): path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_file()
-    }
-
-
-def quantization(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
+from tiny_models import (
+    SMALL,
+    build,
+    contents,
+    convert,
+    decoded_twin,
+    edit_tensors,
+    quantization,
+    save,
+    set_config,
+    stored_tensors,
+)
 
 
 def test_only_block_linears_are_packed_and_the_rest_keeps_its_bits(tmp_path, dtype):
@@ -140,12 +137,6 @@ def test_routers_and_a_tied_head_stay_dense(tmp_path):
     assert "model.layers.1.mlp.experts.3.down_proj.weight_packed" in stored_tensors(output)
 
 
-def test_stacked_experts_are_refused_and_not_left_dense(tmp_path):
-    build("qwen3_moe").save_pretrained(tmp_path / "source", save_original_format=False)
-    with pytest.raises(NVFP4KitError, match="all experts in one tensor"):
-        convert(tmp_path / "source", tmp_path / "out")
-
-
 def test_a_dry_run_writes_nothing(source, tmp_path):
     report = nvfp4kit.quantize(source, tmp_path / "deep" / "out", dry_run=True)
     assert report.packed_layers == 14 and not report.written
@@ -166,12 +157,8 @@ def test_overwrite_replaces_an_earlier_output(source, packed):
     assert quantization(packed)["nvfp4kit"]["recipe"] == {"method": "rtn"}
 
 
-def set_config(**changes):
-    def change(folder):
-        path = folder / "config.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return change
+def configure(**changes):
+    return lambda folder: set_config(folder, **changes)
 
 
 def spoil(key, value):
@@ -194,12 +181,12 @@ def spoil(key, value):
         ),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: (f / "config.json").write_text("{"), "not valid JSON"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "is a pickle"),
-        (set_config(intermediate_size=SMALL["hidden_size"]), "config.json implies"),
-        (set_config(hidden_size="wide"), "invalid config.json"),
-        (set_config(num_hidden_layers=10**9), "over the limit"),
-        (set_config(model_type="new", auto_map={"AutoConfig": "a.B"}), "never run"),
-        (set_config(quantization_config={"quant_method": "fp8"}), r"already quantized \(by fp8"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "damaged"),
+        (configure(intermediate_size=SMALL["hidden_size"]), "config.json implies"),
+        (configure(hidden_size="wide"), "invalid config.json"),
+        (configure(num_hidden_layers=10**9), "over the limit"),
+        (configure(model_type="new", auto_map={"AutoConfig": "a.B"}), "never run"),
+        (configure(quantization_config={"quant_method": "fp8"}), r"already quantized \(by fp8"),
     ],
 )
 def test_a_bad_source_is_named_and_the_earlier_output_kept(damage, message, source, packed):

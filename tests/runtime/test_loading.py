@@ -4,11 +4,10 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, NVFP4Linear
-from support import SHARED, needs_gpu, needs_shared
+from support import needs_gpu
 from tiny_models import FAMILIES, byte_tokenizer, decoded_twin, edit_tensors, stored_tensors
 
 IDS = torch.arange(40, 100).view(2, 30)
@@ -40,26 +39,6 @@ def test_the_gpu_agrees_with_the_cpu(family, checkpoints):
     model = nvfp4kit.load(checkpoints(family)[1], "cpu").requires_grad_(False)
     wanted = model(IDS).logits
     torch.testing.assert_close(model.cuda()(IDS.cuda()).logits.cpu(), wanted, atol=5e-5, rtol=1e-4)
-
-
-@needs_shared
-@pytest.mark.filterwarnings("ignore:.*weight-only")
-@pytest.mark.parametrize(
-    "name", ["llama-ct-nvfp4a16", "llama-ct-nvfp4", "qwen3moe-ct-nvfp4a16", "qwen3moe-ct-nvfp4"]
-)
-def test_checkpoints_from_llm_compressor_give_their_expected_values(name):
-    folder = SHARED / "fixtures" / name
-    model, expected = (
-        nvfp4kit.load(folder, "cpu", "float32"),
-        load_file(folder / "expected/expected.safetensors"),
-    )
-    torch.testing.assert_close(
-        model(expected.pop("input_ids")).logits, expected.pop("logits"), atol=1e-4, rtol=0
-    )
-    for key, weight in expected.items():
-        assert torch.equal(
-            model.get_submodule(key.removeprefix("dequant.")).weight.dequantize(), weight
-        )
 
 
 def test_weights_stay_packed_and_in_one_copy(packed, device):

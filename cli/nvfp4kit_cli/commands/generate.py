@@ -1,14 +1,9 @@
 import json
-import re
-import sys
 from typing import Any
 
 import click
 
-from nvfp4kit_cli import options
-
-# A model can write anything, and a terminal would obey these.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from nvfp4kit_cli import display, options
 
 
 @click.command()
@@ -54,5 +49,4 @@ def generate(
 
 
 def _show(_: int, text: str) -> None:
-    on_terminal = sys.stdout.isatty()
-    click.echo(_CONTROLS.sub("\ufffd", text) if on_terminal else text, nl=False, color=True)
+    click.echo(display.harmless(text), nl=False, color=True)

@@ -1,3 +1,4 @@
+import os
 from typing import Any
 
 import click
@@ -35,7 +36,7 @@ from nvfp4kit_cli import display, options
 @click.option(
     "--dry-run", is_flag=True, help="Check everything and print the sizes, but write nothing."
 )
-@click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
+@options.overwrite
 @options.as_json
 def quantize(model: str, output: str | None, no_eval: bool, as_json: bool, **settings: Any) -> None:
     """Convert MODEL, a folder or a hub id, to a packed NVFP4 checkpoint."""
@@ -45,7 +46,8 @@ def quantize(model: str, output: str | None, no_eval: bool, as_json: bool, **set
         report = nvfp4kit.quantize(
             model, output, evaluate=not no_eval, progress=progress, **settings
         )
-    (display.show_json if as_json else _show)(report)
+    if os.environ.get("RANK", "0") == "0":  # Under a launcher, one process speaks for all.
+        (display.show_json if as_json else _show)(report)
 
 
 def _show(report: Any) -> None:
@@ -74,6 +76,12 @@ def _show(report: Any) -> None:
         click.echo(f"{report.bits_per_weight:.2f} bits a weight, with {fp8:,} layer(s) in FP8.\n")
     if report.recipe.bits and not report.written:
         click.echo(f"These sizes are before {report.recipe.bits:g} bits a weight are spent.\n")
+    if not report.written:
+        needs, size = report.needs, display.size
+        click.echo(
+            f"Needs about {size(needs.disk)} of disk ({size(needs.free_disk)} free) and "
+            f"{size(needs.memory)} of memory on {needs.device} ({size(needs.free_memory)} free).\n"
+        )
     if report.calibration:
         _show_calibration(report.calibration)
     if report.scores:

@@ -23,7 +23,7 @@ def _floats(base: int, count: int) -> np.ndarray:
 
 @helper
 def _nearest_byte(largest: float) -> int:
-    bits = np.float32(largest / np.float32(6)).view(np.int32)
+    bits = int(np.float32(largest / np.float32(6)).view(np.int32))
     return min(max(((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3), 0), 0x7E)
 
 

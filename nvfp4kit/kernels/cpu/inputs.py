@@ -16,10 +16,13 @@ def _on_grid(x: simd.Vector, scale: simd.Vector, grid: tuple) -> simd.Vector:
 
 
 @Kernel
-def _blocks(task: int, tasks: int, x: int, y: int, global_scale: int, size: int, kind: int) -> int:
-    factor = simd.element(global_scale, 0, FP32)
+def _blocks(
+    task: int, tasks: int, x: int, y: int, global_scales: int, size: int, run: int, kind: int
+) -> int:
+    """Each `run` of elements has a tensor scale."""
     first, last = share(task, tasks, size // LANES)
     for at in range(first * LANES, last * LANES, LANES):
+        factor = simd.element(global_scales, at // run, FP32)
         block = simd.load(x, at, size, kind, 0.0) * factor
         scale = snap_size(simd.vector(simd.lane_max(simd.absolute(block))) / E2M1[0], E4M3)
         simd.store(y, at, size, kind, _on_grid(block, scale, E2M1) / factor)
@@ -48,7 +51,13 @@ def _rows(
 
 def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
     y = output(x, x.shape)
-    _blocks(x.numel(), *map(address, (x, y, global_scale)), x.numel(), KINDS[x.dtype])
+    _blocks(
+        x.numel(),
+        *map(address, (x, y, global_scale)),
+        x.numel(),
+        x.numel() // global_scale.numel(),
+        KINDS[x.dtype],
+    )
     return y
 
 

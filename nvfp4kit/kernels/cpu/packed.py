@@ -152,7 +152,7 @@ def add_row(
         (b.add(codes, b.mul(p, code_stride)), b.add(scales, b.mul(p, scale_stride))) for p in picks
     ]
     with cgutils.for_range(b, blocks) as loop:
-        # Near its end a group looks ahead to the one that will take its place, not to its neighbour.
+        # Near its end a group looks ahead to the one that will take its place.
         ending = b.icmp_signed(">=", b.add(loop.index, I64(_AHEAD // 128)), blocks)
         leap = b.select(ending, b.mul(code_stride, I64(GROUPS - 1)), I64(0))
         tiles = [_tile(b, start, loop.index, leap) for start, _ in starts]

@@ -24,7 +24,7 @@ def _dot_fp32(tile: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sum_part(
+def sum_part(
     xs: tl.tensor, live: tl.tensor, codes: tl.tensor, scales: tl.tensor, start: tl.tensor,
     end: tl.tensor, K: tl.tensor, ARCH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -64,12 +64,12 @@ def _kernel(
     await_inputs(ARCH)
     if PARTIAL:
         end = tl.minimum((part + 1) * part_steps, steps)
-        total = _sum_part(xs, rows < M, codes, scales, part * part_steps, end, K, ARCH)
+        total = sum_part(xs, rows < M, codes, scales, part * part_steps, end, K, ARCH)
     else:
         total = tl.zeros((BN, BM), tl.float32)
         for start in range(0, steps, part_steps):
             end = tl.minimum(start + part_steps, steps)
-            total += _sum_part(xs, rows < M, codes, scales, start, end, K, ARCH)
+            total += sum_part(xs, rows < M, codes, scales, start, end, K, ARCH)
         total = rescale(total, columns, N, GlobalScale, Bias)
     tl.store(Y + (part * M + rows) * N + columns, total, mask=(rows < M) & (columns < N))
 

@@ -16,14 +16,20 @@ def _on_grid(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     return snap(tl.div_rn(x, tl.where(scale > 0, scale, float("inf"))), FP8) * scale
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["blocks", "run"])
 def _blocks(
-    X: tl.tensor, Y: tl.tensor, GlobalScale: tl.tensor, blocks: tl.tensor, ARCH: tl.constexpr
+    X: tl.tensor,
+    Y: tl.tensor,
+    GlobalScale: tl.tensor,
+    blocks: tl.tensor,
+    run: tl.tensor,
+    ARCH: tl.constexpr,
 ) -> None:
+    """Each `run` of blocks has a tensor scale."""
     block = (tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
     at = block * 16 + tl.arange(0, 16)[None, :]
     await_inputs(ARCH)
-    factor = tl.load(GlobalScale)
+    factor = tl.load(GlobalScale + tl.minimum(block, blocks - 1) // run)
     x = tl.load(X + at, mask=block < blocks, other=0.0).to(tl.float32) * factor
     scale = snap(tl.div_rn(tl.max(tl.abs(x), 1, keep_dims=True), 6.0), True)
     tl.store(Y + at, tl.div_rn(_on_grid(x, scale, False), factor), mask=block < blocks)
@@ -50,7 +56,16 @@ def _rows(
 
 def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
     y, blocks = torch.empty_like(x), x.numel() // 16
-    launch(_blocks, (ceil_div(blocks, BLOCKS.value),), x.device, x, y, global_scale, blocks)
+    launch(
+        _blocks,
+        (ceil_div(blocks, BLOCKS.value),),
+        x.device,
+        x,
+        y,
+        global_scale,
+        blocks,
+        blocks // global_scale.numel(),
+    )
     return y
 
 

@@ -79,6 +79,12 @@ def portable_tile(m: int, parts: int, wide_input: bool) -> Tile:
     return Tile(32, 64, 4, 2) if wide_input else Tile(64, 128, 4, 3)
 
 
+def grouped_tile(pairs: int, experts: int, wide_input: bool) -> Tile:
+    if wide_input or pairs <= 16 * experts:
+        return Tile(16, 64, 4, 2 if wide_input else 4)
+    return Tile(32, 64, 4, 3) if pairs <= 48 * experts else Tile(64, 128, 4, 3)
+
+
 def dense_tile(m: int, n: int, wide_input: bool, card: Card) -> tuple[Tile, int]:
     """The tile of the dense matmul, and its depth along K."""
     if wide_input:

@@ -1,0 +1,52 @@
+import json
+from typing import Any
+
+import click
+
+from nvfp4kit_cli import display, options
+
+MOST_LINES = 12
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Also read the scales, and exit with 1 if a server could go wrong in silence.",
+)
+@options.as_json
+def inspect(checkpoint: str, check: bool, as_json: bool) -> None:
+    """Describe CHECKPOINT, from any tool, by its headers."""
+    import nvfp4kit
+
+    summary = nvfp4kit.inspect(checkpoint, check=check)
+    (display.show_json if as_json else _show)(summary)
+    click.get_current_context().exit(1 if summary.problems else 0)
+
+
+def _show(summary: Any) -> None:
+    layers = f"{summary.nvfp4_layers:,} in NVFP4, {summary.fp8_layers:,} in FP8"
+    total, quantized = map(display.size, (summary.total_bytes, summary.quantized_bytes))
+    facts = [
+        ("Model", summary.model_type + (f", from {summary.source}" if summary.source else "")),
+        ("Layout", summary.layout),
+        ("Recipe", json.dumps(summary.recipe) if summary.recipe else "not recorded"),
+        ("Activations", "rounded (W4A4)" if summary.rounds_activations else "not rounded"),
+        ("KV-cache scales", "yes" if summary.kv_cache_scales else "no"),
+        ("Layers", f"{layers}, at {summary.bits_per_weight:.2f} bits a weight"),
+        ("Size", f"{total}, of which {quantized} quantized"),
+    ]
+    display.table([("Checkpoint", summary.checkpoint), *facts], left=2)
+    click.echo()
+    rows = [(x.name, f"{x.tensors:,}", display.size(x.bytes)) for x in summary.dense[:MOST_LINES]]
+    if rest := summary.dense[MOST_LINES:]:
+        count, nbytes = sum(x.tensors for x in rest), sum(x.bytes for x in rest)
+        rows.append(("others", f"{count:,}", display.size(nbytes)))
+    display.table([("Dense", "Tensors", "Size"), *rows])
+    if summary.problems is not None:
+        click.echo()
+        for line in [f"Problem: {problem}" for problem in summary.problems] or [
+            "No problem found."
+        ]:
+            click.echo(display.harmless(line))

@@ -1,0 +1,119 @@
+"""`convert`: the same weights in another layout, with nothing rounded again."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.checkpoint import layout as layouts
+from nvfp4kit.checkpoint import modelopt, naming
+from nvfp4kit.checkpoint.contents import Contents, read_contents
+from nvfp4kit.checkpoint.folder import copy_side_files, side_files
+from nvfp4kit.checkpoint.quant_config import write_config
+from nvfp4kit.checkpoint.shards import CPU, Entry
+from nvfp4kit.checkpoint.staging import check_output, staged
+from nvfp4kit.checkpoint.writer import writer_for
+from nvfp4kit.errors import InputError
+from nvfp4kit.models.layers import match_quantized
+from nvfp4kit.models.source import Source
+from nvfp4kit.models.stacked import STACKS, stacking_order
+from nvfp4kit.progress import Progress, counter, silent
+
+Target = Literal["compressed-tensors", "modelopt", "dense"]
+Pieces = Iterator[tuple[str, Tensor]]
+
+
+def convert(
+    checkpoint: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    layout: Target,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Path:
+    """Write an NVFP4 checkpoint, from any tool, in another layout.
+
+    "dense" is an ordinary checkpoint of the decoded weights: in BF16 if that is the model's type
+    and holds them exactly, and otherwise in FP32.
+    """
+    if layout not in get_args(Target):
+        raise InputError(f"the layout must be one of {', '.join(get_args(Target))}, not {layout!r}")
+    source = Source.open(checkpoint)
+    contents = read_contents(source.name, source.quantization, source.shards.headers)
+    if layout == "modelopt" and contents.scheme.fp8:
+        raise InputError(f"{source.name} has FP8 layers, which the layout modelopt cannot hold")
+    entries, pieces = (_decoded if layout == "dense" else _packed)(source, contents)
+    target, nbytes = Path(output).expanduser().resolve(), sum(e.nbytes for e in entries.values())
+    inputs = [source.folder, *source.shards.files, *side_files(source.folder)]
+    check_output(target, inputs, overwrite, nbytes)
+    kind: naming.Layout = "modelopt" if layout == "modelopt" else "compressed-tensors"
+    with staged(target, overwrite) as folder:
+        writer, advance = writer_for(folder, entries, kind), counter(progress, "Writing", nbytes)
+        for key, piece in pieces:
+            writer.append(key, piece)
+            advance(piece.nbytes)
+        writer.check_complete()
+        copy_side_files(source.folder, folder)
+        scheme = None if layout == "dense" else contents.scheme
+        write_config(folder, source.settings, scheme, kind, contents.config_to_save())
+    return target
+
+
+def _copied(source: Source, keys: dict[str, str]) -> Pieces:
+    return ((new, piece) for new, old in keys.items() for piece in source.shards.pieces(old))
+
+
+def _packed(source: Source, contents: Contents) -> tuple[dict[str, Entry], Pieces]:
+    stored, others = source.shards.entries, {modelopt.restored_key(k): k for k in contents.others}
+    entries = {new: stored[old] for new, old in others.items()}
+    for layer in contents.layers:
+        for part, key in layer.keys.items():
+            one = part in (naming.GLOBAL_SCALE, naming.INPUT_SCALE)
+            entries[f"{layer.name}.{part}"] = Entry(torch.float32, (1,)) if one else stored[key]
+
+    def pieces() -> Pieces:
+        for layer in contents.layers:
+            parts = layouts.read_parts(source.shards, layer, CPU)
+            layouts.from_stored(layer.name, parts)  # which refuses a damaged one
+            for part, tensor in parts.items():
+                yield (key := f"{layer.name}.{part}"), tensor.to(entries[key].dtype)
+        yield from _copied(source, others)
+
+    return {key: entries[key] for key in sorted(entries, key=naming.natural)}, pieces()
+
+
+def _decoded(source: Source, contents: Contents) -> tuple[dict[str, Entry], Pieces]:
+    stored, by_name = source.shards.entries, {layer.name: layer for layer in contents.layers}
+    shapes = {name: layer.shape for name, layer in by_name.items()}
+    match = match_quantized(source.skeleton, stored, shapes, contents.others)
+    layers = sorted((x for x in match.layers if x.name in by_name), key=stacking_order)
+    others = {key: key for key in contents.others if not key.endswith(naming.CACHE_SCALES)}
+    dtype = torch.bfloat16 if _exact_in_bf16(source, contents) else torch.float32
+    entries, keys = {key: stored[key] for key in others}, dict[str, str]()
+    for layer in layers:
+        key, shape = layer.key, layer.shape[::-1] if layer.transposed else layer.shape
+        if layer.expert and not layer.expert.merged:  # transformers would not read it on its own
+            leaf = next(leaf for leaf, roles in STACKS.items() if layer.expert.role in roles)
+            key = f"{layer.module}.{leaf}"
+            shape = tuple(source.skeleton.get_parameter(key).shape)
+        keys[layer.name], entries[key] = key, Entry(dtype, shape)
+
+    def pieces() -> Pieces:
+        for layer in layers:
+            weight = layouts.read_layer(source.shards, by_name[layer.name], CPU).weight
+            decoded = weight.dequantize(dtype)
+            yield keys[layer.name], decoded.T if layer.transposed else decoded
+        yield from _copied(source, others)
+
+    return {key: entries[key] for key in sorted(entries, key=naming.natural)}, pieces()
+
+
+def _exact_in_bf16(source: Source, contents: Contents) -> bool:
+    """Codes times block scales have few enough bits, so it turns on the other scales."""
+    keys = (x.keys.get(naming.GLOBAL_SCALE, x.keys[naming.SCALES]) for x in contents.layers)
+    scales = (value for key in keys for value in source.shards.read(key).unique().tolist())
+    return source.dtype == torch.bfloat16 and all(math.frexp(x)[0] == 0.5 for x in scales)

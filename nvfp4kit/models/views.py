@@ -1,0 +1,146 @@
+"""Shows a source's tensors as plain dense ones: FP8 decoded, experts apart and ties stored once."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.checkpoint.naming import CACHE_SCALES, CODES, FP8_INPUT_SCALE, SCALES
+from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
+from nvfp4kit.errors import CheckpointError
+from nvfp4kit.models.source import Source
+from nvfp4kit.models.stacked import Slab, plain_names, unstack
+
+_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+_OTHER_FORMATS = (CODES, "weight_scale_2", "qweight", "weight_zero_point", "_blocks")
+
+
+class _Derived(NamedTuple):
+    entry: Entry
+    stored_bytes: int
+    read: Callable[[torch.device, int | None], Tensor]
+
+
+class _View(Shards):
+    def __init__(self, base: Shards, derived: dict[str, _Derived], hidden: set[str]) -> None:
+        self._base, self._derived, self.files = base, derived, base.files
+        self.entries = {key: entry for key, entry in base.entries.items() if key not in hidden}
+        self.entries |= {key: made.entry for key, made in derived.items()}
+
+    def read_exact(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
+        if key in self._derived:
+            return self._derived[key].read(device, index)
+        return self._base.read_exact(key, device, index)
+
+    def read(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
+        return self.read_exact(key, device, index).to(self.entries[key].dtype).contiguous()
+
+    def pieces(self, key: str) -> Iterator[Tensor]:
+        return super().pieces(key) if key in self._derived else self._base.pieces(key)
+
+    def stored_bytes(self, key: str) -> int:
+        made = self._derived.get(key)
+        return made.stored_bytes if made else self._base.stored_bytes(key)
+
+
+def open_dense(model: Any) -> Source:
+    """A folder or hub model that is not in NVFP4 yet."""
+    source = Source.open(model)
+    shards = _experts_apart(source.skeleton, _decoded(source, _tied_once(source)))
+    viewed = replace(source, shards=shards)
+    vars(viewed).update(config=source.config, skeleton=source.skeleton)
+    return viewed
+
+
+def _tied_once(source: Source) -> Shards:
+    """A pickle names a tied tensor several times."""
+    shards, tied = source.shards, source.skeleton.all_tied_weights_keys
+    if not isinstance(shards, Pickles):
+        return shards
+    held = shards.tensors
+    twins = {a for a, b in tied.items() if a in held and b in held and held[a].is_set_to(held[b])}
+    return _View(shards, {}, twins)
+
+
+def _decoded(source: Source, shards: Shards) -> Shards:
+    entries, config = shards.entries, source.quantization
+    narrow = [key for key, entry in entries.items() if entry.dtype in _FP8 and len(entry.shape) > 1]
+    integers = (k for k, e in entries.items() if k.endswith(".weight") and e.dtype.itemsize == 1)
+    sign = next((key for key in entries if key.endswith(_OTHER_FORMATS)), None)
+    sign = sign or next((key for key in integers if entries[key].dtype not in _FP8), None)
+    if sign or (config and not narrow):
+        method = config.get("quant_method") if isinstance(config, dict) else None
+        evidence = f"by {method}" if method else f"it holds {sign or 'a quantization_config'}"
+        raise CheckpointError(
+            f"{source.name} is already quantized ({evidence}). Start from the original model."
+        )
+    if not narrow:
+        return shards
+    if isinstance(config, dict) and config.get("transform_config"):
+        raise CheckpointError(f"{source.name} needs rotations at run time, which are not supported")
+    derived, hidden = {}, {key for key in entries if key.endswith((FP8_INPUT_SCALE, *CACHE_SCALES))}
+    for key in narrow:
+        names = f"{key}_scale_inv", f"{key}_scale", re.sub(r"weight$", "scale", key)
+        scale = next((name for name in names if name in entries and name != key), None)
+        if scale is None:
+            raise CheckpointError(f"{key} is in FP8, but has no {SCALES} or {SCALES}_inv")
+        block = _block(key, entries[key].shape, entries[scale].shape, config)
+        nbytes = entries[key].nbytes + entries[scale].nbytes
+        read = partial(_read_fp8, shards, key, scale, block)
+        derived[key] = _Derived(Entry(source.dtype, entries[key].shape), nbytes, read)
+        hidden.add(scale)
+    return _View(shards, derived, hidden)
+
+
+def _block(key: str, shape: tuple[int, ...], scales: tuple[int, ...], config: Any) -> list[int]:
+    """How many rows and columns share a scale."""
+    grid = (*scales[len(shape) - 2 :], 1, 1)[:2]
+    stated = config.get("weight_block_size") if isinstance(config, dict) else None
+    groups = config.get("config_groups") if isinstance(config, dict) else None
+    for group in groups.values() if isinstance(groups, dict) else ():
+        stated = stated or (group.get("weights") or {}).get("block_structure")
+    even = [size // max(count, 1) for size, count in zip(shape[-2:], grid, strict=True)]
+    for block in (stated if isinstance(stated, list) else [], even):
+        whole = len(block) == 2 and all(type(b) is int and b > 0 for b in block)
+        if whole and grid == tuple(-(-n // b) for n, b in zip(shape[-2:], block, strict=True)):
+            return block
+    raise CheckpointError(
+        f"the scales of {key}, of shape {list(scales)}, do not fit its {list(shape)}"
+    )
+
+
+def _read_fp8(
+    shards: Shards, key: str, scale_key: str, block: list[int], device: torch.device,
+    index: int | None,
+) -> Tensor:  # fmt: skip
+    values, scales = shards.read(key, device, index).float(), shards.read(scale_key, device).float()
+    scales = scales if index is None or scales.numel() == 1 else scales[index]
+    (*lead, n, k), (rows, columns) = values.shape, block
+    grid = -(-n // rows), -(-k // columns)
+    scales = scales.reshape(-1, *grid).repeat_interleave(rows, 1)[:, :n]
+    if grid[1] > 1:
+        scales = scales.repeat_interleave(columns, 2)[..., :k]
+    return values.mul_(scales if lead else scales[0])
+
+
+def _experts_apart(model: Any, shards: Shards) -> Shards:
+    def read(slab: Slab, device: torch.device, _: int | None) -> Tensor:
+        whole = shards.read_exact(slab.key, device, slab.expert)
+        return (whole.T if slab.transposed else whole)[slab.rows]
+
+    if not (slabs := unstack(model, shards.entries)):
+        return shards
+    derived, hidden = {}, {slab.key for slab in slabs.values()}
+    for key, slab in slabs.items():
+        entry, whole = Entry(shards.entries[slab.key].dtype, slab.shape), shards.entries[slab.key]
+        nbytes = shards.stored_bytes(slab.key) * entry.numel // whole.numel
+        derived[key] = _Derived(entry, nbytes, partial(read, slab))
+    for key, name in plain_names(model, shards.entries.keys() - hidden).items():
+        entry = shards.entries[key]
+        derived[name] = _Derived(entry, shards.stored_bytes(key), partial(shards.read_exact, key))
+        hidden.add(key)
+    return _View(shards, derived, hidden)

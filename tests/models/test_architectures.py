@@ -1,0 +1,108 @@
+"""A tiny model of each of many architectures converts and matches its decoded weights, or is
+refused with the reason. docs/support.md lists the result."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import nvfp4kit
+from nvfp4kit import NVFP4KitError, Recipe
+from tiny_models import byte_tokenizer, convert
+
+pytestmark = pytest.mark.filterwarnings("ignore:these layers are outside")
+SIZES = {
+    64: "hidden_size d_model n_embd word_embed_proj_dim embedding_size mamba_d_ssm",
+    96: "intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim hidden_dim ffn_hidden_size "
+    "intermediate_size_mlp shared_expert_intermediate_size shared_intermediate_size",
+    32: "moe_intermediate_size kv_lora_rank q_lora_rank image_size max_target_positions "
+    "max_position_embeddings n_positions",
+    16: "head_dim d_kv qk_rope_head_dim qk_nope_head_dim v_head_dim patch_size num_mel_bins "
+    "linear_key_head_dim linear_value_head_dim",
+    8: "rotary_dim max_source_positions",
+    4: "num_attention_heads num_key_value_heads num_heads n_head n_heads encoder_attention_heads "
+    "decoder_attention_heads num_experts num_local_experts n_routed_experts linear_num_key_heads "
+    "linear_num_value_heads",
+    2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers "
+    "num_decoder_layers num_experts_per_tok full_attention_interval",
+    1: "first_k_dense_replace n_group topk_group pad_token_id bos_token_id eos_token_id "
+    "decoder_start_token_id",
+    272: "vocab_size",
+}
+DECODERS = """apertus arcee bloom cohere cohere2 deepseek_v3 ernie4_5 exaone4 falcon gemma gemma2
+gemma3_text glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gptj granite granitemoe llama mamba mistral
+mixtral mpt nemotron olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next smollm3
+stablelm starcoder2""".split()  # noqa: SIM905
+OTHERS = {
+    "bert": "BertForMaskedLM", "roberta": "RobertaModel", "distilbert": "DistilBertModel",
+    "modernbert": "ModernBertModel", "vit": "ViTForImageClassification",
+    "t5": "T5ForConditionalGeneration", "bart": "BartForConditionalGeneration",
+    "whisper": "WhisperForConditionalGeneration",
+}  # fmt: skip
+REFUSED = {"gpt_oss": "GptOssExperts is not a plain", "llama4_text": "Llama4TextExperts is not"}
+IDS = torch.arange(2, 26).view(2, 12)
+
+
+def saved(kind, folder):
+    known = transformers.CONFIG_MAPPING[kind]().to_dict()
+    settings = {
+        name: size for size, names in SIZES.items() for name in names.split() if name in known
+    }
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    if kind in OTHERS:
+        model = getattr(transformers, OTHERS[kind])(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return model.eval()
+
+
+def output(model):
+    inputs = {
+        "input_ids": IDS,
+        "pixel_values": torch.linspace(-1, 1, 6144).view(2, 3, 32, 32),
+        "input_features": torch.linspace(-1, 1, 512).view(2, 16, 16),
+    }
+    decoder = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
+    return model(**{model.main_input_name: inputs[model.main_input_name]}, **decoder)[0]
+
+
+@pytest.mark.parametrize("kind", [*DECODERS, *OTHERS])
+def test_it_converts_and_matches_its_decoded_weights(kind, tmp_path):
+    source = saved(kind, tmp_path / "source")
+    model = nvfp4kit.load(convert(tmp_path / "source", tmp_path / "out"), "cpu")
+    dense = nvfp4kit.convert(tmp_path / "out", tmp_path / "dense", layout="dense")
+    twin, notes = type(source).from_pretrained(dense, output_loading_info=True)
+    assert type(model) is type(source) and not (notes["missing_keys"] or notes["unexpected_keys"])
+    torch.testing.assert_close(output(model), output(twin), atol=1e-4, rtol=1e-3)
+    assert 0 < (output(twin) - output(source)).norm() < 0.3 * output(source).norm()
+    assert nvfp4kit.inspect(tmp_path / "out", check=True).problems == []
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_a_decoder_can_be_calibrated(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("nvfp4kit.conversion.calibration.ROW", 32)
+    source, recipe = saved(kind, tmp_path / "source"), Recipe(method="gptq", calibration_rows=8)
+    model = nvfp4kit.load(convert(tmp_path / "source", tmp_path / "out", recipe=recipe), "cpu")
+    assert (output(model) - output(source)).norm() < 0.2 * output(source).norm()
+
+
+def test_an_encoder_is_not_calibrated(tmp_path):
+    saved("bert", tmp_path / "source")
+    with pytest.raises(NVFP4KitError, match="only causal language models can be calibrated"):
+        convert(tmp_path / "source", tmp_path / "out", recipe="calibrated")
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_it_is_refused_with_the_reason(kind, tmp_path):
+    saved(kind, tmp_path / "source")
+    with pytest.raises(NVFP4KitError, match=REFUSED[kind]):
+        convert(tmp_path / "source", tmp_path / "out")
+
+
+def test_the_docs_list_them_all():
+    page = (Path(__file__).parents[2] / "docs" / "support.md").read_text(encoding="utf-8")
+    assert {*DECODERS, *OTHERS, *REFUSED} <= set(re.findall(r"`(\w+)`", page))
