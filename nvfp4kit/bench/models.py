@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from nvfp4kit.bench.random_weights import write_random
 from nvfp4kit.bench.results import Benchmark, Timing, measure_machine
 from nvfp4kit.bench.shapes import SHAPES, config_of
 from nvfp4kit.conversion.pipeline import quantize
@@ -34,7 +35,8 @@ def bench_model(
 ) -> Benchmark:  # fmt: skip
     """`model` is a checkpoint or a named shape. The dense peer always has random weights.
 
-    A named shape is saved in BF16 to a temporary folder, and converted from there.
+    A named shape is saved in BF16 to a temporary folder, and converted from there. One with experts
+    would fill the disk that way, so it is written packed.
     """
     named = model.lower() in SHAPES and not Path(model).exists()
     config = config_of(model) if named else Source.open(model).config
@@ -44,11 +46,14 @@ def bench_model(
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), quiet_transformers():
         progress("Timing", 0, 3)
         source, packed = Path(scratch, "dense"), Path(scratch, "packed")
+        converts = named and not hasattr(config, "num_experts")
         peers, dense_bytes = suite.dense(
-            compiled and device.type == "cuda", source if named else None
+            compiled and device.type == "cuda", source if converts else None
         )
         progress("Timing", 1, 3)
-        timings = [_conversion(source, packed, device)] if named else []
+        timings = [_conversion(source, packed, device)] if converts else []
+        if named and not converts:
+            write_random(config, packed, device, packed=True)
         progress("Timing", 2, 3)
         timings += suite.packed(
             packed if named else model, peers, dense_bytes, machine.bytes_per_second

@@ -14,7 +14,14 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
     "qwen3-32b": ("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, False),
     "llama-70b": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
+    "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
 }
+_EXPERTS = {
+    "qwen3-30b-a3b": {
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}  # fmt: skip
 _FIELDS = (
     "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads",
     "num_key_value_heads", "head_dim", "vocab_size", "tie_word_embeddings",
@@ -25,7 +32,7 @@ def config_of(name: str) -> Any:
     if name.lower() not in SHAPES:
         raise InputError(f"{name!r} is not one of the shapes {', '.join(SHAPES)}")
     kind, *values = SHAPES[name.lower()]
-    settings = dict(zip(_FIELDS, values, strict=True))
+    settings = dict(zip(_FIELDS, values, strict=True)) | _EXPERTS.get(name.lower(), {})
     return transformers.AutoConfig.for_model(kind, max_position_embeddings=32768, **settings)
 
 

@@ -87,7 +87,7 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
     Pieces in the folder KEPT beside it outlast a block that fails.
     """
     work = _work_folder(output)
-    new, old = work / "new", work / "old"
+    new, old, spent = work / "new", work / "old", work / "spent"
     try:
         work.mkdir(parents=True, exist_ok=True)
         with FileLock(work / "lock", timeout=0):
@@ -95,7 +95,7 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
                 # A run that was killed between its two renames left the earlier output here.
                 if old.exists() and not output.exists():
                     old.rename(output)
-                for leftover in (new, old):
+                for leftover in (new, old, spent):
                     shutil.rmtree(leftover, ignore_errors=True)
                 new.mkdir()
                 yield new
@@ -103,7 +103,8 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
                 if overwrite and output.exists():
                     output.rename(old)
                 new.rename(output)
-                shutil.rmtree(work / KEPT, ignore_errors=True)
+                if (work / KEPT).exists():  # At one stroke, so that a kill leaves no part of it.
+                    (work / KEPT).rename(spent)
             finally:
                 if old.exists() and not output.exists():
                     old.rename(output)

@@ -1,7 +1,7 @@
 """The passes over text that a recipe asks for, in order. Each leaves its result in the store."""
 
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,18 +64,6 @@ class Calibrator:
         ):
             raise InputError(f"{rows} calibration row(s) are too few for {team.size} processes")
         self._team = team
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        """What a resumed run must share with the one that it takes up."""
-        files = [*self._source.shards.files, self._source.folder / "config.json"]
-        return {
-            "source": [[x.name, x.stat().st_size, x.stat().st_mtime_ns] for x in files],
-            "recipe": self._recipe.for_record(),
-            "calibration text": self.text and self.text.digest,
-            "device": self._device.type,
-            "number of processes": self._team.size,
-        }
 
     def run(self, store: Store, progress: Progress) -> Calibrated:
         self._store, self._progress = store, progress

@@ -55,9 +55,9 @@ def quantize(
     Under torchrun or accelerate launch every process must make the same call, and they divide the
     work. With `distributed=False` this process works alone.
     """
-    text = None if calibration is None else os.fspath(calibration)
+    given = None if calibration is None else os.fspath(calibration)
     recipe = read_recipe(recipe).changed(
-        calibration=text, calibration_rows=calibration_rows, bits=bits
+        calibration=given, calibration_rows=calibration_rows, bits=bits
     )
     _check_layout(layout, recipe)
     rank = local_rank() if distributed else None
@@ -80,20 +80,21 @@ def quantize(
         summary, progress = None, progress if team.leads else silent
         if not dry_run:
             with staged_together(target, overwrite, team) as folder, torch.inference_mode(False):
-                method: Any = recipe.method
+                store, text = Store(folder.with_name(KEPT), team), calibrator and calibrator.text
+                digest = text.digest if text else None
+                with team.together():
+                    if team.leads:
+                        facts = _facts(source, recipe, digest, device, team)
+                        store.open_for(facts, overwrite, target)
                 changed: Tensors = {}
                 if calibrator:
-                    store = Store(folder.with_name(KEPT), team)
-                    with team.together():
-                        if team.leads:
-                            store.open_for(calibrator.facts, overwrite, target)
                     plan, changed, summary = calibrator.run(store, progress)
-                    method = store if recipe.in_sequence else method
+                method: Any = store if recipe.in_sequence else recipe.method
                 write_weights(
                     source.shards, plan, method, changed, folder, layout, device, team, progress
                 )
                 if team.leads:
-                    _write_side_files(source, plan, recipe, calibrator, folder, layout)
+                    _write_side_files(source, plan, recipe, digest, folder, layout)
     report = describe(plan, source, os.fspath(output), recipe)
     report.written, report.needs, report.calibration = not dry_run, needs, summary
     if evaluate and team.leads and not dry_run:
@@ -101,12 +102,25 @@ def quantize(
     return report
 
 
+def _facts(
+    source: Source, recipe: Recipe, digest: str | None, device: torch.device, team: Team
+) -> dict[str, Any]:
+    """What a resumed run must share with the one that it takes up."""
+    files = [*source.shards.files, source.folder / "config.json"]
+    return {
+        "source": [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in files],
+        "recipe": recipe.for_record(),
+        "calibration text": digest,
+        "device": device.type,
+        "number of processes": team.size,
+    }
+
+
 def _write_side_files(
-    source: Source, plan: Plan, recipe: Recipe, calibrator: "Calibrator | None", folder: Path,
+    source: Source, plan: Plan, recipe: Recipe, digest: str | None, folder: Path,
     layout: Layout,
 ) -> None:  # fmt: skip
     copy_side_files(source.folder, folder)
-    digest = calibrator.text.digest if calibrator and calibrator.text else None
     record = quant_config.make_record(recipe.for_record(), source.hub_id, digest)
     settings = _untied(source.settings) if plan.unties_head else source.settings
     quant_config.write_config(folder, settings, replace(plan.scheme, record=record), layout)

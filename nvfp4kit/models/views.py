@@ -49,7 +49,10 @@ class _View(Shards):
 
 def open_dense(model: Any) -> Source:
     """A folder or hub model that is not in NVFP4 yet."""
-    source = Source.open(model)
+    return dense_view(Source.open(model))
+
+
+def dense_view(source: Source) -> Source:
     shards = _experts_apart(source.skeleton, _decoded(source, _tied_once(source)))
     viewed = replace(source, shards=shards)
     vars(viewed).update(config=source.config, skeleton=source.skeleton)

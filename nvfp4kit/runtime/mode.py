@@ -75,8 +75,10 @@ def _matmul(input: Tensor, other: Any = None, *, mat2: Any = None) -> Any:
 
 
 def _add_product(
-    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
-) -> Any:
+    input: Tensor, mat1: Any = None, mat2: Any = None, *, batch1: Any = None, batch2: Any = None,
+    beta: float = 1, alpha: float = 1,
+) -> Any:  # fmt: skip
+    mat1, mat2 = batch1 if mat1 is None else mat1, batch2 if mat2 is None else mat2
     if beta == alpha == 1 and input.shape == mat2.shape[-1:]:
         return kernels.matmul(autocast(mat1), autocast(mat2), input)
     product = _matmul(mat1, mat2) * alpha

@@ -11,6 +11,7 @@ import pytest
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
+from nvfp4kit.data import read_text
 from tiny_models import contents, convert, edit_tensors
 
 RECIPE = Recipe(method="gptq", calibration_rows=4, bits=5.5)
@@ -131,13 +132,14 @@ TWO = [
 def test_two_processes_divide_the_work(short, source, tmp_path, monkeypatch):
     monkeypatch.setattr("nvfp4kit.checkpoint.writer.SHARD_BYTES", 30_000)
     edit_tensors(source, lambda t: t["model.layers.0.mlp.up_proj.weight"].fill_(float("nan")))
+    (fit := tmp_path / "fit.txt").write_text(read_text(None).content[8000:], encoding="utf-8")
     mixed = {"method": "gptq", "calibration_rows": 16, "bits": 6, "activations": True}
     jobs = {
         "fast": (short("mixtral"), {}),
         "bad": (source, {}),
         "experts": (short("mixtral"), {"method": "gptq", "calibration_rows": 32}),
         "mixed": (short(), mixed | {"kv_cache_scales": True}),
-        "best": (short(), {"method": "distill", "calibration_rows": 32, "steps": 10}),
+        "best": (short(), {"method": "distill", "calibration": str(fit), "steps": 10}),
     }
     (script := tmp_path / "worker.py").write_text(WORKER)
     done = python(*TWO, script, tmp_path, json.dumps(jobs, default=str))
@@ -149,7 +151,7 @@ def test_two_processes_divide_the_work(short, source, tmp_path, monkeypatch):
         ours, theirs = (
             nvfp4kit.evaluate(x, model, windows=32).kl for x in (tmp_path / name, alone)
         )
-        assert ours == pytest.approx(theirs, rel=0.3)
+        assert ours == pytest.approx(theirs, rel=0.25)
     assert contents(tmp_path / "fast") == contents(tmp_path / "fast-alone")
 
 
