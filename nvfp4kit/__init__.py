@@ -10,6 +10,7 @@ from nvfp4kit.errors import NVFP4KitError
 
 if TYPE_CHECKING:
     from nvfp4kit import kernels
+    from nvfp4kit.comparison.runner import compare
     from nvfp4kit.conversion.pipeline import quantize
     from nvfp4kit.conversion.relayout import convert
     from nvfp4kit.evaluation.inspection import inspect
@@ -25,12 +26,15 @@ if TYPE_CHECKING:
     from nvfp4kit.runtime.modules import NVFP4Linear
     from nvfp4kit.tensor import NVFP4Tensor
 
+__version__ = "0.2.0"
+
 _HOMES = {
     "NVFP4Experts": "runtime.experts",
     "NVFP4Linear": "runtime.modules",
     "NVFP4Tensor": "tensor",
     "Recipe": "recipe",
     "TokenMixing": "kernels.norms",
+    "compare": "comparison.runner",
     "convert": "conversion.relayout",
     "inspect": "evaluation.inspection",
     "evaluate": "evaluation.quality",
@@ -49,6 +53,7 @@ __all__ = [
     "NVFP4Tensor",
     "Recipe",
     "TokenMixing",
+    "compare",
     "convert",
     "evaluate",
     "generate",

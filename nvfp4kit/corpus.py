@@ -2,45 +2,23 @@
 
 import random
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
-from nvfp4kit.data import MOST_BYTES, Document, Text, document_of, leading_bos, read_text
+from nvfp4kit.data import MOST_BYTES, Document, Text, leading_bos, read_text
 from nvfp4kit.errors import InputError, first_line
-from nvfp4kit.recipe import HUB_PREFIX, ROW
+from nvfp4kit.recipe import ROW
 
 # Rows are drawn from this many times as much text as they hold, read in pieces of so many letters.
 _SPREAD, _PIECE = 8, 1 << 16
-_MOST_RECORDS = 1 << 18
 
 
 def read_corpus(given: str, rows: int) -> Text:
-    """A file, or `hub:NAME[:CONFIG[:SPLIT]]`, of which only the start is read."""
-    if not given.startswith(HUB_PREFIX):
-        return read_text(given)
-    try:
-        import datasets
-    except ModuleNotFoundError:
-        raise InputError(f"{given} needs an extra: pip install 'nvfp4kit[datasets]'") from None
-    name, config, split, *_ = [*given.removeprefix(HUB_PREFIX).split(":"), "", ""]
-    documents, room = [], min(_SPREAD * rows * ROW * 4, MOST_BYTES)
-    try:
-        records = datasets.load_dataset(
-            name, config or None, split=split or "train", streaming=True
-        )
-        for number, record in enumerate(islice(records, _MOST_RECORDS), 1):
-            documents.append(document_of(record, f"record {number} of {given}"))
-            if (room := room - len(str(documents[-1]))) < 0:
-                break
-    except InputError:
-        raise
-    except Exception as error:  # The library raises its own, the hub client's and OS errors.
-        raise InputError(f"cannot read the data set {given}: {first_line(error)}") from error
-    return Text.of(given, documents)
+    """Of a data set, only as much as the rows are drawn from."""
+    return read_text(given, min(_SPREAD * rows * ROW * 4, MOST_BYTES))
 
 
 def token_rows(text: Text, tokenizer: Any, length: int, count: int, seed: int) -> Tensor:

@@ -1,20 +1,20 @@
-"""Reads text and JSON Lines, and cuts text into windows of tokens."""
+"""Reads text from a file, JSON Lines or the hub."""
 
 import hashlib
 import json
 import os
 from dataclasses import dataclass
 from importlib import resources
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from nvfp4kit.errors import InputError, first_line
+from nvfp4kit.recipe import HUB_PREFIX, WIKITEXT, is_file
 
 MOST_BYTES = 64 << 20
 SAMPLE_NAME = "built-in sample"
+_MOST_RECORDS = 1 << 18
 _RECORDS = (".jsonl", ".ndjson")
 Document = str | list[dict[str, Any]]  # or chat messages
 
@@ -41,14 +41,17 @@ class Text:
         return hashlib.sha256(json.dumps(self.documents, sort_keys=True).encode()).hexdigest()
 
 
-def read_text(path: str | os.PathLike[str] | None) -> Text:
+def read_text(path: str | os.PathLike[str] | None, letters: int = MOST_BYTES) -> Text:
     """A UTF-8 file, with or without a BOM and with any line ends. None is the built-in sample.
 
-    A .jsonl or .ndjson file holds a record on each line, with `text` or `messages`.
+    A .jsonl or .ndjson file holds a record on each line, with `text` or `messages`. A name in
+    WIKITEXT, or `hub:NAME[:CONFIG[:SPLIT]]`, is a data set, of which about `letters` are read.
     """
     if path is None:
         sample = resources.files("nvfp4kit") / "sample.txt"
         return Text(SAMPLE_NAME, [sample.read_text(encoding="utf-8")])
+    if not is_file(path):
+        return _data_set(str(path), letters)
     content, name = _decoded(path), Path(path).name
     if not name.lower().endswith(_RECORDS):
         if name.lower().endswith(".json") or content.lstrip().startswith(
@@ -60,9 +63,40 @@ def read_text(path: str | os.PathLike[str] | None) -> Text:
     return Text.of(name, [_record(x, f"{path}, line {n}") for n, x in lines if x.strip()])
 
 
+def _data_set(given: str, letters: int) -> Text:
+    if split := WIKITEXT.get(given.lower()):
+        rows = _hub_records(given, "Salesforce/wikitext", "wikitext-2-raw-v1", split, MOST_BYTES)
+        # The test text is joined as papers on quantization join it, and the other line by line.
+        lines = [str(row) if split == "test" else str(row) or " \n" for row in rows]
+        return Text.of(given.lower(), [("\n\n" if split == "test" else "").join(lines)])
+    name, config, split, *_ = [*given.removeprefix(HUB_PREFIX).split(":"), "", ""]
+    return Text.of(given, _hub_records(given, name, config or None, split or "train", letters))
+
+
+def _hub_records(
+    given: str, name: str, config: str | None, split: str, room: int
+) -> list[Document]:
+    try:
+        import datasets
+    except ModuleNotFoundError:
+        raise InputError(f"{given} needs an extra: pip install 'nvfp4kit[datasets]'") from None
+    documents = []
+    try:
+        records = datasets.load_dataset(name, config, split=split, streaming=True)
+        for number, record in enumerate(islice(records, _MOST_RECORDS), 1):
+            documents.append(_document_of(record, f"record {number} of {given}"))
+            if (room := room - len(str(documents[-1]))) < 0:
+                break
+    except InputError:
+        raise
+    except Exception as error:  # The library raises its own, the hub client's and OS errors.
+        raise InputError(f"cannot read the data set {given}: {first_line(error)}") from error
+    return documents
+
+
 def _record(line: str, place: str) -> Document:
     try:
-        return document_of(json.loads(line), place)
+        return _document_of(json.loads(line), place)
     except (json.JSONDecodeError, RecursionError) as error:
         reason = getattr(error, "msg", "it is nested too deeply")
         raise InputError(f"{place} is not valid JSON: {reason}") from error
@@ -74,7 +108,7 @@ def _record(line: str, place: str) -> Document:
         raise InputError(f"{place} is not valid JSON: {first_line(error)}") from error
 
 
-def document_of(record: Any, place: str) -> Document:
+def _document_of(record: Any, place: str) -> Document:
     fields = {key.lower(): x for key, x in record.items()} if isinstance(record, dict) else {}
     found = fields.get("messages") or fields.get("text")
     turns = isinstance(found, list) and all(isinstance(x, dict) and "role" in x for x in found)
@@ -104,32 +138,3 @@ def leading_bos(tokenizer: Any) -> list[int]:
     """BOS, if the tokenizer starts texts with it."""
     bos = tokenizer.bos_token_id
     return [bos] if bos is not None and tokenizer("a").input_ids[0] == bos else []
-
-
-def token_windows(text: Text, tokenizer: Any, length: int, most: int | None) -> list[Tensor]:
-    """Windows of `length` tokens that do not overlap. The last may be shorter.
-
-    If the tokenizer starts texts with BOS, so does every window. A window's first token is only
-    context, and is never scored.
-    """
-    start = leading_bos(tokenizer)
-    room = length - len(start)
-    ids = _leading_tokens(text.content, tokenizer, most and most * room)
-    if start and ids[:1] == start:
-        ids = ids[1:]
-    windows = [torch.tensor(start + ids[at : at + room]) for at in range(0, len(ids), room)]
-    windows = [window for window in windows if len(window) > 1][:most]
-    if not windows:
-        raise InputError(f"{text.name} is too short to score: it has {len(ids)} token(s)")
-    return windows
-
-
-def _leading_tokens(content: str, tokenizer: Any, wanted: int | None) -> list[int]:
-    """At least `wanted` tokens if there are that many, without reading far past them."""
-    size = len(content) if wanted is None else 8 * wanted
-    while True:
-        ids = tokenizer(content[:size], add_special_tokens=False, verbose=False).input_ids
-        # The margin keeps the word that the cut broke out of the windows.
-        if wanted is None or size >= len(content) or len(ids) > wanted + 256:
-            return ids
-        size *= 2

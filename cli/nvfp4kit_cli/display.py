@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 import click
 
+from nvfp4kit.markup import figure
 from nvfp4kit.progress import Progress
 
 LOG_SECONDS = 30
@@ -20,6 +22,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def progress_bar() -> Iterator[Progress]:
     from rich import progress as bars
     from rich.console import Console
+    from rich.markup import escape
 
     columns = (bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn())
     bar = bars.Progress(
@@ -29,9 +32,9 @@ def progress_bar() -> Iterator[Progress]:
 
     def report(stage: str, done: int, total: int) -> None:
         if stage not in tasks:
-            tasks[stage] = bar.add_task(stage)
+            tasks[stage] = bar.add_task(escape(harmless(stage)))
             bar.start()
-        bar.update(tasks[stage], completed=done, total=total)
+        bar.update(tasks[stage], completed=done, total=total, visible=done < total)
 
     try:
         yield report if sys.stderr.isatty() else _plain_lines()
@@ -71,11 +74,8 @@ def table(rows: Sequence[Sequence[str]], left: int = 1) -> None:
         click.secho(harmless("  ".join(cells).rstrip()), bold=index == 0 or None)
 
 
-def size(nbytes: float) -> str:
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= factor:
-            return f"{nbytes / factor:,.{2 if unit == 'GB' else 1}f} {unit}"
-    return f"{nbytes:.0f} B"
+def paragraph(text: str) -> None:
+    click.echo(harmless(textwrap.fill(text, 100)))
 
 
 def show_json(result: Any) -> None:
@@ -83,17 +83,20 @@ def show_json(result: Any) -> None:
 
 
 def show_scores(scores: Any) -> None:
-    rows = [("Model", "Perplexity", "KL from FP32")]
+    rows = [["Model", "Perplexity", "KL from FP32", "Median", "99th", "Top-1 agreement"]]
+    ours = ["NVFP4", figure(scores.perplexity, 3, scores.perplexity_error)]
     if scores.kl is not None:
-        rows.append(("FP32", f"{scores.reference_perplexity:,.3f}", ""))
-    rows.append(
-        ("NVFP4", f"{scores.perplexity:,.3f}", "-" if scores.kl is None else f"{scores.kl:.4f}")
-    )
-    table(rows)
+        rows.append(["FP32", figure(scores.reference_perplexity, 3), "", "", "", ""])
+        ours += [figure(scores.kl, 4, scores.kl_error), figure(scores.kl_median, 4)]
+        ours += [figure(scores.kl_p99, 3), f"{scores.top1_agreement:.1%}"]
+    table([row[: len(ours)] for row in (*rows, ours)])
     kind = "rounded (W4A4)" if scores.rounded_activations else "weights only"
-    click.echo(
+    moved = f" that move by {scores.stride:,}" if scores.stride else ""
+    paragraph(
         f"On {scores.tokens:,} tokens of {scores.data}, in {scores.windows:,} window(s) of up to "
-        f"{scores.window:,}; {scores.dtype} activations on {scores.device}, {kind}."
+        f"{scores.window:,}{moved}; {scores.dtype} activations on {scores.device}, {kind}."
+        + " ± is one standard error."
+        * (scores.windows > 1)
     )
 
 

@@ -8,11 +8,13 @@ import click
 
 from nvfp4kit.errors import NVFP4KitError, first_line
 from nvfp4kit_cli.commands.bench import bench
+from nvfp4kit_cli.commands.compare import compare
 from nvfp4kit_cli.commands.convert import convert
 from nvfp4kit_cli.commands.evaluate import evaluate
 from nvfp4kit_cli.commands.generate import generate
 from nvfp4kit_cli.commands.inspect import inspect
 from nvfp4kit_cli.commands.quantize import quantize
+from nvfp4kit_cli.commands.recipes import recipes
 from nvfp4kit_cli.commands.verify import verify
 
 
@@ -42,5 +44,5 @@ def main() -> None:
     """Compress models to NVFP4 and run them, still packed, on batch-invariant kernels."""
 
 
-for command in (quantize, evaluate, generate, verify, inspect, convert, bench):
+for command in (quantize, evaluate, compare, recipes, generate, verify, inspect, convert, bench):
     main.add_command(command)

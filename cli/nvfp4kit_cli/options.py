@@ -3,12 +3,17 @@
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
+
+# It checks nothing, since a hub id will do too, but shells complete it as a path.
+PATH = click.Path(readable=False)
 
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
 calibration = click.option(
     "--calibration",
+    type=PATH,
     metavar="FILE",
     help="Text, JSON Lines or hub:NAME[:CONFIG[:SPLIT]].  [default: the model writes its own]",
 )
@@ -22,6 +27,34 @@ weight_only = click.option(
     callback=lambda _, __, given: not given,
     help="Do not round the activations of a W4A4 checkpoint.",
 )
+
+
+def scoring(command: Any) -> Any:
+    """What to score on, and how."""
+    for option in reversed([
+        click.option(
+            "--data", type=PATH, metavar="FILE",
+            help="Text, JSON Lines or wikitext2.  [default: a built-in sample]",
+        ),
+        click.option(
+            "--window", type=int, metavar="N", help="Tokens in a window.  [default: 1024]"
+        ),
+        click.option("--windows", type=int, metavar="N", help="Score only the first N windows."),
+        click.option("--stride", type=int, metavar="N", help="Slide the window by N tokens."),
+        click.option(
+            "--tasks", multiple=True, metavar="NAME|FILE,...",
+            help="Also run these tasks of lm-evaluation-harness.",
+        ),
+    ]):  # fmt: skip
+        command = option(command)
+    return command
+
+
+def complete_recipe(_: Any, __: Any, typed: str) -> list[CompletionItem]:
+    from nvfp4kit.settings import built_in
+
+    names = [CompletionItem(name) for name in built_in(False) if name.startswith(typed)]
+    return names or [CompletionItem(typed, "file")]
 
 
 def dtype(default: str | None = None) -> Any:

@@ -22,6 +22,7 @@ _REWRITTEN = [
     "*.safetensors", "*.index.json", "config.json", "hf_quant_config.json", "quantize_config.json",
     "quant_config.json", "recipe.yaml",
 ]  # fmt: skip
+CARD, SOURCE_CARD = "README.md", "README.source.md"
 _TEMPLATES = "additional_chat_templates"
 
 
@@ -99,8 +100,9 @@ def side_files(folder: Path) -> list[Path]:
     )
 
 
-def copy_side_files(source: Path, target: Path) -> None:
-    for path in side_files(source):
-        copy = target / path.relative_to(source)
+def copy_side_files(source: Path, target: Path, card: str = CARD) -> None:
+    """`card` is the name that the source's own card gets."""
+    for path in sorted(side_files(source), key=lambda path: path.name.lower() == CARD.lower()):
+        copy = target / (card if path.name.lower() == CARD.lower() else path.relative_to(source))
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)

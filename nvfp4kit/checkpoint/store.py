@@ -21,8 +21,9 @@ Tensors = dict[str, Tensor]
 class Store:
     """A piece is either whole or absent, wherever a run is killed."""
 
-    def __init__(self, folder: Path, team: Team = ALONE) -> None:
-        self._folder, self._prefix, self._team = folder, "", team
+    def __init__(self, folder: Path, team: Team = ALONE, durable: bool = True) -> None:
+        """Only `durable` pieces outlast a power cut."""
+        self._folder, self._prefix, self._team, self._durable = folder, "", team, durable
 
     def open_for(self, facts: Mapping[str, Any], discard: bool, output: Path) -> None:
         """`facts` holds all that the pieces depend on, under names that an error can use."""
@@ -72,8 +73,9 @@ class Store:
                 held = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()}
                 with (unfinished := self._path(name).with_suffix(".new")).open("wb") as file:
                     file.write(save(held))
-                    file.flush()
-                    os.fsync(file.fileno())
+                    if self._durable:
+                        file.flush()
+                        os.fsync(file.fileno())
                 unfinished.replace(self._path(name))
 
     def remember(self, name: str, make: Callable[[], Mapping[str, Tensor]]) -> Tensors:

@@ -13,7 +13,7 @@ from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.conversion.choices import pinned_formats, widest
 from nvfp4kit.conversion.reasons import keep_together, kind_of, reason_for
 from nvfp4kit.errors import CheckpointError, InputError, RecipeError
-from nvfp4kit.models.layers import Group, Layer, Match, match_layers
+from nvfp4kit.models.layers import Group, Layer, match_layers, with_head
 from nvfp4kit.models.source import Source
 from nvfp4kit.recipe import Format, Recipe
 
@@ -49,7 +49,7 @@ def make_plan(source: Source, recipe: Recipe, chosen: Mapping[str, Format] = {})
         dict(sorted(source.shards.entries.items(), key=lambda item: naming.natural(item[0]))),
     )
     match = match_layers(model, stored)
-    layers, head = _with_head(model, match)
+    layers, head = with_head(model, match)
     reasons = {x.name: reason_for(model, x, stored, recipe.pack_head) for x in layers}
     siblings = _siblings(layers)
     keep_together(siblings, layers, reasons)
@@ -89,19 +89,6 @@ def make_plan(source: Source, recipe: Recipe, chosen: Mapping[str, Format] = {})
     )
     unties = head is not None and head.name in format_of
     return Plan(groups, set(pins), dense, parameters, caches, entries, scheme, unties)
-
-
-def _with_head(model: Any, match: Match) -> tuple[list[Layer], Layer | None]:
-    """The layers, and the head among them. A tied one is not stored, but engines build it."""
-    module = model.get_output_embeddings()
-    name = next((name for name, other in model.named_modules() if other is module), None)
-    head = next((layer for layer in match.layers if layer.module == name), None)
-    twin = model.all_tied_weights_keys.get(f"{name}.weight")
-    key = next((key for key, target in match.targets.items() if target == twin), None)
-    if head or not (name and key):
-        return match.layers, head
-    head = Layer(name, name, (len(module.weight), module.weight.shape[1]), tied_to=key)
-    return [*match.layers, head], head
 
 
 def _siblings(layers: list[Layer]) -> list[list[Layer]]:

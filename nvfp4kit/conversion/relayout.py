@@ -12,7 +12,7 @@ from torch import Tensor
 from nvfp4kit.checkpoint import layout as layouts
 from nvfp4kit.checkpoint import modelopt, naming
 from nvfp4kit.checkpoint.contents import Contents, read_contents
-from nvfp4kit.checkpoint.folder import copy_side_files, side_files
+from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, copy_side_files, side_files
 from nvfp4kit.checkpoint.quant_config import write_config
 from nvfp4kit.checkpoint.shards import CPU, Entry
 from nvfp4kit.checkpoint.staging import check_output, staged
@@ -58,6 +58,10 @@ def convert(
             advance(piece.nbytes)
         writer.check_complete()
         copy_side_files(source.folder, folder)
+        if layout == "dense" and contents.scheme.record:  # Our card speaks of packed weights.
+            (folder / CARD).unlink(missing_ok=True)
+            if (folder / SOURCE_CARD).exists():
+                (folder / SOURCE_CARD).rename(folder / CARD)
         scheme = None if layout == "dense" else contents.scheme
         write_config(folder, source.settings, scheme, kind, contents.config_to_save())
     return target

@@ -2,32 +2,31 @@
 
 import math
 import os
+import tempfile
 import warnings
-from collections.abc import Iterator
-from itertools import groupby, repeat
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from nvfp4kit import kernels
 from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.folder import is_hub_id
-from nvfp4kit.data import read_text, token_windows
-from nvfp4kit.errors import CheckpointError, InputError
-from nvfp4kit.evaluation.logits import logit_slices
-from nvfp4kit.evaluation.reference import load_reference
-from nvfp4kit.evaluation.scores import Scores
-from nvfp4kit.kernels.devices import choose_device, dtype_name
+from nvfp4kit.checkpoint.store import Store
+from nvfp4kit.data import Text, read_text
+from nvfp4kit.errors import CheckpointError, InputError, OutputError
+from nvfp4kit.evaluation.reference import Reference
+from nvfp4kit.evaluation.scores import Memory, Scores
+from nvfp4kit.evaluation.statistics import mean_and_error, quantile
+from nvfp4kit.evaluation.tally import Tally, take_tally
+from nvfp4kit.evaluation.tasks import Tasks
+from nvfp4kit.evaluation.windows import Window, checked_length, token_windows
+from nvfp4kit.kernels.devices import choose_device, choose_dtype, dtype_name, on_device
 from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.models.views import open_dense
-from nvfp4kit.progress import Progress, silent
+from nvfp4kit.progress import Progress, counter, silent
 from nvfp4kit.runtime.invariant_model import quiet_guarantee
 from nvfp4kit.runtime.loading import load_source
-
-WINDOW = 1024
-# For each kind of device: tokens in a batch of windows, and logits in a slice.
-_BUDGETS = {"cpu": (1024, 52 << 20), "cuda": (8192, 256 << 20)}
 
 
 def evaluate(
@@ -37,109 +36,155 @@ def evaluate(
     data: str | os.PathLike[str] | None = None,
     window: int | None = None,
     windows: int | None = None,
+    stride: int | None = None,
+    layers: bool = False,
+    tasks: str | Sequence[str] = (),
     device: torch.device | str | None = None,
     dtype: torch.dtype | str = torch.float32,
     quantize_activations: bool = True,
     progress: Progress = silent,
 ) -> Scores:
-    """Score a checkpoint on a UTF-8 text file, or on the built-in sample.
+    """Score a checkpoint on a text or JSON Lines file, on "wikitext2", or on the built-in sample.
 
     `reference` defaults to the hub model that the checkpoint was made from; without one, only the
     perplexity is measured. The text is cut into windows of `window` tokens (1,024, or the model's
-    limit if that is less), of which the first `windows` are scored.
+    limit if that is less), which slide if there is a `stride`. The first `windows` are scored.
+    `layers` adds each layer's error and share of the damage, and `tasks` runs those of
+    lm-evaluation-harness on both models.
     """
-    text, device, source = read_text(data), choose_device(device), Source.open(checkpoint)
+    text, source = read_text(data), Source.open(checkpoint)
     quant_config.layout_of(source.name, source.quantization)
-    _check_causal(source)
-    record = quant_config.record_of(source.quantization)
-    if reference is None and is_hub_id(str(record.get("source") or "")):
-        reference = record["source"]
-    if record.get("calibration_sha256") == text.digest:
-        warnings.warn(
-            f"{source.name} was calibrated on {text.name}, which flatters its score", stacklevel=2
-        )
+    recorded = quant_config.record_of(source.quantization).get("source")
+    if reference is None and is_hub_id(str(recorded or "")):
+        reference = recorded
+    if layers and reference is None:
+        raise InputError("scoring each layer needs the original model as the reference")
     original = None if reference is None else open_dense(reference)
-    window = _checked_window(source, window, windows)
-    rows = token_windows(text, load_tokenizer(source.folder, source.config), window, windows)
-    vocabulary = source.config.get_text_config().vocab_size
-    check_tokens(source, max(int(row.max()) for row in rows))
-    if original:
-        _check_causal(original)
-        theirs = token_windows(
-            text, load_tokenizer(original.folder, original.config), window, windows
+    scorer = Scorer(source, original, text, (window, windows, stride), layers, tasks, device, dtype)
+    scorer.check(source)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            store = Store(Path(scratch), durable=False)
+            return scorer.score(source, quantize_activations, store, progress)[0]
+    except OSError as error:
+        raise OutputError(f"cannot keep the reference's results: {error}") from error
+
+
+class Scorer:
+    """One text, cut for one model, against which any number of its checkpoints are scored."""
+
+    def __init__(
+        self, model: Source, original: Source | None, text: Text,
+        cuts: tuple[int | None, int | None, int | None], layers: bool, tasks: str | Sequence[str],
+        device: torch.device | str | None, dtype: torch.dtype | str,
+    ) -> None:  # fmt: skip
+        """`cuts` is the window, the most windows and the stride."""
+        self._text, (window, self._most, self._stride), self._layers = text, cuts, layers
+        self.device, self.dtype = (
+            choose_device(device),
+            choose_dtype(model.dtype if dtype == "auto" else dtype),
         )
-        alike = len(rows) == len(theirs) and all(map(torch.equal, rows, theirs))
-        if not alike or original.config.get_text_config().vocab_size != vocabulary:
-            raise InputError(f"{source.name} and {original.name} have different tokenizers")
-
-    progress("Scoring", 0, len(rows))
-    with quiet_guarantee():
-        model = load_source(source, device, dtype, quantize_activations)
-    truth = load_reference(original, device) if original else None
-    totals, done = torch.zeros(3, dtype=torch.float64, device=device), 0
-    batch_tokens, slice_logits = _BUDGETS[device.type]
-    for ids in _batches(rows, batch_tokens):
-        totals += _sums(model, truth, ids.to(device), max(slice_logits // vocabulary, 1))
-        progress("Scoring", done := done + len(ids), len(rows))
-    tokens = sum(len(row) - 1 for row in rows)
-    loss, reference_loss, kl = (totals / tokens).tolist()
-    for name, value in ((source.name, loss), (reference, reference_loss + kl)):
-        if not value < 700:
-            raise CheckpointError(f"{name} gives NaN or infinite logits on {text.name}")
-    return Scores(
-        perplexity=math.exp(loss),
-        reference_perplexity=math.exp(reference_loss) if original else None,
-        kl=kl if original else None,
-        reference=original.name if original else None,
-        data=text.name,
-        window=window,
-        windows=len(rows),
-        tokens=tokens,
-        dtype=dtype_name(model.dtype),
-        device=device.type,
-        rounded_activations=any(getattr(m, "rounds_inputs", False) for m in model.modules()),
-    )
-
-
-def _check_causal(source: Source) -> None:
-    if not is_causal(source.skeleton):
-        kind = type(source.skeleton).__name__
-        raise InputError(
-            f"{source.name} is a {kind}, and only causal language models can be scored"
+        self.window = checked_length(
+            model.name, position_limit(model.config), window, self._most, self._stride
         )
+        self._model = original or model
+        self.tokenizer, self.windows = self._cut(self._model)
+        self._reference = Reference(original, self.device) if original else None
+        self._tasks = Tasks(tasks) if tasks else None
 
+    def _cut(self, source: Source) -> tuple[Any, list[Window]]:
+        if not is_causal(source.skeleton):
+            kind = type(source.skeleton).__name__
+            raise InputError(
+                f"{source.name} is a {kind}, and only causal language models can be scored"
+            )
+        tokenizer = load_tokenizer(source.folder, source.config)
+        windows = token_windows(self._text, tokenizer, self.window, self._most, self._stride)
+        check_tokens(source, max(int(window.ids.max()) for window in windows))
+        return tokenizer, windows
 
-def _checked_window(source: Source, window: int | None, windows: int | None) -> int:
-    limit = position_limit(source.config)
-    window = min(WINDOW, limit) if window is None else window
-    if window < 2:
-        raise InputError(f"a window needs at least 2 tokens, not {window}")
-    if window > limit:
-        raise InputError(
-            f"a window of {window} tokens is over the {limit} that {source.name} takes"
+    @property
+    def counts(self) -> list[int]:
+        return [window.scored for window in self.windows]
+
+    def check(self, source: Source) -> None:
+        """Refuse a checkpoint that cannot be compared, and warn of one that has seen the text."""
+        quant_config.layout_of(source.name, source.quantization)
+        if source is not self._model:
+            theirs = self._cut(source)[1]
+            sizes = {x.config.get_text_config().vocab_size for x in (source, self._model)}
+            same = (torch.equal(a.ids, b.ids) for a, b in zip(theirs, self.windows, strict=False))
+            if len(sizes) > 1 or len(theirs) != len(self.windows) or not all(same):
+                raise InputError(f"{source.name} and {self._model.name} have different tokenizers")
+        if (
+            quant_config.record_of(source.quantization).get("calibration_sha256")
+            == self._text.digest
+        ):
+            message = f"{source.name} was calibrated on {self._text.name}, which flatters its score"
+            warnings.warn(message, stacklevel=3)
+
+    def score(
+        self, source: Source, rounds: bool, store: Store, progress: Progress
+    ) -> tuple[Scores, Tally]:
+        """The reference runs first, unless the store has its results, and is gone by the time that
+        the checkpoint is loaded."""
+        with on_device(self.device), torch.inference_mode(False):
+            if reference := self._reference:
+                reference.run(
+                    self.windows, store, counter(progress, "Reference", len(self.windows))
+                )
+            truth = (reference.head, store) if reference else None
+            with quiet_guarantee():
+                model = load_source(source, self.device, self.dtype, rounds)
+            tally = take_tally(
+                model, self.windows, truth, counter(progress, "Scoring", len(self.windows))
+            )
+            scores = self._summary(source, model, tally)
+            if self._tasks:
+                scores.tasks = self._tasks.run(model, self.tokenizer)
+            del model
+            if self._tasks and scores.tasks and reference:
+                self._tasks.add_reference(scores.tasks, reference.model, self.tokenizer, store)
+            if self._layers and reference:
+                from nvfp4kit.evaluation.layers import score_layers
+
+                scores.layers = score_layers(
+                    source, reference.source, self.windows, rounds, self.device, progress
+                )
+        return scores, tally
+
+    def _summary(self, source: Source, model: Any, tally: Tally) -> Scores:
+        (loss, loss_error), (kl, kl_error) = (
+            mean_and_error(x, self.counts) for x in (tally.loss, tally.kl)
         )
-    if windows is not None and windows < 1:
-        raise InputError(f"at least 1 window must be scored, not {windows}")
-    return window
-
-
-def _batches(rows: list[Tensor], tokens: int) -> Iterator[Tensor]:
-    """Windows of equal length together, so that nothing is padded."""
-    for length, same in groupby(rows, len):
-        yield from torch.stack(list(same)).split(max(tokens // length, 1))
-
-
-@torch.inference_mode()
-def _sums(model: Any, reference: Any, ids: Tensor, rows: int) -> Tensor:
-    """The model's loss, the reference's loss and the KL between them, summed over a batch."""
-    totals = torch.zeros(3, dtype=torch.float64, device=ids.device)
-    guesses = logit_slices(model, ids, rows)
-    truths = repeat(None) if reference is None else logit_slices(reference, ids, rows)
-    for targets in ids[:, 1:].reshape(-1, 1).split(rows):
-        guess = kernels.log_softmax(next(guesses).float())
-        totals[0] -= guess.gather(1, targets).double().sum()
-        if (truth := next(truths)) is not None:
-            truth = kernels.log_softmax(truth)
-            totals[1] -= truth.gather(1, targets).double().sum()
-            totals[2] -= kernels.row_sum(guess.sub_(truth).mul_(truth.exp_())).double().sum()
-    return totals
+        reference_loss = tally.reference_loss.double().mean().item()
+        for name, value in (
+            (source.name, loss),
+            (self._model.name, reference_loss),
+            (source.name, kl),
+        ):
+            if not value < 700:
+                raise CheckpointError(f"{name} gives NaN or infinite logits on {self._text.name}")
+        held = sum(x.numel() * source.dtype.itemsize for x in model.parameters())
+        memory = Memory(
+            disk_bytes=sum(path.stat().st_size for path in source.shards.files),
+            resident_bytes=held + sum(x.nbytes for x in model.buffers()),
+            peak_bytes=int(tally.peak_bytes),
+        )
+        scores = Scores(
+            perplexity=math.exp(loss), reference_perplexity=None, kl=None, reference=None,
+            data=self._text.name, window=self.window, windows=len(self.windows),
+            tokens=len(tally.loss), dtype=dtype_name(self.dtype), device=self.device.type,
+            stride=self._stride, log_likelihood=-loss * len(tally.loss), memory=memory,
+            perplexity_error=loss_error and math.exp(loss) * loss_error,
+            rounded_activations=any(getattr(m, "rounds_inputs", False) for m in model.modules()),
+        )  # fmt: skip
+        if self._reference:
+            scores.reference, scores.reference_perplexity = (
+                self._model.name,
+                math.exp(reference_loss),
+            )
+            scores.kl, scores.kl_error = kl, kl_error
+            scores.kl_median, scores.kl_p99 = quantile(tally.kl, 0.5), quantile(tally.kl, 0.99)
+            scores.top1_agreement = tally.agree.double().mean().item()
+        return scores

@@ -3,8 +3,29 @@
 from pydantic import BaseModel
 
 
+class Memory(BaseModel):
+    disk_bytes: int  # of the weight files
+    resident_bytes: int  # of the tensors, as `load` holds them by default
+    peak_bytes: int  # while it was scored: allocated on a GPU, or the whole process's on a CPU
+
+
+class LayerDamage(BaseModel):
+    name: str
+    format: str
+    error: float  # of its output on the source's inputs, relative to that output
+    share: float  # of the KL that all layers would cost, each quantized alone
+
+
+class TaskScore(BaseModel):
+    task: str
+    metric: str
+    value: float
+    standard_error: float | None
+    reference_value: float | None = None
+
+
 class Scores(BaseModel):
-    """Means over scored tokens. The reference's figures are None when there was no reference."""
+    """Means over scored tokens. Figures that need a reference are None without one."""
 
     perplexity: float
     reference_perplexity: float | None
@@ -16,4 +37,15 @@ class Scores(BaseModel):
     tokens: int
     dtype: str
     device: str
+    stride: int | None = None
     rounded_activations: bool = False  # W4A4, or else weights only
+    log_likelihood: float | None = None  # of all scored tokens, in nats
+    # Standard errors, from the spread between windows. One window gives none.
+    perplexity_error: float | None = None
+    kl_error: float | None = None
+    kl_median: float | None = None
+    kl_p99: float | None = None
+    top1_agreement: float | None = None
+    memory: Memory | None = None
+    layers: list[LayerDamage] | None = None
+    tasks: list[TaskScore] | None = None

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nvfp4kit import kernels
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.kernels.quantize import global_scale_for, quantize_tensor
-from nvfp4kit.methods.gradients import backpropagate
+from nvfp4kit.methods.damage import measure_damage
 from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.methods.nearest import finite_largest
 from nvfp4kit.methods.stored import decoded, parts_of
@@ -25,47 +24,26 @@ _LEFT: dict[Format, float] = {"nvfp4": 1.0, "fp8": 0.1, "dense": 0.0}
 def measure_sensitivity(
     hollow: Hollow, rows: Tensor, recipe: Recipe, trial: Store, advance: Callable[[int], None]
 ) -> Tensors:
-    """For each unit, the KL a token that rounding it alone to NVFP4 would cost, to second order.
+    """For each unit, the KL a token that rounding it alone to NVFP4 would cost.
 
     Layers are rounded as they are in `trial`, or else without data.
     """
-    totals = defaultdict[str, Tensor](lambda: torch.zeros((), device=hollow.device))
 
-    @torch.no_grad()
-    def noise(layer: Layer, x: Tensor, weight: Tensor) -> Tensor:
+    def rounded(layer: Layer, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         finite_largest(layer.key, weight)
         if (name := hollow.group_of[layer.name].name) in trial:
-            rounded = decoded(parts_of(layer, trial[name], x.device), x.dtype, False).weight
+            weight = decoded(parts_of(layer, trial[name], x.device), x.dtype, False).weight
         else:
-            rounded = quantize_tensor(weight).dequantize(x.dtype)
-        if not (recipe.activations and x.numel()):
-            return F.linear(x, rounded - weight)
-        scale = x.new_tensor([global_scale_for(x.abs().max().item())], dtype=torch.float32)
-        return F.linear(kernels.round_to_nvfp4(x, scale), rounded) - F.linear(x, weight)
+            weight = quantize_tensor(weight).dequantize(x.dtype)
+        if recipe.activations and x.numel():
+            scale = x.new_tensor([global_scale_for(x.abs().max().item())], dtype=torch.float32)
+            x = kernels.round_to_nvfp4(x, scale)
+        return x, weight
 
-    def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        def note(effects: Tensor) -> None:
-            totals[hollow.group_of[layer.name].unit] += effects.float().square().sum()
-
-        # The gradient of this dial is the product of each token's noise with its own gradient.
-        dial, weight = x.new_zeros(*x.shape[:-1], 1, requires_grad=True), hollow.weight(layer)
-        dial.register_hook(note)
-        return F.linear(x, weight, bias).addcmul(dial, noise(layer, x, weight))
-
-    def at_head(hidden: Tensor) -> None:
-        if group := hollow.head_group:
-            head, x = hollow.head, hidden[:: -(-len(hidden) // hollow.head.rows)]
-            chances = head.logits(x).softmax(-1, torch.float32)
-            moved = head.logits(x) + noise(group.layers[0], x, head.weight)
-            kl = F.kl_div(moved.log_softmax(-1, torch.float32), chances, reduction="batchmean")
-            totals[group.unit] += 2 * kl * len(hidden)
-
-    backpropagate(
-        hollow, rows, recipe.seed, lambda n: advance(n * hollow.team.size), linear, at_head=at_head
-    )
-    units = list(dict.fromkeys(group.unit for group in hollow.group_of.values()))
-    summed = hollow.team.sum(torch.stack([totals[unit] for unit in units])) / (2 * rows.numel())
-    return dict(zip(units, summed, strict=True))
+    totals = defaultdict[str, float](float)
+    for name, damage in measure_damage(hollow, rows, recipe.seed, rounded, advance).items():
+        totals[hollow.group_of[name].unit] += damage.kl
+    return {unit: torch.tensor(kl) for unit, kl in totals.items()}
 
 
 def spend(

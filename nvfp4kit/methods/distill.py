@@ -23,7 +23,7 @@ from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.recipe import Recipe
 from nvfp4kit.team import ALONE, Team
 
-BATCH, EPOCHS, MOST_STEPS, CHECKS = 16, 10, 1000, 10
+BATCH, EPOCHS, MOST_STEPS, CHECKS = 16, 10, 600, 10
 # In units of a block's scale, and of a norm's own weight.
 RATE, NORM_RATE = 1e-3, 5e-4
 SAVE_SECONDS = 600
@@ -68,7 +68,7 @@ class _Student:
     def kl(self, hidden: Tensor, wanted: Tensor) -> Iterator[Tensor]:
         """Summed over each slice of tokens."""
         head, group = self._hollow.head, self._hollow.head_group
-        own = self._layers[group.name] if group else Decoded(head.weight)
+        own = self._layers[group.name] if group else Decoded(head.module.weight)
         for start in range(0, len(hidden), head.rows):
             ours, theirs = hidden[start : start + head.rows], wanted[start : start + head.rows]
             truth = head.logits(theirs).log_softmax(-1, torch.float32)

@@ -15,7 +15,7 @@ from nvfp4kit.models.layers import Layer
 
 # A channel is divided by this power of its loudness over the size of its weights. Inputs that will
 # be rounded themselves gain from more.
-POWER, POWER_FOR_ROUNDED_INPUTS = 0.1, 0.4
+POWER, POWER_FOR_ROUNDED_INPUTS = 0.1, 0.3
 FURTHEST = 64.0
 
 

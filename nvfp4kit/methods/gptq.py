@@ -17,7 +17,8 @@ from nvfp4kit.team import Team
 from nvfp4kit.tensor import BLOCK
 
 # With plenty of tokens, the target moves this share of the way. All of it would fit their noise.
-CORRECTION = 0.65
+# Where inputs are rounded, more would shrink the weights to hide that noise, which biases outputs.
+CORRECTION, CORRECTION_FOR_ROUNDED_INPUTS = 0.65, 0.4
 # Each input's variance is raised by DAMPING times inputs / tokens of itself, and by FLOOR of the
 # median one. Each output's is raised by OUTPUT_DAMPING of itself.
 DAMPING, FLOOR, OUTPUT_DAMPING = 2.0, 0.05, 0.1
@@ -30,18 +31,24 @@ class Fitted(NamedTuple):
 
 
 def fit(
-    w: Tensor, scale: Tensor, moments: Moments, outputs: Tensor | None, fp8: bool, team: Team
+    w: Tensor,
+    scale: Tensor,
+    moments: Moments,
+    outputs: Tensor | None,
+    fp8: bool,
+    share: float,
+    team: Team,
 ) -> Fitted:
     """Round `w * scale`. `outputs` holds two estimates of the curvature within each head.
 
-    Each member of the team rounds its share of the heads or rows.
+    The target moves `share` of the way. Each member of the team rounds some heads or rows.
     """
     n, k = w.shape
     hessian, scarcity = moments.hessian(), k / max(moments.tokens, 1)
     columns = _loudest_first(moments.loudness)
     inputs, retried = _damped(hessian[columns[:, None], columns], DAMPING * scarcity)
     del hessian
-    correction = CORRECTION / (1 + 2 * scarcity) * inputs.divide(moments.pull()[:, columns])
+    correction = share / (1 + 2 * scarcity) * inputs.divide(moments.pull()[:, columns])
     target = correction.add_(w[:, columns]).mul_(scale)
     rows, links = torch.arange(n, device=w.device), w.new_zeros(n, 1, 1)
     if outputs is not None:

@@ -36,10 +36,10 @@ def backpropagate(
             if at_head:
                 at_head(flat)
             hidden.backward(gradient.view_as(hidden))
-            advance(len(ids))
+            advance(len(ids) * hollow.team.size)
 
 
 def _drawn(head: Head, hidden: Tensor, chance: torch.Generator) -> Tensor:
     chances = head.logits(hidden).softmax(-1, torch.float32)
-    rows = head.weight[chances.multinomial(DRAWS, True, generator=chance)]
+    rows = head.module.weight[chances.multinomial(DRAWS, True, generator=chance)]
     return (rows[:, ::2] - rows[:, 1::2]).sum(1) * DRAWS**-0.5

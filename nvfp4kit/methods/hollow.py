@@ -18,7 +18,7 @@ from nvfp4kit.models.head import Head
 from nvfp4kit.models.layers import Group, Layer, match_layers
 from nvfp4kit.models.source import Source
 from nvfp4kit.runtime.experts import Experts
-from nvfp4kit.runtime.slots import Linear, assemble_with_slots
+from nvfp4kit.runtime.slots import Linear, as_nothing, assemble_with_slots
 from nvfp4kit.team import ALONE, Team
 
 # Takes the module, the tokens, their choices of expert and the weights of those.
@@ -84,7 +84,7 @@ class Hollow:
 
     @cached_property
     def head(self) -> Head:
-        with self.running(lambda layer, x, _: x.new_zeros(*x.shape[:-1], layer.shape[0])):
+        with self.running(as_nothing):
             return Head(self.model)
 
     @cached_property

@@ -66,10 +66,10 @@ def measure_importance(
 
     def collect(count: int) -> None:
         for unit, weights in current.items():
-            if len(weights) == count * rows.shape[1]:
-                tokens[unit].append(weights.view(count, -1))
+            if len(weights) * hollow.team.size == count * rows.shape[1]:
+                tokens[unit].append(weights.view(-1, rows.shape[1]))
         current.clear()
-        advance(count * hollow.team.size)
+        advance(count)
 
     backpropagate(hollow, rows, seed, collect, linear, mixture)
     own = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()} | outputs

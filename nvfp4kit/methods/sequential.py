@@ -13,7 +13,7 @@ from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.errors import InputError
 from nvfp4kit.fp8 import row_scales
 from nvfp4kit.grids import E2M1, E4M3, encode
-from nvfp4kit.methods.gptq import fit
+from nvfp4kit.methods import gptq
 from nvfp4kit.methods.hollow import Hollow, check_finite
 from nvfp4kit.methods.lockstep import Inputs, run_in_lockstep
 from nvfp4kit.methods.moments import Moments
@@ -94,8 +94,9 @@ class Sequence:
         heads = [self.importance.get(f"outputs/{layer.name}") for layer in group.layers]
         known = [x for x in heads if x is not None]
         outputs = torch.cat(known, 1).to(w.device) if len(known) == len(heads) else None
-        (points, targets, scales), fallbacks = fit(
-            w, scale, moments, outputs, fp8, self.hollow.team
+        share = gptq.CORRECTION_FOR_ROUNDED_INPUTS if self.recipe.activations else gptq.CORRECTION
+        (points, targets, scales), fallbacks = gptq.fit(
+            w, scale, moments, outputs, fp8, share, self.hollow.team
         )
         made, start = dict[str, Tensor](), 0
         for layer in group.layers:

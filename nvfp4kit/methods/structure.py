@@ -71,7 +71,9 @@ def find_structure(hollow: Hollow) -> Structure:
         return record(layer, x, hollow.as_source(layer, watch((layer, "in"), x), bias))
 
     chance = torch.Generator().manual_seed(0)
-    ids = torch.randint(len(hollow.head.weight), (1, TOKENS), generator=chance).to(hollow.device)
+    ids = torch.randint(len(hollow.head.module.weight), (1, TOKENS), generator=chance).to(
+        hollow.device
+    )
     with ExitStack() as stack, hollow.running(linear), hollow.differentiable():
         for norm, module in _norms(hollow):
             hook = partial(lambda norm, _, args, y: record(norm, args[0], y) if args else y, norm)

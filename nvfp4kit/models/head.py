@@ -8,6 +8,8 @@ from torch import Tensor
 
 from nvfp4kit.errors import CheckpointError
 
+SLICE_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}
+
 
 class _Reached(Exception):
     """Ends a forward pass at the head."""
@@ -28,28 +30,47 @@ def head_input(model: Any, ids: Tensor) -> Tensor:
 
 
 class Head:
-    """The head, with the factor and the soft cap that the model applies after it."""
+    """The head, and what the model does after it: a factor, a soft cap, and tokens that it bars.
 
+    It holds nothing else of the model.
+    """
+
+    @torch.no_grad()
     def __init__(self, model: Any) -> None:
-        head = model.get_output_embeddings()
-        self.weight, self.bias = head.weight, head.bias
+        self.module = model.get_output_embeddings()
+        self._device = model.get_input_embeddings().weight.device
+        # Powers of two pass through a factor unchanged, and through a cap when they are small.
+        self._barred, small, large, plain = self._after(model, [0.0, 2.0**-10, 2.0**40, 7.0])
+        free = int((self._barred == 0).int().argmax())
+        self._factor, limit = small[free].item() * 2.0**10, large[free].item()
+        self._cap = limit if limit < 2.0**30 * self._factor else None
+        self._bars = bool(self._barred.any())
+        if not self._finish(torch.full_like(plain, 7.0)).allclose(plain, 1e-4):
+            raise CheckpointError(f"{type(model).__name__} changes its logits in an unknown way")
+        # How many tokens' logits to hold at once.
+        self.rows = max(SLICE_LOGITS[self._device.type] // len(plain), 1)
+
+    def _after(self, model: Any, values: list[float]) -> Tensor:
+        """What the model makes of a row of logits that is full of each of these."""
 
         def probe(_: Any, __: Any, logits: Tensor) -> Tensor:
-            made = torch.zeros_like(logits, dtype=torch.float32)
-            made[..., 0], made[..., 1] = 2.0**-10, 2.0**40
-            return made
+            rows = torch.tensor(values, device=logits.device)[None, :, None]
+            return rows.repeat(1, 1, logits.shape[-1])
 
-        with head.register_forward_hook(probe), torch.no_grad():
-            token = torch.zeros(1, 1, dtype=torch.long, device=self.weight.device)
-            small, large = model(token, use_cache=False).logits[0, 0, :2].tolist()
-        self._factor = small * 2.0**10
-        self._cap = large if large < 2.0**30 * self._factor else None
-        # How many tokens' logits to hold at once.
-        self.rows = max((1 << 27 if self.weight.is_cuda else 1 << 24) // len(self.weight), 1)
+        with self.module.register_forward_hook(probe):
+            token = torch.zeros(1, 1, dtype=torch.long, device=self._device)
+            return model(token, use_cache=False).logits[0].float()
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        logits = logits[..., : len(self._barred)]
+        if self._cap:
+            logits = torch.tanh(logits.float() * (self._factor / self._cap)) * self._cap
+        elif self._factor != 1:
+            logits = logits * self._factor
+        return logits + self._barred if self._bars else logits
 
     def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         """Through the head's own weight, or another."""
-        logits = F.linear(hidden, self.weight if weight is None else weight, self.bias)
-        if self._cap:
-            return torch.tanh(logits.float() * (self._factor / self._cap)) * self._cap
-        return logits if self._factor == 1 else logits * self._factor
+        if weight is None:
+            return self._finish(self.module(hidden))
+        return self._finish(F.linear(hidden, weight, self.module.bias))

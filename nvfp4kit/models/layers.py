@@ -157,6 +157,19 @@ def match_quantized(
     return match
 
 
+def with_head(model: Any, match: Match) -> tuple[list[Layer], Layer | None]:
+    """The layers, and the head among them. A tied one is not stored, but engines build it."""
+    module = model.get_output_embeddings()
+    name = next((name for name, other in model.named_modules() if other is module), None)
+    head = next((layer for layer in match.layers if layer.module == name), None)
+    twin = model.all_tied_weights_keys.get(f"{name}.weight")
+    key = next((key for key, target in match.targets.items() if target == twin), None)
+    if head or not (name and key):
+        return match.layers, head
+    head = Layer(name, name, (len(module.weight), module.weight.shape[1]), tied_to=key)
+    return [*match.layers, head], head
+
+
 def _layer(model: Any, key: str, entry: Entry, target: str | None, converted: bool) -> Layer | None:
     if not key.endswith(".weight") or len(entry.shape) != 2:
         return None

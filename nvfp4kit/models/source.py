@@ -41,6 +41,12 @@ class Source:
         return quantization_of(self.folder, self.settings)
 
     @property
+    def stamp(self) -> list[list[Any]]:
+        """Changes when its weights or its config do."""
+        files = [*self.shards.files, self.folder / "config.json"]
+        return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in files]
+
+    @property
     def dtype(self) -> torch.dtype:
         """The type that config.json gives, if the kernels have it."""
         return self.config.dtype if self.config.dtype in FLOATS else torch.float32

@@ -15,6 +15,11 @@ from nvfp4kit.runtime.assembly import assemble, dense_state
 Linear = Callable[[Layer, Tensor, Tensor | None], Tensor]
 
 
+def as_nothing(layer: Layer, x: Tensor, _: Tensor | None) -> Tensor:
+    """For a pass that only looks at what follows the blocks."""
+    return x.new_zeros(*x.shape[:-1], layer.shape[0])
+
+
 class _Slot(nn.Module):
     def __init__(self, run: list[Linear], layer: Layer, bias: Tensor | None, like: Tensor) -> None:
         super().__init__()

@@ -1,7 +1,9 @@
 import json
+import re
 import subprocess
 import sys
 
+import pytest
 import torch
 from click.testing import CliRunner
 
@@ -27,7 +29,7 @@ def test_no_help_page_imports_torch():
     printed = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert printed.stdout.count("Usage:") == 11
+    assert printed.stdout.count("Usage:") == 13
     assert printed.stdout.endswith("False\n")
 
 
@@ -107,3 +109,41 @@ def test_bad_input_gets_one_line(source, packed, tmp_path):
         assert result.stdout == "" and result.stderr.count("\n") == 1
         assert result.stderr.startswith("Error: ") and words in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_printed_recipe_can_be_changed_and_used(short, tmp_path):
+    assert all(name in run("recipes").stdout for name in ("best", "w4a4", "eval-quick"))
+    (tmp_path / "mine.yaml").write_text(
+        run("recipes", "calibrated").stdout.replace("# bits", "bits")
+    )
+    args = ["quantize", short(), "-o", tmp_path / "out", "--recipe", tmp_path / "mine.yaml"]
+    assert "of memory on" in run(*args, "--dry-run").stdout
+    printed = run(*args, "--calibration-rows", 2, "--no-eval").stdout
+    assert "layer(s) in FP8" in printed and "fell back: few tokens" in printed
+    assert "is not one of" in run("recipes", "other", status=1).stderr
+
+
+def test_a_long_stage_says_how_long_is_left_also_in_a_log(short, tmp_path, monkeypatch):
+    monkeypatch.setattr("nvfp4kit_cli.display.LOG_SECONDS", 0)
+    args = ["--recipe", "calibrated", "--calibration-rows", 2, "--no-eval"]
+    log = run("quantize", short(), "-o", tmp_path / "out", *args).stderr
+    assert (
+        re.search(r"^Calibrating: \d+%, about 0:\d\d:\d\d left$", log, re.M) and "\x1b" not in log
+    )
+
+
+def test_inspect_fails_on_a_problem(packed):
+    assert "No problem found" in run("inspect", packed, "--check").stdout
+    edit_tensors(packed, lambda t: t["model.layers.0.mlp.up_proj.weight_global_scale"].mul_(2))
+    assert "14 in NVFP4" in run("inspect", packed).stdout
+    assert "unequal" in run("inspect", packed, "--check", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted"),
+    [("co", "plain,compare"), ("quantize x --recipe c", "plain,calibrated"), ("eval x", "file,x")],
+)
+def test_the_shell_completes(line, wanted):
+    words = {"COMP_WORDS": f"nvfp4kit {line}", "COMP_CWORD": str(len(line.split()))}
+    environment = words | {"_NVFP4KIT_COMPLETE": "bash_complete"}
+    assert wanted in CliRunner().invoke(main, prog_name="nvfp4kit", env=environment).stdout

@@ -115,7 +115,8 @@ writer.SHARD_BYTES = 30_000
 dist.init_process_group("gloo")
 for name, (source, recipe) in json.loads(sys.argv[2]).items():
     try:
-        nvfp4kit.quantize(source, Path(sys.argv[1], name), recipe=nvfp4kit.Recipe(**recipe), evaluate=False)
+        recipe = nvfp4kit.Recipe(**recipe)
+        nvfp4kit.quantize(source, Path(sys.argv[1], name), recipe=recipe, evaluate=False)
     except nvfp4kit.NVFP4KitError as error:
         print("refused:", error)
 dist.destroy_process_group()

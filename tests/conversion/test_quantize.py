@@ -92,6 +92,7 @@ def test_side_files_are_copied_but_not_secrets_or_other_weights(source, tmp_path
     names = set(contents(convert(source, tmp_path / "out")))
     assert names == {
         "LICENSE",
+        "README.md",
         "chat_template.jinja",
         "config.json",
         "generation_config.json",

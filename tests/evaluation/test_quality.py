@@ -8,7 +8,9 @@ import torch.nn.functional as F
 import transformers
 
 import nvfp4kit
-from nvfp4kit import NVFP4KitError
+from nvfp4kit import NVFP4KitError, Recipe
+from nvfp4kit.evaluation import reference
+from nvfp4kit.models import head
 from support import SHARED, needs_gpu, needs_shared
 from tiny_models import build, byte_tokenizer, convert, decoded_twin, edit_tensors, save
 
@@ -25,7 +27,8 @@ def text(tmp_path):
 def test_scores_match_a_plain_loop_when_logits_come_in_slices(
     family, checkpoints, text, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("nvfp4kit.evaluation.quality._BUDGETS", {"cpu": (130, 275 * 50)})
+    monkeypatch.setitem(reference.BATCH_TOKENS, "cpu", 130)
+    monkeypatch.setitem(head.SLICE_LOGITS, "cpu", 275 * 50)
     source, packed = checkpoints(family)
     dense = transformers.AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager")
     models, rows = (
@@ -45,6 +48,17 @@ def test_scores_match_a_plain_loop_when_logits_come_in_slices(
     assert scores.kl == pytest.approx(
         F.kl_div(guess, truth, log_target=True, reduction="batchmean").item(), rel=1e-3
     )
+    kl = F.kl_div(guess, truth, log_target=True, reduction="none").sum(1)
+    assert scores.kl_median == pytest.approx(kl.median().item(), rel=0.02)
+    assert kl.quantile(0.98) < scores.kl_p99 < kl.max()
+    assert scores.top1_agreement == pytest.approx(
+        (guess.argmax(1) == truth.argmax(1)).double().mean().item()
+    )
+    assert scores.log_likelihood == pytest.approx(
+        guess.gather(1, targets[:, None]).sum().item(), rel=1e-5
+    )
+    by_window = torch.stack([part.mean() for part in kl.split(63)])
+    assert scores.kl_error == pytest.approx(by_window.std().item() / 2, rel=0.3)
 
 
 def test_a_reference_too_large_for_fp32_gives_the_same_scores(text, tmp_path, device, monkeypatch):
@@ -52,7 +66,10 @@ def test_a_reference_too_large_for_fp32_gives_the_same_scores(text, tmp_path, de
     packed = convert(source, tmp_path / "out")
     wanted = nvfp4kit.evaluate(packed, source, data=text, device=device)
     monkeypatch.setattr("nvfp4kit.evaluation.reference.free_bytes", lambda _: 0)
-    assert nvfp4kit.evaluate(packed, source, data=text, device=device) == wanted
+    found = nvfp4kit.evaluate(packed, source, data=text, device=device)
+    assert (found.kl, found.reference_perplexity) == pytest.approx(
+        (wanted.kl, wanted.reference_perplexity)
+    )
 
 
 def test_without_a_reference_only_perplexity_is_given(packed, text):
@@ -66,11 +83,54 @@ def test_what_cannot_give_a_true_score_is_an_error(source, packed, text, tmp_pat
             nvfp4kit.evaluate(packed, reference, data=text, device="cpu", **options)
 
     refused("different tokenizers", save(build(), tmp_path / "other", adds_bos=True))
-    refused("is quantized", packed)
+    refused("already quantized", packed)
+    refused("stride must be from 1", stride=2000)
     refused("over the 2048", window=4096)
     refused("at least 1 window", windows=0)
     edit_tensors(packed, lambda tensors: tensors["model.norm.weight"].fill_(torch.nan))
     refused("NaN or infinite logits")
+
+
+def test_a_checkpoint_has_no_kl_from_its_own_decoded_weights(packed, text, tmp_path, device):
+    dense = nvfp4kit.convert(packed, tmp_path / "dense", layout="dense")
+    scores = nvfp4kit.evaluate(packed, dense, data=text, device=device)
+    assert scores.kl < 1e-6 and scores.top1_agreement > 0.99
+    assert scores.memory.disk_bytes == (packed / "model.safetensors").stat().st_size
+    assert 0.9 * scores.memory.disk_bytes < scores.memory.resident_bytes < scores.memory.peak_bytes
+
+
+def test_json_lines_score_as_their_texts_do(packed, tmp_path):
+    (tmp_path / "a.txt").write_text("One text.\n\nAnother.")
+    (tmp_path / "a.jsonl").write_text('{"text": "One text."}\n{"text": "Another."}\n')
+    plain, records = (nvfp4kit.evaluate(packed, data=tmp_path / x) for x in ("a.txt", "a.jsonl"))
+    assert plain.perplexity == records.perplexity
+
+
+def test_wikitext2_is_the_hubs_test_split_joined_by_blank_lines(packed, monkeypatch):
+    asked = []
+    rows = [{"text": ""}, {"text": " = A = \n"}]
+    monkeypatch.setattr(
+        "datasets.load_dataset", lambda *a, **k: asked.append((*a, k["split"])) or rows
+    )
+    assert nvfp4kit.evaluate(packed, data="wikitext2").tokens == len("\n\n = A = \n") - 1
+    assert asked == [("Salesforce/wikitext", "wikitext-2-raw-v1", "test")]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_the_layer_that_was_spoiled_has_the_damage(family, short, tmp_path, device):
+    recipe = Recipe(method="gptq", calibration_rows=8, activations=family == "llama")
+    out, layer = (
+        convert(short(family), tmp_path / "out", recipe=recipe),
+        "model.layers.1.self_attn.o_proj",
+    )
+    scores = nvfp4kit.evaluate(out, short(family), windows=8, layers=True, device=device)
+    assert sum(x.share for x in scores.layers) == pytest.approx(1)
+    # Smoothing has rescaled these weights, which must not count as error.
+    assert 0.02 < max(x.error for x in scores.layers) < 0.4
+    edit_tensors(out, lambda t: t[f"{layer}.weight_packed"][:, ::3].fill_(0x77))
+    scores = nvfp4kit.evaluate(out, short(family), windows=8, layers=True, device=device)
+    worst = max(scores.layers, key=lambda x: x.share)
+    assert worst.name == layer and worst.share > 0.5
 
 
 @needs_shared

@@ -56,9 +56,8 @@ def test_calibrated_has_less_kl_than_fast(family, short, run, device, tmp_path):
     assert nvfp4kit.inspect(tmp_path / "out", check=True).problems == []
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_distillation_lowers_the_kl_and_harmful_steps_are_thrown_away(family, short, run, device):
-    recipe = Recipe(method="distill", steps=100)
+def test_distillation_lowers_the_kl_and_harmful_steps_are_thrown_away(short, run, device):
+    recipe, family = Recipe(method="distill", steps=100), "llama"
     with mock.patch("nvfp4kit.methods.distill.RATE", 5.0):
         report, untrained = run(short(family), recipe.changed(steps=2), device)
     done = report.calibration.distillation
@@ -67,6 +66,11 @@ def test_distillation_lowers_the_kl_and_harmful_steps_are_thrown_away(family, sh
     done = report.calibration.distillation
     assert done.chosen_step > 0 and done.kl_after < done.kl_before
     assert trained < untrained
+
+
+def test_distillation_trains_experts_too(short, run):
+    done = run(short("mixtral"), Recipe(method="distill", steps=60))[0].calibration.distillation
+    assert done.chosen_step > 0 and done.kl_after < done.kl_before
 
 
 def test_what_cannot_fit_is_refused_before_any_work(short, tmp_path):

@@ -100,8 +100,8 @@ def test_a_pickle_gives_what_safetensors_does(zipped, tmp_path):
     torch.save(
         model.state_dict(), source / "pytorch_model.bin", _use_new_zipfile_serialization=zipped
     )
-    assert nvfp4kit.quantize(source, tmp_path / "out", device="cpu").scores.kl > 0
-    assert contents(tmp_path / "out") == contents(wanted)
+    assert contents(convert(source, tmp_path / "out")) == contents(wanted)
+    assert nvfp4kit.evaluate(wanted, source, windows=1).kl > 0
 
 
 class MakesAFolder:
@@ -133,8 +133,9 @@ def test_a_folder_of_links_gives_plain_files(source, packed, tmp_path):
 )
 def test_a_vision_language_model_keeps_its_tower_and_processor(recipe, tmp_path):
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "patch_size": 8}
+    vision |= {"model_type": "clip_vision_model", "num_hidden_layers": 2, "image_size": 16}
     config = transformers.LlavaConfig(
-        vision_config=vision | {"model_type": "clip_vision_model", "num_hidden_layers": 2, "image_size": 16},
+        vision_config=vision,
         text_config=build(max_position_embeddings=32).config, image_token_index=300,
     )  # fmt: skip
     source = save(transformers.LlavaForConditionalGeneration(config), tmp_path / "source")

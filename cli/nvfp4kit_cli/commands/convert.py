@@ -7,8 +7,10 @@ from nvfp4kit_cli import display, options
 
 
 @click.command()
-@click.argument("checkpoint")
-@click.option("-o", "--output", metavar="OUT", required=True, help="The folder to write.")
+@click.argument("checkpoint", type=options.PATH)
+@click.option(
+    "-o", "--output", type=options.PATH, metavar="OUT", required=True, help="The folder to write."
+)
 @click.option(
     "--layout",
     type=click.Choice(["compressed-tensors", "modelopt", "dense"], case_sensitive=False),

@@ -2,29 +2,57 @@ from typing import Any
 
 import click
 
+from nvfp4kit import markup
 from nvfp4kit_cli import display, options
+
+WORST_LAYERS = 20
 
 
 @click.command("eval")
-@click.argument("checkpoint")
+@click.argument("checkpoint", type=options.PATH)
 @click.option(
     "--reference",
+    type=options.PATH,
     metavar="MODEL",
     help="The original model.  [default: the hub model that it was made from]",
 )
-@click.option("--data", metavar="FILE", help="UTF-8 text to score.  [default: a built-in sample]")
-@click.option("--window", type=int, metavar="N", help="Tokens in a window.  [default: 1024]")
-@click.option("--windows", type=int, metavar="N", help="Score only the first N windows.")
+@options.scoring
+@click.option("--layers", is_flag=True, help="Add each layer's error and share of the damage.")
 @options.weight_only
 @options.device
 @options.dtype("float32")
 @options.as_json
 def evaluate(checkpoint: str, as_json: bool, **settings: Any) -> None:
-    """Measure the perplexity of CHECKPOINT, and its KL from the FP32 model."""
+    """Measure the perplexity of CHECKPOINT, its KL from the FP32 model, and its memory."""
     import nvfp4kit
 
     with display.progress_bar() as progress:
         scores = nvfp4kit.evaluate(checkpoint, progress=progress, **settings)
-    (display.show_json if as_json else display.show_scores)(scores)
+    (display.show_json if as_json else _show)(scores)
     if scores.kl is None:
         click.echo("Pass --reference MODEL to compare with the original.", err=True)
+
+
+def _show(scores: Any) -> None:
+    display.show_scores(scores)
+    disk, resident, peak = map(markup.size, scores.memory.model_dump().values())
+    click.echo(f"\nMemory: {disk} on disk, {resident} resident, {peak} at the peak of scoring.")
+    if scores.layers:
+        worst = sorted(scores.layers, key=lambda layer: -layer.share)[:WORST_LAYERS]
+        rows = [(x.name, x.format, f"{x.error:.1%}", f"{x.share:.1%}") for x in worst]
+        click.echo()
+        display.table([("Layer", "Format", "Error", "Share of the damage"), *rows], left=2)
+        if rest := len(scores.layers) - len(worst):
+            click.echo(f"--json also gives the other {rest:,}.")
+    if scores.tasks:
+        rows = [
+            (
+                x.task,
+                x.metric,
+                markup.figure(x.reference_value, 4),
+                markup.figure(x.value, 4, x.standard_error),
+            )
+            for x in scores.tasks
+        ]
+        click.echo()
+        display.table([("Task", "Metric", "FP32", "NVFP4"), *rows], left=2)

@@ -7,7 +7,7 @@ from nvfp4kit_cli import display, options
 
 
 @click.command()
-@click.argument("checkpoint")
+@click.argument("checkpoint", type=options.PATH)
 @click.argument("prompt")
 @click.option("--max-new-tokens", type=int, default=128, show_default=True, metavar="N")
 @click.option("--chat", is_flag=True, help="Send PROMPT through the model's chat template.")

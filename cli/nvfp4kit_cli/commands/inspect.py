@@ -3,13 +3,14 @@ from typing import Any
 
 import click
 
+from nvfp4kit import markup
 from nvfp4kit_cli import display, options
 
 MOST_LINES = 12
 
 
 @click.command()
-@click.argument("checkpoint")
+@click.argument("checkpoint", type=options.PATH)
 @click.option(
     "--check",
     is_flag=True,
@@ -27,7 +28,7 @@ def inspect(checkpoint: str, check: bool, as_json: bool) -> None:
 
 def _show(summary: Any) -> None:
     layers = f"{summary.nvfp4_layers:,} in NVFP4, {summary.fp8_layers:,} in FP8"
-    total, quantized = map(display.size, (summary.total_bytes, summary.quantized_bytes))
+    total, quantized = map(markup.size, (summary.total_bytes, summary.quantized_bytes))
     facts = [
         ("Model", summary.model_type + (f", from {summary.source}" if summary.source else "")),
         ("Layout", summary.layout),
@@ -39,10 +40,10 @@ def _show(summary: Any) -> None:
     ]
     display.table([("Checkpoint", summary.checkpoint), *facts], left=2)
     click.echo()
-    rows = [(x.name, f"{x.tensors:,}", display.size(x.bytes)) for x in summary.dense[:MOST_LINES]]
+    rows = [(x.name, f"{x.tensors:,}", markup.size(x.bytes)) for x in summary.dense[:MOST_LINES]]
     if rest := summary.dense[MOST_LINES:]:
         count, nbytes = sum(x.tensors for x in rest), sum(x.bytes for x in rest)
-        rows.append(("others", f"{count:,}", display.size(nbytes)))
+        rows.append(("others", f"{count:,}", markup.size(nbytes)))
     display.table([("Dense", "Tensors", "Size"), *rows])
     if summary.problems is not None:
         click.echo()

@@ -3,16 +3,24 @@ from typing import Any
 
 import click
 
+from nvfp4kit import markup
 from nvfp4kit_cli import display, options
 
 
 @click.command()
-@click.argument("model")
-@click.option("-o", "--output", metavar="OUT", help="The folder to write.  [default: NAME-NVFP4]")
+@click.argument("model", type=options.PATH)
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    metavar="OUT",
+    help="The folder to write.  [default: NAME-NVFP4]",
+)
 @click.option(
     "--recipe",
     metavar="NAME|FILE",
     default="fast",
+    shell_complete=options.complete_recipe,
     show_default=True,
     help="fast, rtn, calibrated, best, w4a4 or a YAML file.",
 )
@@ -58,7 +66,7 @@ def _show(report: Any) -> None:
         rows.append(
             (
                 name,
-                *map(display.size, (fp32, source, packed)),
+                *map(markup.size, (fp32, source, packed)),
                 f"{fp32 / packed:.2f}x",
                 f"{source / packed:.2f}x",
             )
@@ -66,7 +74,7 @@ def _show(report: Any) -> None:
     display.table(rows)
     click.echo()
     dense = [
-        (kept.reason, kept.tensors[0], f"{len(kept.tensors):,}", display.size(kept.bytes))
+        (kept.reason, kept.tensors[0], f"{len(kept.tensors):,}", markup.size(kept.bytes))
         for kept in report.left_dense
     ]
     display.table([("Left dense", "Such as", "Tensors", "Size"), *dense], left=2)
@@ -77,7 +85,7 @@ def _show(report: Any) -> None:
     if report.recipe.bits and not report.written:
         click.echo(f"These sizes are before {report.recipe.bits:g} bits a weight are spent.\n")
     if not report.written:
-        needs, size = report.needs, display.size
+        needs, size = report.needs, markup.size
         click.echo(
             f"Needs about {size(needs.disk)} of disk ({size(needs.free_disk)} free) and "
             f"{size(needs.memory)} of memory on {needs.device} ({size(needs.free_memory)} free).\n"

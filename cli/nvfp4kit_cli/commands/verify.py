@@ -6,7 +6,7 @@ from nvfp4kit_cli import display, options
 
 
 @click.command()
-@click.argument("checkpoint")
+@click.argument("checkpoint", type=options.PATH)
 @click.option(
     "--tokens",
     type=int,

@@ -1,0 +1,58 @@
+from typing import Any
+
+import click
+
+from nvfp4kit_cli import display, options
+
+
+@click.command()
+@click.argument("model", type=options.PATH)
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    metavar="DIR",
+    default="comparison",
+    show_default=True,
+    help="The folder for the checkpoints and the reports.",
+)
+@click.option(
+    "--recipe",
+    "recipes",
+    multiple=True,
+    metavar="NAME|FILE",
+    shell_complete=options.complete_recipe,
+    help="A recipe to convert with. Repeat it for several.",
+)
+@click.option(
+    "--checkpoint",
+    "checkpoints",
+    multiple=True,
+    type=options.PATH,
+    metavar="DIR",
+    help="A finished checkpoint of MODEL, from any tool. Repeat it for several.",
+)
+@options.calibration
+@options.calibration_rows
+@options.scoring
+@options.device
+@options.dtype("float32")
+@options.as_json
+def compare(model: str, output: str, as_json: bool, **settings: Any) -> None:
+    """Rank recipes and checkpoints by their KL from MODEL.
+
+    MODEL may instead be an evaluation recipe, such as eval-quick, that states the whole comparison.
+    """
+    import nvfp4kit
+    from nvfp4kit.comparison import tables
+
+    with display.progress_bar() as progress:
+        comparison = nvfp4kit.compare(model, output, progress=progress, **settings)
+    if as_json:
+        return display.show_json(comparison)
+    display.table(tables.ranking(comparison))
+    display.paragraph(tables.method(comparison))
+    if rows := tables.tasks(comparison):
+        click.echo()
+        display.table(rows, left=2)
+    click.echo(f"\nWrote report.json, report.md and report.html in {output}")

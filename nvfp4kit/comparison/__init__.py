@@ -1,0 +1,1 @@
+"""Converts and scores several recipes of one model, and reports on them."""

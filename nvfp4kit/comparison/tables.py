@@ -1,0 +1,76 @@
+"""A comparison as rows of text, for the terminal, Markdown and HTML alike. Row 0 is the heading."""
+
+from nvfp4kit.comparison.result import Comparison, Entry
+from nvfp4kit.markup import figure, size
+
+Rows = list[list[str]]
+WORST_LAYERS = 5
+
+
+def ranking(comparison: Comparison) -> Rows:
+    ranks = {entry.name: rank for rank, entry in enumerate(comparison.entries, 1)}
+    rows = [
+        ["Name", "Size", "Bits", "KL", "Median", "99th", "Top-1", "Perplexity", "Within noise of"]
+    ]
+    for entry in comparison.entries:
+        found = entry.scores
+        rows.append([
+            f"{ranks[entry.name]}. {entry.name}" + " [W4A4]" * found.rounded_activations,
+            size(found.memory.disk_bytes) if found.memory else "-",
+            f"{entry.bits_per_weight:.2f}",
+            figure(found.kl, 4, found.kl_error),
+            figure(found.kl_median, 4),
+            figure(found.kl_p99, 3),
+            f"{found.top1_agreement:.1%}",
+            figure(found.perplexity, 3, found.perplexity_error),
+            ", ".join(str(ranks[name]) for name in entry.within_noise_of) or "none",
+        ])  # fmt: skip
+    perplexity = figure(comparison.entries[0].scores.reference_perplexity, 3)
+    return [*rows, ["FP32", size(comparison.fp32_bytes), "32", *[""] * 4, perplexity, ""]]
+
+
+def method(comparison: Comparison) -> str:
+    found = comparison.entries[0].scores
+    moved = f" that move by {found.stride:,}" if found.stride else ""
+    return (
+        f"On {found.tokens:,} tokens of {found.data}, in {found.windows:,} window(s) of up to "
+        f"{found.window:,}{moved}; {found.dtype} activations on {found.device}. KL is from FP32, "
+        "in nats a token, and ± is one standard error. Two KLs are within noise if their "
+        "difference, paired over windows, is not significant at 95%."
+    )
+
+
+def tasks(comparison: Comparison) -> Rows:
+    """Empty if none were run."""
+    listed = [
+        {(x.task, x.metric): x for x in entry.scores.tasks or ()} for entry in comparison.entries
+    ]
+    rows = [["Task", "Metric", "FP32", *(entry.name for entry in comparison.entries)]]
+    for key, first in listed[0].items():
+        cells = (
+            figure(x[key].value, 4, x[key].standard_error) if key in x else "-" for x in listed
+        )
+        rows.append([*key, figure(first.reference_value, 4), *cells])
+    return rows if rows[1:] else []
+
+
+def worst_layers(entry: Entry) -> Rows:
+    worst = sorted(entry.scores.layers or (), key=lambda layer: -layer.share)[:WORST_LAYERS]
+    return [
+        ["Layer", "Error", "Share of the damage"],
+        *([x.name, f"{x.error:.1%}", f"{x.share:.1%}"] for x in worst),
+    ]
+
+
+def changed_tokens(entry: Entry) -> Rows:
+    rows = [["After", "Token", "KL", "Chance in FP32", "Chance here"]]
+    for x in entry.changed_tokens:
+        chances = f"{x.reference_probability:.1%}", f"{x.probability:.1%}"
+        rows.append(
+            [_visible(x.context), _visible(x.token).replace(" ", "·"), f"{x.kl:.2f}", *chances]
+        )
+    return rows
+
+
+def _visible(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -1,0 +1,104 @@
+"""The model card: an output's README.md. It names no local path."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nvfp4kit import markup
+from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD
+from nvfp4kit.conversion.report import Report
+from nvfp4kit.models.source import Source, is_causal
+
+# What the source's metadata says of its terms and its use holds for this checkpoint too.
+_INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
+_MOST_HEADER_BYTES = 1 << 16
+
+
+def write_card(folder: Path, source: Source, report: Report) -> None:
+    """The source's own card must be in the folder already, as SOURCE_CARD, if it has one."""
+    metadata = _inherited(folder / SOURCE_CARD) | {"library_name": "transformers"}
+    if source.hub_id:
+        metadata |= {"base_model": source.hub_id, "base_model_relation": "quantized"}
+    header = yaml.safe_dump(metadata | {"tags": ["nvfp4", "nvfp4kit"]}, sort_keys=False)
+    name = markup.escaped(source.hub_id or f"A {source.config.model_type} model")
+    recipe = yaml.safe_dump(report.recipe.for_record(), sort_keys=False)
+    parts = [
+        f"---\n{header}---\n\n# {name} in NVFP4",
+        f"Made with nvfp4kit. {_kind(report)}",
+        *[f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}), and its licence applies."]
+        * (folder / SOURCE_CARD).exists(),
+        "## Recipe",
+        "\n".join(f"    {line}" for line in recipe.splitlines()),
+        *_calibration(report),
+        "## Size and quality",
+        *_figures(report),
+        "## Use",
+        "`CHECKPOINT` is this folder, or its name on the hub.",
+        '```python\nimport nvfp4kit\n\nmodel = nvfp4kit.load("CHECKPOINT")\n```',
+        *["In vLLM:\n\n```sh\nvllm serve CHECKPOINT\n```"] * is_causal(source.skeleton),
+    ]
+    (unfinished := folder / f".{CARD}").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    unfinished.replace(folder / CARD)
+
+
+def _inherited(card: Path) -> dict[str, Any]:
+    """A card that cannot be read has nothing to pass on. It is kept all the same."""
+    with suppress(OSError, ValueError, yaml.YAMLError, RecursionError):
+        with card.open(encoding="utf-8-sig") as file:
+            found = re.match(r"\s*---\n(.*?)\n---", file.read(_MOST_HEADER_BYTES), re.S)
+        theirs = yaml.load(found[1], yaml.BaseLoader) if found else None
+        if isinstance(theirs, dict):
+            return {key: theirs[key] for key in _INHERITED if _is_plain(theirs.get(key))}
+    return {}
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, str) or (
+        isinstance(value, list) and all(type(x) is str for x in value)
+    )
+
+
+def _kind(report: Report) -> str:
+    fp8 = f", {len(report.fp8_layers):,} of them in FP8" if report.fp8_layers else ""
+    inputs = (
+        "Their inputs are rounded too (W4A4)."
+        if report.recipe.activations
+        else "Activations are not."
+    )
+    bits = f"{report.bits_per_weight:.2f} bits a weight"
+    return f"{report.packed_layers:,} layers are quantized{fp8}, at {bits}. {inputs}"
+
+
+def _calibration(report: Report) -> list[str]:
+    if not (used := report.calibration):
+        return []
+    lines = [f"It was calibrated on {used.tokens:,} tokens of {markup.escaped(used.data)}."]
+    if report.recipe.learns and report.recipe.smooth:
+        lines.append(
+            "Scales were moved between layers, so adapters trained on the source do not fit."
+        )
+    return [" ".join(lines)]
+
+
+def _figures(report: Report) -> list[str]:
+    sizes, scores = report.whole_model, report.scores
+    rows = [["", "This checkpoint", "Source", "FP32"]]
+    rows.append(
+        ["Tensors", *map(markup.size, (sizes.packed_bytes, sizes.source_bytes, sizes.fp32_bytes))]
+    )
+    if scores is None:
+        return [markup.markdown_table(rows), "It has not been scored."]
+    perplexity = markup.figure(scores.perplexity, 3, scores.perplexity_error)
+    rows.append(["Perplexity", perplexity, "", markup.figure(scores.reference_perplexity, 3)])
+    rows.append(
+        ["KL from FP32, nats a token", markup.figure(scores.kl, 4, scores.kl_error), "", ""]
+    )
+    rows.append(["Same likeliest token", f"{scores.top1_agreement:.1%}", "", ""])
+    method = (
+        f"Scored on {scores.tokens:,} tokens of nvfp4kit's {scores.data}, a model-written text, in "
+        f"windows of {scores.window:,}. ± is one standard error."
+    )
+    return [markup.markdown_table(rows), method]

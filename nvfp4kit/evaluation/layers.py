@@ -1,0 +1,88 @@
+"""Each quantized layer's error, and its share of the damage, for anyone's checkpoint."""
+
+import torch
+from torch import Tensor
+
+from nvfp4kit import kernels
+from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint.contents import read_contents
+from nvfp4kit.errors import InputError
+from nvfp4kit.evaluation.scores import LayerDamage
+from nvfp4kit.evaluation.windows import Window
+from nvfp4kit.methods.damage import measure_damage
+from nvfp4kit.methods.hollow import Hollow
+from nvfp4kit.models.layers import Group, Layer, match_layers, match_quantized, with_head
+from nvfp4kit.models.source import Source
+from nvfp4kit.progress import Progress, counter
+
+ROWS, LENGTH = 8, 512
+
+
+def score_layers(
+    checkpoint: Source, original: Source, windows: list[Window], rounds: bool,
+    device: torch.device, progress: Progress,
+) -> list[LayerDamage]:  # fmt: skip
+    """On the start of a few windows, spread over the text."""
+    contents = read_contents(checkpoint.name, checkpoint.quantization, checkpoint.shards.headers)
+    stored, shapes = (
+        {x.name: x for x in contents.layers},
+        {x.name: x.shape for x in contents.layers},
+    )
+    ours = match_quantized(checkpoint.skeleton, checkpoint.shards.entries, shapes, contents.others)
+    by_place = {_place(x): stored[x.name] for x in ours.layers if x.name in stored}
+    theirs = with_head(original.skeleton, match_layers(original.skeleton, original.shards.entries))[
+        0
+    ]
+    pairs = {x: by_place[_place(x)] for x in theirs if _place(x) in by_place}
+    if len(pairs) < len(stored):
+        raise InputError(f"{checkpoint.name} has layers that {original.name} does not")
+
+    def rounded(layer: Layer, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        quantized, scale = layout.read_layer(checkpoint.shards, pairs[layer], device)
+        rows, columns = _smoothing(decoded := quantized.dequantize(), weight.float())
+        if rounds and pairs[layer].format == "fp8" and 8 in contents.rounded:
+            x = (kernels.round_to_fp8(x / columns, scale) * columns).to(x.dtype)
+        elif rounds and scale is not None and 4 in contents.rounded:
+            x = (kernels.round_to_nvfp4(x / columns, scale) * columns).to(x.dtype)
+        return x, (decoded / rows / columns).to(weight.dtype)
+
+    hollow = Hollow(original, [Group([x], pairs[x].format) for x in pairs], device)
+    full = [
+        window.ids[:-1][:LENGTH] for window in windows if len(window.ids) == len(windows[0].ids)
+    ]
+    taken = torch.stack(full[:: -(-len(full) // ROWS)])
+    found = measure_damage(
+        hollow, taken, 0, rounded, counter(progress, "Scoring layers", len(taken))
+    )
+    total = sum(damage.kl for damage in found.values()) or 1
+    return [
+        LayerDamage(
+            name=own.name,
+            format=own.format,
+            error=found[x.name].error,
+            share=found[x.name].kl / total,
+        )
+        for x, own in pairs.items()
+    ]
+
+
+def _place(layer: Layer) -> tuple:
+    return layer.module, layer.expert and layer.expert[:2], layer.shape
+
+
+def _smoothing(decoded: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """The scales [N, 1] and [K] that bring the source's weight nearest to the decoded one.
+
+    A recipe may have moved such scales to or from a neighbour, which is no error.
+    """
+    products, squares = decoded * source, source.square()
+    rows = torch.ones_like(source[:, 0])
+    for _ in range(3):
+        columns = _ratio(rows @ products, rows.square() @ squares)
+        columns = columns / columns.median()
+        rows = _ratio(products @ columns, squares @ columns.square())
+    return rows[:, None], columns
+
+
+def _ratio(a: Tensor, b: Tensor) -> Tensor:
+    return (a / b).where((a > 0) & (b > 0), 1.0)

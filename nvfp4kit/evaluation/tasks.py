@@ -1,0 +1,94 @@
+"""Tasks of lm-evaluation-harness, on a model that is loaded already."""
+
+import hashlib
+import math
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nvfp4kit.checkpoint.store import Store
+from nvfp4kit.errors import InputError, NVFP4KitError, first_line
+from nvfp4kit.evaluation.scores import TaskScore
+
+BATCH = {"cpu": 1, "cuda": 8}
+
+
+def split_tasks(given: str | Sequence[str]) -> list[str]:
+    listed = [given] if isinstance(given, str) else map(str, given)
+    return [name.strip() for item in listed for name in item.split(",") if name.strip()]
+
+
+def is_task_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def task_facts(given: str | Sequence[str]) -> list[str]:
+    """Changes if a task does."""
+    names = split_tasks(given)
+    return [
+        hashlib.sha256(Path(x).read_bytes()).hexdigest() if is_task_file(x) else x for x in names
+    ]
+
+
+class Tasks:
+    """Each is the name of one of the harness's tasks, or a task file. Making this checks them."""
+
+    def __init__(self, given: str | Sequence[str]) -> None:
+        try:
+            from lm_eval.tasks import TaskManager
+        except ModuleNotFoundError:
+            raise InputError("tasks need an extra: pip install 'nvfp4kit[tasks]'") from None
+        self._names = split_tasks(given)
+        named = [name for name in self._names if not is_task_file(name)]
+        self._manager = TaskManager(include_defaults=bool(named))
+        for name in self._names:
+            if not (name in self._manager.all_tasks if name in named else Path(name).is_file()):
+                raise InputError(
+                    f"{name} is neither a task of lm-evaluation-harness nor a task file"
+                )
+
+    def run(self, model: Any, tokenizer: Any) -> list[TaskScore]:
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        try:
+            with redirect_stdout(sys.stderr), torch.random.fork_rng([]):
+                wrapped = HFLM(model, tokenizer=tokenizer, batch_size=BATCH[model.device.type])
+                options = {"task_manager": self._manager, "log_samples": False}
+                results = simple_evaluate(wrapped, tasks=self._names, **options)["results"]
+        except (NVFP4KitError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # Tasks fail in their own ways, and in those of their data sets.
+            raise InputError(f"lm-evaluation-harness failed: {first_line(error)}") from error
+        return [
+            TaskScore(
+                task=task, metric=key.removesuffix(",none"), value=value,
+                standard_error=_number(found.get(key.replace(",", "_stderr,", 1))),
+            )
+            for task, found in results.items()
+            for key, value in found.items()
+            if "," in key and "_stderr," not in key and _number(value) is not None
+        ]  # fmt: skip
+
+    def add_reference(
+        self, scores: list[TaskScore], load: Callable[[], Any], tokenizer: Any, store: Store
+    ) -> None:
+        def run() -> dict[str, torch.Tensor]:
+            found = self.run(load(), tokenizer)
+            return {
+                f"{x.task}/{x.metric}": torch.tensor(x.value, dtype=torch.float64) for x in found
+            }
+
+        key = hashlib.sha256(" ".join(task_facts(self._names)).encode()).hexdigest()
+        known = store.remember(f"tasks {key}", run)
+        for score in scores:
+            if (value := known.get(f"{score.task}/{score.metric}")) is not None:
+                score.reference_value = value.item()
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

@@ -1,0 +1,107 @@
+"""Reads small YAML files of settings, built in or a user's, and names what is wrong with them."""
+
+import difflib
+import os
+import reprlib
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from nvfp4kit.errors import RecipeError, first_line
+
+MOST_BYTES, DEEPEST = 256 * 1024, 16
+# Built-in files with this prefix state a comparison.
+EVALUATION = "eval-"
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def built_in(evaluations: bool) -> dict[str, str]:
+    """The text of each file of one kind that ships with the package, by name."""
+    files = sorted(resources.files("nvfp4kit_recipes").iterdir(), key=lambda file: file.name)
+    return {
+        file.name.removesuffix(".yaml"): file.read_text(encoding="utf-8")
+        for file in files
+        if file.name.endswith(".yaml") and file.name.startswith(EVALUATION) == evaluations
+    }
+
+
+def read_settings(
+    given: str | os.PathLike[str], known: dict[str, str]
+) -> tuple[dict[str, Any], Path]:
+    """The top-level mapping, with keys in lower case, and the folder that its paths start from."""
+    if isinstance(given, str) and given.lower() in known:
+        return _parse(known[given.lower()].encode(), given), Path()
+    try:
+        with Path(given).open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except FileNotFoundError:
+        raise RecipeError(
+            f"{given} is neither a recipe file nor one of {', '.join(known)}"
+        ) from None
+    except OSError as error:
+        raise RecipeError(f"cannot read the recipe {given}: {error.strerror}") from error
+    if len(content) > MOST_BYTES:
+        raise RecipeError(f"the recipe {given} is over the limit of {MOST_BYTES // 1024} KB")
+    return _parse(content, os.fspath(given)), Path(given).parent
+
+
+def validated(kind: type[Model], settings: dict[str, Any], name: str) -> Model:
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda problem: problem["type"] == "missing")
+        key, known = str(problem["loc"][0]), kind.model_fields
+        if problem["type"] == "missing":
+            raise RecipeError(f"{name} lacks the key {key!r}") from None
+        if problem["type"] != "extra_forbidden":
+            reason = problem["msg"].partition(" ")[2].replace("tuple", "list")
+            value = reprlib.repr(problem["input"])
+            raise RecipeError(f"{name} sets {key} to {value}, but it {reason}") from None
+        near = difflib.get_close_matches(key, known, 1)
+        hint = f"Did you mean {near[0]!r}?" if near else f"Known: {', '.join(known)}."
+        raise RecipeError(f"{name} has the unknown key {key!r}. {hint}") from None
+
+
+def lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).lower(): value for key, value in mapping.items()}
+
+
+def _parse(content: bytes, name: str) -> dict[str, Any]:
+    try:
+        _check_plain(content, name)
+        return lower_keys(yaml.safe_load(content))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise RecipeError(f"{name}{line} is not valid YAML: {error.problem}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        if isinstance(error, RecipeError):
+            raise
+        raise RecipeError(f"{name} is not valid YAML: {first_line(error)}") from error
+
+
+def _check_plain(content: bytes, name: str) -> None:
+    depth = 0
+    for event in yaml.parse(content):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > DEEPEST:
+            raise RecipeError(f"{name} is nested more than {DEEPEST} levels deep")
+        if isinstance(event, yaml.AliasEvent):
+            raise RecipeError(f"{name} uses the YAML alias *{event.anchor}. Write the value out.")
+        if tag := getattr(event, "tag", None):
+            raise RecipeError(f"{name} uses a YAML tag, {tag}. Write plain values.")
+    nodes = [yaml.compose(content, yaml.SafeLoader)]
+    if not isinstance(nodes[0], yaml.MappingNode):
+        raise RecipeError(f"{name} must hold settings, such as 'method: search'")
+    for node in nodes:
+        nodes += node.value if isinstance(node, yaml.SequenceNode) else []
+        seen = set()
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if (lowered := str(key.value).lower()) in seen:
+                line = key.start_mark.line + 1
+                raise RecipeError(f"{name}, line {line} sets {lowered} a second time")
+            seen.add(lowered)
+            nodes.append(value)
