@@ -96,12 +96,16 @@ def _without(settings: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     }
 
 
-def quantization_of(folder: Path, config: Mapping[str, Any]) -> Any:
-    """The `quantization_config`, or None. Some models keep it with their language part, and older
-    ModelOpt checkpoints in a file of its own."""
+def stated_in(config: Mapping[str, Any]) -> Any:
+    """The `quantization_config`, which some models keep with their language part, or None."""
     nested = config.get("text_config")
     places = [config, nested] if isinstance(nested, dict) else [config]
-    found = next((c["quantization_config"] for c in places if c.get("quantization_config")), None)
+    return next((c["quantization_config"] for c in places if c.get("quantization_config")), None)
+
+
+def quantization_of(folder: Path, config: Mapping[str, Any]) -> Any:
+    """Older ModelOpt checkpoints have it only in a file of its own."""
+    found = stated_in(config)
     if found is None and (folder / modelopt.SIDE_FILE).exists():
         side = read_json(folder / modelopt.SIDE_FILE).get("quantization")
         if isinstance(side, dict) and side.get("quant_algo"):

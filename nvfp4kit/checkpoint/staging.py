@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from nvfp4kit.checkpoint.folder import read_json
-from nvfp4kit.checkpoint.quant_config import quantization_of
+from nvfp4kit.checkpoint.quant_config import stated_in
 from nvfp4kit.errors import CheckpointError, OutputError
 from nvfp4kit.team import Team
 
@@ -75,7 +75,7 @@ def _check_replaceable(output: Path, sources: list[Path], overwrite: bool) -> No
 
 def _is_quantized(folder: Path) -> bool:
     try:
-        return bool(quantization_of(folder, read_json(folder / "config.json")))
+        return bool(stated_in(read_json(folder / "config.json")))
     except CheckpointError:
         return False
 

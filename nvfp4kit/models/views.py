@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.checkpoint.naming import CACHE_SCALES, CODES, FP8_INPUT_SCALE, SCALES
+from nvfp4kit.checkpoint.quant_config import stated_in
 from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.models.source import Source
@@ -70,7 +71,7 @@ def _tied_once(source: Source) -> Shards:
 
 
 def _decoded(source: Source, shards: Shards) -> Shards:
-    entries, config = shards.entries, source.quantization
+    entries, config = shards.entries, stated_in(source.settings)
     narrow = [key for key, entry in entries.items() if entry.dtype in _FP8 and len(entry.shape) > 1]
     integers = (k for k, e in entries.items() if k.endswith(".weight") and e.dtype.itemsize == 1)
     sign = next((key for key in entries if key.endswith(_OTHER_FORMATS)), None)

@@ -1,6 +1,8 @@
 """A mixture's experts, in place of transformers' stacked ones."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, repeat
+from operator import contains, itemgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -90,19 +92,19 @@ class NVFP4Experts(Experts):
 
     def is_grouped(self) -> bool:
         """Whether the grouped matmuls stand for the layers as they are. It may stack them."""
-        experts = [self._layers(number) for number in range(self.num_experts)]
-        first = experts[0][0]
-        for state in (
-            vars(layer) if type(layer) is NVFP4Linear else None for x in experts for layer in x
+        # Each call of the model asks this of thousands of layers, so the loops are all in C.
+        held = [child._modules for child in self._modules.values() if type(child) is nn.ModuleDict]
+        layers = list(chain.from_iterable(map(dict.values, held)))
+        states, first = list(map(vars, layers)), self._layers(0)[0]
+        if (
+            set(map(type, layers)) != {NVFP4Linear}
+            or len(layers) != 3 * self.num_experts
+            or any(map(itemgetter("_forward_hooks"), states))
+            or any(map(itemgetter("_forward_pre_hooks"), states))
+            or any(map(contains, states, repeat("forward")))
+            or len(set(map(itemgetter("rounds_inputs"), states))) > 1
         ):
-            hooked = not state or state["_forward_hooks"] or state["_forward_pre_hooks"]
-            if (
-                not state
-                or hooked
-                or "forward" in state
-                or state["rounds_inputs"] != first.rounds_inputs
-            ):
-                return False
+            return False
         known = (
             self._steps
             and self._steps[0].stack.code_tiles.data_ptr() == first.code_tiles.data_ptr()
@@ -112,6 +114,7 @@ class NVFP4Experts(Experts):
             and self._steps
             and (self._steps[0].input_scales is not None) == first.rounds_inputs
         ):
+            experts = [self._layers(number) for number in range(self.num_experts)]
             self._steps = _stacked([x[:2] for x in experts]), _stacked([x[2:] for x in experts])
             scales = self._steps[0].input_scales
             self._shares_inputs = scales is None or torch.equal(scales[:, 0], scales[:, 1])

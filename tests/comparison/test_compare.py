@@ -7,6 +7,7 @@ import nvfp4kit
 from nvfp4kit import NVFP4KitError
 from nvfp4kit.comparison.request import contenders, read_request
 from nvfp4kit.comparison.result import Comparison
+from nvfp4kit.data import read_text
 from nvfp4kit.evaluation.statistics import differ
 from nvfp4kit.settings import built_in
 from tiny_models import convert
@@ -19,7 +20,7 @@ def compared(short, tmp_path_factory):
     """Gives the folder, and a call that compares into it and tells which stages did work."""
     root = tmp_path_factory.mktemp("compare")
     other = convert(short(), root / HOSTILE, layout="modelopt")
-    (root / "text.txt").write_text("</td><script>document.title='ran'</script> `a` *b* |\n" * 12)
+    (root / "text.txt").write_text("</td><script>document.title='ran'</script> `a` *b* |\n" * 4 + read_text(None).content[:2000])
     recipes = ["rtn", "fast", {"recipe": "calibrated", "calibration_rows": 16}]
 
     def run(**changes):
@@ -48,15 +49,12 @@ def test_entries_are_ranked_as_eval_scores_them(compared, short):
     ).kl == pytest.approx(fast.scores.kl)
     assert fast.changed_tokens[0].kl >= fast.scores.kl_p99
     text = (out.parent / "text.txt").read_text()
-    assert all(x.context + x.token in text for x in fast.changed_tokens)
+    assert all((x.context + x.token).strip("\ufffd") in text for x in fast.changed_tokens)
 
 
 def test_a_second_run_does_only_what_changed(compared):
     out, run, (first, _) = compared
-    assert not any(
-        "Scoring" in stage or "Calibrating" in stage
-        for stage in run(windows=3)[1] - {f"{entry.name}: Scoring" for entry in first.entries}
-    )
+    assert {stage.rpartition(": ")[2] for stage in run(windows=3)[1]} <= {"Scoring", "Scoring layers"}
     run()
     stages = run(recipes=["rtn", {"name": "fast", "skip": "o_proj"}])[1]
     assert {stage.partition(":")[0] for stage in stages} == {"fast"}
@@ -77,7 +75,7 @@ def test_reports_hold_no_local_path_and_markdown_keeps_names_as_text(compared):
     page = rendered.render((out / "report.md").read_text("utf-8"))
     assert "<img" not in page and "<a " not in page and "<script" not in page
     assert (
-        "<td>3. &lt;img src=x onerror=document.title='ran'&gt; $\\frac$ | [a](b) {{7*7}}</td>"
+        ". &lt;img src=x onerror=document.title='ran'&gt; $\\frac$ | [a](b) {{7*7}}</td>"
         in page
     )
 

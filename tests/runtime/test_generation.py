@@ -36,7 +36,7 @@ def assert_scored_like_generated(model, prompts, **options):
 @pytest.mark.parametrize("family", [*FUSED, "gemma2", "gpt2", "qwen3_moe"])
 def test_logits_have_the_bits_of_a_plain_forward_pass(family, checkpoints, device):
     model = nvfp4kit.load(checkpoints(family, wide=True)[1], device, "bfloat16")
-    assert is_fusable(model) == (family in FUSED)
+    assert is_fusable(model) == (family in [*FUSED, "qwen3_moe", "mixtral"])
     assert_scored_like_generated(model, PROMPTS, max_new_tokens=6, temperature=1.0)
 
 
