@@ -26,13 +26,14 @@ if __name__ == "__main__":
     whole, config.num_hidden_layers = config.num_hidden_layers, int(blocks)
     keys = dict(zip(("calibration_rows", "steps"), map(int, counts), strict=False))
     recipe = read_recipe(name).changed(calibration=None if text == "-" else text, **keys)
-    stages, last = {}, time.perf_counter()
+    stages, begun, last = {}, set(), time.perf_counter()
 
     def progress(stage: str, done: int, total: int) -> None:
         global last
         torch.cuda.synchronize()
-        stage = stage if done else "Setting up"
-        stages[stage] = stages.get(stage, 0) - last + (last := time.perf_counter())
+        spent_on = stage if stage in begun else "Setting up"
+        stages[spent_on] = stages.get(spent_on, 0) - last + (last := time.perf_counter())
+        begun.add(stage)
 
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "source")

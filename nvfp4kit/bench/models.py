@@ -21,6 +21,7 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.models.source import Source, position_limit
 from nvfp4kit.progress import Progress, silent
 from nvfp4kit.runtime.assembly import quiet_transformers
+from nvfp4kit.runtime.experts import Experts
 from nvfp4kit.runtime.generation import generate
 from nvfp4kit.runtime.loading import load
 
@@ -75,6 +76,18 @@ def _seconds(call: Callable[[], Any], device: torch.device, runs: int = 1) -> fl
 
 def _weight_bytes(model: Any) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def _unread_bytes(model: Any) -> float:
+    """A step of one sequence reads a row of an untied embedding, and only the experts it chose."""
+    tied, mixtures = (
+        model.config.tie_word_embeddings,
+        (m for m in model.modules() if isinstance(m, Experts)),
+    )
+    idle = sum(
+        _weight_bytes(m) * (1 - model.config.num_experts_per_tok / m.num_experts) for m in mixtures
+    )
+    return idle + (0 if tied else model.get_input_embeddings().weight.nbytes)
 
 
 def _conversion(source: Path, packed: Path, device: torch.device) -> Timing:
@@ -167,10 +180,7 @@ class _Suite:
             ]
             * on_gpu,
         ]
-        # Decoding reads every weight once a step, but only one row of an untied embedding.
-        read = nbytes - (
-            0 if self._config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-        )
+        read = nbytes - _unread_bytes(model)
         runs = [("nvfp4kit.generate", fast, batch, TOKENS_OUT) for batch in self._batches]
         for name, write, batch, warm_up in (
             *runs,

@@ -20,7 +20,10 @@ def compared(short, tmp_path_factory):
     """Gives the folder, and a call that compares into it and tells which stages did work."""
     root = tmp_path_factory.mktemp("compare")
     other = convert(short(), root / HOSTILE, layout="modelopt")
-    (root / "text.txt").write_text("</td><script>document.title='ran'</script> `a` *b* |\n" * 4 + read_text(None).content[:2000])
+    (root / "text.txt").write_text(
+        "</td><script>document.title='ran'</script> `a` *b* |\n" * 4
+        + read_text(None).content[:2000]
+    )
     recipes = ["rtn", "fast", {"recipe": "calibrated", "calibration_rows": 16}]
 
     def run(**changes):
@@ -54,7 +57,10 @@ def test_entries_are_ranked_as_eval_scores_them(compared, short):
 
 def test_a_second_run_does_only_what_changed(compared):
     out, run, (first, _) = compared
-    assert {stage.rpartition(": ")[2] for stage in run(windows=3)[1]} <= {"Scoring", "Scoring layers"}
+    assert {stage.rpartition(": ")[2] for stage in run(windows=3)[1]} <= {
+        "Scoring",
+        "Scoring layers",
+    }
     run()
     stages = run(recipes=["rtn", {"name": "fast", "skip": "o_proj"}])[1]
     assert {stage.partition(":")[0] for stage in stages} == {"fast"}
@@ -74,10 +80,7 @@ def test_reports_hold_no_local_path_and_markdown_keeps_names_as_text(compared):
     rendered = pytest.importorskip("markdown_it").MarkdownIt("commonmark").enable("table")
     page = rendered.render((out / "report.md").read_text("utf-8"))
     assert "<img" not in page and "<a " not in page and "<script" not in page
-    assert (
-        ". &lt;img src=x onerror=document.title='ran'&gt; $\\frac$ | [a](b) {{7*7}}</td>"
-        in page
-    )
+    assert ". &lt;img src=x onerror=document.title='ran'&gt; $\\frac$ | [a](b) {{7*7}}</td>" in page
 
 
 @pytest.mark.parametrize("width", [360, 1400])

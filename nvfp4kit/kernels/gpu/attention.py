@@ -29,7 +29,8 @@ from nvfp4kit.kernels.gpu.hopper import describe
 from nvfp4kit.kernels.gpu.launch import await_inputs, card, ceil_div, launch, power_of_two
 
 LOG2E = 1.4426950408889634
-BAND_BYTES = 16 << 20
+# Short sequences go in bands that fit L2. Long ones are limited by compute, and by an even load.
+BAND_BYTES, BANDED_KEYS = 16 << 20, 1024
 
 
 class Route(NamedTuple):
@@ -123,7 +124,8 @@ def attention(
         out = q.new_empty((y.numel() // dv, segments, route.width + 4), dtype=torch.float32)
     single = split or (origin is None and k_length <= SEGMENT.value)
     shape = key_heads, heads // key_heads, causal, softcap > 0, split, single
-    band = ceil_div(sequences, ceil_div(k.nbytes + v.nbytes, BAND_BYTES))
+    bands = ceil_div(k.nbytes + v.nbytes, BAND_BYTES) if k_length <= BANDED_KEYS else 1
+    band = ceil_div(sequences, bands)
     # Scores stay in the units of the product, or of its tanh, until the exponential.
     unit = softcap or scale
     launch(
