@@ -115,7 +115,9 @@ def _document_of(record: Any, place: str) -> Document:
     if not (isinstance(found, str) or (turns and found)):
         raise InputError(f"{place} needs `text`, or `messages` that each have a `role`")
     json.dumps(found, ensure_ascii=False, default=str).encode()  # Tokenizers need valid Unicode.
-    return found
+    if isinstance(found, str):
+        return found
+    return [turn | {"role": str(turn["role"]).strip().lower()} for turn in found]
 
 
 def _decoded(path: str | os.PathLike[str]) -> str:

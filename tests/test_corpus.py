@@ -24,7 +24,10 @@ def test_json_lines_as_people_save_them_mean_the_same(tmp_path):
     wanted = [RECORDS[0]["text"], RECORDS[1]["messages"]]
     assert read(tmp_path, "\n".join(LINES)) == wanted
     assert read(tmp_path, "\ufeff" + "\r\n \r\n".join(LINES) + "\r\n\r\n", "A.JSONL") == wanted
-    assert read(tmp_path, "\n".join(LINES).replace('"text"', '"Text"')) == wanted
+    assert (
+        read(tmp_path, "\n".join(LINES).replace('"text"', '"Text"').replace("user", "User "))
+        == wanted
+    )
 
 
 @pytest.mark.parametrize(

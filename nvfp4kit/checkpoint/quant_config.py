@@ -37,7 +37,7 @@ def make_config(scheme: Scheme) -> dict[str, Any]:
     rounds = scheme.rounds_inputs
     groups = {
         "group_0": {
-            "targets": ["Linear", *([scheme.head] if scheme.head else [])],
+            "targets": _targets(["Linear", *([scheme.head] if scheme.head else [])]),
             "format": PACKED,
             "weights": _FOUR_BITS,
             "input_activations": _FOUR_BITS | {"dynamic": "local"} if rounds else None,
@@ -46,7 +46,7 @@ def make_config(scheme: Scheme) -> dict[str, Any]:
     if scheme.fp8:
         by_token = _EIGHT_BITS | {"strategy": "token", "dynamic": True}
         groups["group_1"] = {
-            "targets": scheme.fp8,
+            "targets": _targets(scheme.fp8),
             "format": "float-quantized",
             "weights": _EIGHT_BITS | {"strategy": "channel"},
             "input_activations": by_token if rounds else None,
@@ -61,6 +61,11 @@ def make_config(scheme: Scheme) -> dict[str, Any]:
     if scheme.cache_scales:
         config["kv_cache_scheme"] = _EIGHT_BITS | {"strategy": "tensor"}
     return config | ({RECORD: scheme.record} if scheme.record else {})
+
+
+def _targets(names: list[str]) -> list[str]:
+    """Some of vLLM's models call their head ".lm_head"."""
+    return names + [r"re:\.lm_head$"] * ("lm_head" in names)
 
 
 def write_config(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from nvfp4kit.conversion.reasons import why_not_fp8
 from nvfp4kit.errors import RecipeError
 from nvfp4kit.models.layers import Layer
 from nvfp4kit.recipe import Format, Recipe
@@ -27,7 +28,8 @@ def pinned_formats(
     found = dict[str, Format]()
     wishes: list[tuple[str, Format]] = [(pattern, "dense") for pattern in recipe.skip]
     for pattern, format in (*wishes, *recipe.pin.items()):
-        names = [layer.name for layer in layers if matches(pattern, layer)]
+        matched = [layer for layer in layers if matches(pattern, layer)]
+        names = [layer.name for layer in matched]
         if not names:
             raise RecipeError(
                 f"the pattern {pattern!r} matches no linear layer. They have names such as "
@@ -38,5 +40,8 @@ def pinned_formats(
             raise RecipeError(
                 f"{pattern!r} is pinned to {format}, but {names[0]} stays dense: {why}"
             )
+        refused = (why_not_fp8(layer, recipe.activations) for layer in matched)
+        if format == "fp8" and (why := next(filter(None, refused), None)):
+            raise RecipeError(f"{pattern!r} is pinned to fp8, but {why}")
         found |= {name: widest([format, found.get(name, format)]) for name in names}
     return found

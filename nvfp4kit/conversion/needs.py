@@ -57,6 +57,7 @@ def _memory(
     # The rows, for both models, wait at the widest layer with the residual stream beside them.
     tokens = 2 * min(recipe.rows, GPTQ_ROWS if recipe.method == "distill" else recipe.rows) * ROW
     waiting = tokens / processes * (inputs + 3 * config.hidden_size) * width * recipe.in_sequence
+    waiting *= 2 if device.type == "cpu" else 1  # The heap there is left full of holes.
     # A backward pass keeps each block's input, and all that the block at hand computed.
     saved = (config.num_hidden_layers + 8) * config.hidden_size + 6 * inputs
     saved *= (2 if device.type == "cpu" else 32) * ROW * width

@@ -124,6 +124,8 @@ def _attention_modules(model: Any, groups: list[Group]) -> dict[str, int]:
         owner = model.get_submodule(layer.module.rpartition(".")[0])
         if "Attention" in type(owner).__name__ and getattr(owner, "layer_idx", None) is not None:
             found[layer.name.rpartition(".")[0]] = owner.layer_idx
+    if any(group.layers[0].transposed for group in groups):
+        raise InputError("kv_cache_scales is set, but vLLM cannot load those for GPT-2")
     if not found or getattr(model.config.get_text_config(), "kv_lora_rank", None):
         raise InputError(
             "kv_cache_scales needs a cache of plain keys and values, unlike "

@@ -49,6 +49,14 @@ def _unfit(layer: Layer, stored: dict[str, Entry]) -> str | None:
     return None if dtype in FLOATS else f"stored as {dtype_name(dtype)}"
 
 
+def why_not_fp8(layer: Layer, activations: bool) -> str | None:
+    if layer.transposed:
+        return "vLLM cannot load a Conv1D in FP8"
+    return (
+        "vLLM has FP8 experts only with activations" if layer.expert and not activations else None
+    )
+
+
 def keep_together(
     siblings: list[list[Layer]], layers: list[Layer], reasons: dict[str, str | None]
 ) -> None:

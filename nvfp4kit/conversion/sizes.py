@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from nvfp4kit.checkpoint import layout
 from nvfp4kit.conversion.plan import Plan
+from nvfp4kit.conversion.reasons import why_not_fp8
 from nvfp4kit.errors import RecipeError
 from nvfp4kit.models.layers import Group
 from nvfp4kit.models.source import Source
@@ -36,9 +37,10 @@ def spare_bytes(plan: Plan, source: Source, bits: float) -> float:
 
 
 def unit_costs(plan: Plan, source: Source) -> dict[str, dict[Format, int]]:
-    """The bytes of each unit that the recipe leaves free, in each format."""
+    """The bytes of each unit that the recipe leaves free, in each format that it can have."""
     costs = defaultdict[str, Counter[Format]](Counter)
     for group in (group for group in plan.groups if group.unit not in plan.pinned):
-        for format in _FORMATS:
+        barred = why_not_fp8(group.layers[0], plan.scheme.rounds_inputs)
+        for format in (format for format in _FORMATS if not (barred and format == "fp8")):
             costs[group.unit][format] += group_bytes(group._replace(format=format), source)
     return dict(costs)

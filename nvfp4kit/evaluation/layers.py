@@ -16,6 +16,7 @@ from nvfp4kit.models.source import Source
 from nvfp4kit.progress import Progress, counter
 
 ROWS, LENGTH = 8, 512
+CLEAR = 8  # standard errors
 
 
 def score_layers(
@@ -75,14 +76,16 @@ def _smoothing(decoded: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 
     A recipe may have moved such scales to or from a neighbour, which is no error.
     """
-    products, squares = decoded * source, source.square()
+    products, squares, powers = decoded * source, source.square(), decoded.square()
     rows = torch.ones_like(source[:, 0])
     for _ in range(3):
-        columns = _ratio(rows @ products, rows.square() @ squares)
+        columns = _slope(rows @ products, rows.square() @ squares, powers.sum(0), len(rows))
         columns = columns / columns.median()
-        rows = _ratio(products @ columns, squares @ columns.square())
+        rows = _slope(products @ columns, squares @ columns.square(), powers.sum(1), len(columns))
     return rows[:, None], columns
 
 
-def _ratio(a: Tensor, b: Tensor) -> Tensor:
-    return (a / b).where((a > 0) & (b > 0), 1.0)
+def _slope(xy: Tensor, xx: Tensor, yy: Tensor, count: int) -> Tensor:
+    """By least squares. It is 1 where the rounding hides it, as it does for the smallest weights."""
+    clear = (xy > 0) & (count * xy.square() > CLEAR**2 * (xx * yy - xy.square()))
+    return (xy / xx).where(clear, 1.0)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -49,13 +50,12 @@ def measure_sensitivity(
 def spend(
     costs: Mapping[str, Mapping[Format, int]], sensitivity: Mapping[str, Tensor], spare: float
 ) -> dict[str, Format]:
-    """A format for each unit, given its bytes in each. The widenings that save most KL for their
+    """A format for each unit, given its bytes in each, narrowest first. The widenings that save most KL for their
     bytes come first, while there are `spare` bytes beyond NVFP4's."""
     chosen, wider = dict[str, Format].fromkeys(costs, "nvfp4"), []
-    steps: tuple[tuple[Format, Format], ...] = (("nvfp4", "fp8"), ("fp8", "dense"))
     for unit, sizes in costs.items():
         kl = float(sensitivity.get(unit, 0))
-        for old, new in steps:
+        for old, new in pairwise(sizes):
             extra = max(sizes[new] - sizes[old], 1)
             wider.append((kl * (_LEFT[old] - _LEFT[new]) / extra, unit, old, new, extra))
     for _, unit, old, new, extra in sorted(wider, key=lambda step: -step[0]):

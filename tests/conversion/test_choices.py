@@ -52,12 +52,27 @@ def test_a_mixed_w4a4_model_is_invariant_and_saves_again(family, tmp_path, devic
 
 
 def test_experts_can_be_pinned_to_fp8(checkpoints, tmp_path):
-    source = checkpoints("mixtral")[0]
-    out = convert(source, tmp_path / "out", recipe=Recipe(pin={"0.*.experts.2": "fp8"}))
+    source, recipe = checkpoints("mixtral")[0], Recipe(pin={"0.*.experts.2": "fp8"})
+    with pytest.raises(NVFP4KitError, match="FP8 experts only with activations"):
+        convert(source, tmp_path / "out", recipe=recipe)
+    out = convert(
+        source, tmp_path / "out", recipe=recipe.changed(activations=True, calibration_rows=1)
+    )
     assert len(quantization(out)["config_groups"]["group_1"]["targets"]) == 12
     twin = decoded_twin(source, out, tmp_path / "twin")
     torch.testing.assert_close(
-        nvfp4kit.load(out, "cpu")(IDS).logits, twin(IDS).logits, atol=2e-5, rtol=1e-4
+        nvfp4kit.load(out, "cpu", quantize_activations=False)(IDS).logits,
+        twin(IDS).logits,
+        atol=2e-5,
+        rtol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])
+def test_bits_never_go_on_fp8_that_vllm_cannot_load(family, short, tmp_path):
+    report = nvfp4kit.quantize(short(family), tmp_path / "out", bits=14, evaluate=False)
+    assert report.bits_per_weight > 5 and all(
+        "_proj" in x and "self_attn" in x for x in report.fp8_layers
     )
 
 

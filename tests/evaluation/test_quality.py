@@ -9,7 +9,7 @@ import transformers
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
-from nvfp4kit.evaluation import reference
+from nvfp4kit.evaluation import layers, reference
 from nvfp4kit.models import head
 from support import SHARED, needs_gpu, needs_shared
 from tiny_models import build, byte_tokenizer, convert, decoded_twin, edit_tensors, save
@@ -149,3 +149,11 @@ def test_the_real_model_scores_on_the_gpu_as_on_the_cpu(smollm):
         for d in ("cpu", "cuda")
     )
     assert (gpu.perplexity, gpu.kl) == pytest.approx((cpu.perplexity, cpu.kl), rel=1e-4)
+
+
+def test_smoothing_is_recovered_but_not_made_up_for_weights_that_drown_in_the_rounding():
+    source, columns = torch.randn(192, 2000), torch.rand(2000) + 0.5
+    source[:, ::4] *= 0.003
+    rows, found = layers._smoothing(source * columns + 0.08 * torch.randn_like(source), source)
+    torch.testing.assert_close(found[1::4] * rows.mean(), columns[1::4], atol=0.04, rtol=0)
+    assert found.min() > 0.4
