@@ -38,10 +38,9 @@ def read_contents(name: str, quantization: Any, headers: Mapping[str, Header]) -
     packed = [layer for layer in layers if layer.format == "nvfp4"]
     if not packed:
         raise CheckpointError(f"config.json of {name} says NVFP4, but no tensor is packed")
-    rounded = quant_config.rounded_inputs(quantization)
+    rounded = {bits for bits in (4, 8) if any(quant_config.rounds_inputs(quantization, bits))}
     lacking = [layer.name for layer in packed if INPUT_SCALE not in layer.keys]
-    # With several groups, some may be weight-only.
-    if 4 in rounded and lacking and len(quantization.get("config_groups") or "1") == 1:
+    if lacking and quant_config.rounds_inputs(quantization, 4) == {True}:
         raise CheckpointError(f"{name} says W4A4, but the layer {lacking[0]} has no input scale")
     dense = [
         key.removesuffix(".weight")

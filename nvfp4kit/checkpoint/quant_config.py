@@ -134,16 +134,17 @@ def layout_of(name: str, quantization: Any) -> Layout:
     raise CheckpointError(f"{name} is stored as {found}, not as NVFP4")
 
 
-def rounded_inputs(quantization: Mapping[str, Any]) -> set[int]:
-    """The widths in bits, 4 or 8, of the layers whose inputs an engine would round."""
+def rounds_inputs(quantization: Mapping[str, Any], bits: int) -> set[bool]:
+    """For each group of layers whose weights have so many bits, whether its inputs do too."""
     if quantization.get("quant_method") == "modelopt":
-        return {4} if modelopt.ALGORITHMS[quantization["quant_algo"]] else set()
+        return {modelopt.ALGORITHMS[quantization["quant_algo"]]} if bits == 4 else set()
     groups = quantization.get("config_groups")
     listed = [g for g in groups.values() if isinstance(g, dict)] if isinstance(groups, dict) else []
-    found = [group.get("input_activations") for group in listed if group.get("weights")]
-    return {
-        bits for bits in (4, 8) for x in found if isinstance(x, dict) and x.get("num_bits") == bits
-    }
+
+    def is_so(arguments: Any) -> bool:
+        return isinstance(arguments, dict) and arguments.get("num_bits") == bits
+
+    return {is_so(g.get("input_activations")) for g in listed if is_so(g.get("weights"))}
 
 
 def make_record(recipe: dict[str, Any], source: str | None, text: str | None) -> dict[str, Any]:

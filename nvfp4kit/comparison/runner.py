@@ -1,5 +1,6 @@
 """`compare`: converts with each recipe, and scores each checkpoint against one reference pass."""
 
+import hashlib
 import math
 import os
 from collections.abc import Sequence
@@ -62,7 +63,8 @@ def compare(
     field, original, text = contenders(request), open_dense(request.model), read_text(request.data)
     cuts, folder = (request.window, request.windows, request.stride), Path(output).expanduser()
     scorer = Scorer(original, original, text, cuts, True, request.tasks, device, dtype)
-    asked = [original.stamp, text.digest, cuts, scorer.device.type, __version__]
+    tokens = hashlib.sha256(torch.cat([window.ids for window in scorer.windows]).numpy().data)
+    asked = [original.stamp, tokens.hexdigest(), text.name, cuts, scorer.device.type, __version__]
     with claimed(folder, original) as work:
         makers = {c.name: Maker(c, request.model, original, folder, scorer) for c in field}
         states, results = fresh_store(work / "reference", asked), fresh_store(work / "scores", None)

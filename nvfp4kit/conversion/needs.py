@@ -1,5 +1,6 @@
 """How much disk and memory a conversion will take, from its plan."""
 
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -56,11 +57,17 @@ def _memory(
     dense = total - sum(group.numel for group in plan.groups if not group.layers[0].tied_to)
     # The rows, for both models, wait at the widest layer with the residual stream beside them.
     tokens = 2 * min(recipe.rows, GPTQ_ROWS if recipe.method == "distill" else recipe.rows) * ROW
-    waiting = tokens / processes * (inputs + 3 * config.hidden_size) * width * recipe.in_sequence
+    chosen = getattr(config, "num_experts_per_tok", None) or 0
+    widest = max(inputs, chosen * config.hidden_size) + 3 * config.hidden_size
+    waiting = tokens / processes * widest * width * recipe.in_sequence
     waiting *= 2 if device.type == "cpu" else 1  # The heap there is left full of holes.
     # A backward pass keeps each block's input, and all that the block at hand computed.
     saved = (config.num_hidden_layers + 8) * config.hidden_size + 6 * inputs
     saved *= (2 if device.type == "cpu" else 32) * ROW * width
+    units = Counter[str]()
+    for group in plan.groups:
+        units[group.unit] += group.numel
+    saved += max(units.values()) * width
     needed = 4 * dense + max(waiting + 36 * largest + 16 * inputs**2 * recipe.learns, saved)
     if recipe.method != "distill":
         return needed

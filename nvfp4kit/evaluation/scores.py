@@ -6,7 +6,7 @@ from pydantic import BaseModel
 class Memory(BaseModel):
     disk_bytes: int  # of the weight files
     resident_bytes: int  # of the tensors, as `load` holds them by default
-    peak_bytes: int  # while it was scored: allocated on a GPU, or the whole process's on a CPU
+    peak_bytes: int  # as its logits are made: allocated on a GPU, or the whole process's on a CPU
 
 
 class LayerDamage(BaseModel):

@@ -1,5 +1,6 @@
 """Checkpoints that llm-compressor and ModelOpt wrote, `convert` and `inspect`."""
 
+import contextlib
 import json
 import shutil
 import subprocess
@@ -8,10 +9,13 @@ import sys
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
+from nvfp4kit.checkpoint.shards import open_shards
 from support import SHARED, needs_shared
 from tiny_models import contents, convert, edit_tensors, quantization, set_config, stored_tensors
 
@@ -171,3 +175,64 @@ def test_siblings_with_unequal_scales_each_use_their_own(packed):
         nvfp4kit.load(packed, "cpu"), ids[0], max_new_tokens=1, return_logits=True
     )
     assert torch.equal(written.logits[0], wanted[0, -1])
+
+
+def test_a_missing_input_scale_is_an_error_and_not_a_quiet_weight_only_layer(short, tmp_path):
+    recipe = Recipe(activations=True, pin={"down_proj": "fp8"}, calibration_rows=1)
+    out = convert(short(), tmp_path / "out", recipe=recipe)
+    edit_tensors(out, lambda t: t.pop(f"{LAYER}.input_global_scale"))
+    with pytest.raises(NVFP4KitError, match=f"the layer {LAYER} has no input scale"):
+        nvfp4kit.load(out)
+
+
+def test_a_packed_head_is_used_even_if_the_config_ties_it(source, tmp_path):
+    out, ids = (
+        convert(source, tmp_path / "out", recipe=Recipe(pack_head=True)),
+        torch.arange(9)[None],
+    )
+    wanted = nvfp4kit.load(out, "cpu")(ids).logits
+    set_config(out, tie_word_embeddings=True)
+    assert torch.equal(nvfp4kit.load(out, "cpu")(ids).logits, wanted)
+    assert "ties to the embedding" in nvfp4kit.inspect(out, check=True).problems[0]
+
+
+JUNK = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-1, 16)
+    | st.sampled_from(["", "re:(", "Linear", "NVFP4"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(["weights", "input_activations", "num_bits", "recipe"]), inner
+        )
+    ),
+    max_leaves=6,
+)
+KEYS = (
+    "quant_method format config_groups ignore quant_algo kv_cache_scheme nvfp4kit transform_config"
+)
+
+
+@settings(max_examples=150)
+@given(st.dictionaries(st.sampled_from(KEYS.split()), JUNK, min_size=1, max_size=2))
+def test_any_config_gives_a_summary_or_a_clear_error(checkpoints, tmp_path_factory, changes):
+    folder = shutil.copytree(checkpoints()[1], tmp_path_factory.mktemp("config") / "packed")
+    config(**changes)(folder)
+    with contextlib.suppress(NVFP4KitError):
+        assert nvfp4kit.inspect(folder, check=True).nvfp4_layers == 14
+
+
+@given(st.integers(0, 1 << 20), st.integers(0, 255), st.booleans())
+def test_any_changed_byte_of_a_header_or_pickle_gives_tensors_or_a_clear_error(
+    checkpoints, tmp_path_factory, place, byte, pickled
+):
+    folder, wanted = tmp_path_factory.mktemp("fuzz"), stored_tensors(checkpoints()[0])
+    path = folder / ("pytorch_model.bin" if pickled else "model.safetensors")
+    (torch.save if pickled else save_file)(wanted, path)
+    content = bytearray(path.read_bytes())
+    content[place % 2000] = byte
+    path.write_bytes(content)
+    with contextlib.suppress(NVFP4KitError):
+        shards = open_shards(folder)
+        assert all(shards.read(key).shape == entry.shape for key, entry in shards.entries.items())
