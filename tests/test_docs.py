@@ -54,7 +54,8 @@ def test_what_the_first_release_wrote_still_opens():
         **dict.fromkeys(["quantized_layers", "whole_model"], dict.fromkeys(Sizes.model_fields, 1)),
         "scores": {
             "perplexity": 2.0, "reference_perplexity": 1.5, "kl": 0.1, "reference": "m",
-            "data": "t", "window": 8, "windows": 1, "tokens": 7, "dtype": "float32", "device": "cpu",
+            "data": "t", "window": 8, "windows": 1, "tokens": 7, "dtype": "float32",
+            "device": "cpu",
         },
     }  # fmt: skip
     assert Report.model_validate(report).model_dump(exclude_unset=True) == report

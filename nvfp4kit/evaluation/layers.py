@@ -86,6 +86,6 @@ def _smoothing(decoded: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _slope(xy: Tensor, xx: Tensor, yy: Tensor, count: int) -> Tensor:
-    """By least squares. It is 1 where the rounding hides it, as it does for the smallest weights."""
+    """By least squares. It is 1 where the rounding hides it, as for the smallest weights."""
     clear = (xy > 0) & (count * xy.square() > CLEAR**2 * (xx * yy - xy.square()))
     return (xy / xx).where(clear, 1.0)

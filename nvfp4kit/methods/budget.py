@@ -50,8 +50,8 @@ def measure_sensitivity(
 def spend(
     costs: Mapping[str, Mapping[Format, int]], sensitivity: Mapping[str, Tensor], spare: float
 ) -> dict[str, Format]:
-    """A format for each unit, given its bytes in each, narrowest first. The widenings that save most KL for their
-    bytes come first, while there are `spare` bytes beyond NVFP4's."""
+    """A format for each unit, given its bytes in each, narrowest first. The widenings that save
+    most KL for their bytes come first, while there are `spare` bytes beyond NVFP4's."""
     chosen, wider = dict[str, Format].fromkeys(costs, "nvfp4"), []
     for unit, sizes in costs.items():
         kl = float(sensitivity.get(unit, 0))
