@@ -80,7 +80,7 @@ def _score(
         report.scores = evaluate(target, source.folder, device=device, progress=progress)
         report.scores.reference = source.name
     except (NVFP4KitError, torch.OutOfMemoryError) as error:
-        report.not_scored = first_line(error)
+        report.not_scored = first_line(error).replace(str(source.folder), source.name)
     else:
         with suppress(OSError):  # The card that is there already is true, only shorter.
             write_card(target, source, report)
