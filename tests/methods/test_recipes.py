@@ -75,7 +75,7 @@ def test_distillation_trains_experts_too(short, run):
 
 def test_what_cannot_fit_is_refused_before_any_work(short, tmp_path):
     free = mock.patch("nvfp4kit.conversion.needs.free_bytes", return_value=10**8)
-    with free, pytest.raises(NVFP4KitError, match=r"needs about 0\.1 GB.*calibrated holds"):
+    with free, pytest.raises(NVFP4KitError, match=r"needs about 0\.2 GB.*calibrated holds"):
         convert(short(), tmp_path / "out", recipe="best", calibration_rows=64)
     assert not list(tmp_path.iterdir())
 
