@@ -140,3 +140,8 @@ def leading_bos(tokenizer: Any) -> list[int]:
     """BOS, if the tokenizer starts texts with it."""
     bos = tokenizer.bos_token_id
     return [bos] if bos is not None and tokenizer("a").input_ids[0] == bos else []
+
+
+def document_mark(tokenizer: Any) -> list[int]:
+    """What comes before a document: BOS, or else EOS, or nothing."""
+    return [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None][:1]

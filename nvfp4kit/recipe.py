@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -15,6 +15,7 @@ ROW, GPTQ_ROWS = 512, 256
 _DEFAULT_ROWS = {"rtn": 32, "search": 32, "gptq": 256, "distill": 2048}
 HUB_PREFIX, WIKITEXT = "hub:", {"wikitext2": "test", "wikitext2-valid": "validation"}
 Format = Literal["nvfp4", "fp8", "dense"]
+FORMATS: tuple[Format, ...] = get_args(Format)  # narrowest first
 _Pattern = Annotated[str, Field(min_length=1, max_length=256)]
 
 

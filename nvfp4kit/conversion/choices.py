@@ -6,9 +6,7 @@ from fnmatch import fnmatchcase
 from nvfp4kit.conversion.reasons import why_not_fp8
 from nvfp4kit.errors import RecipeError
 from nvfp4kit.models.layers import Layer
-from nvfp4kit.recipe import Format, Recipe
-
-_BY_WIDTH: list[Format] = ["nvfp4", "fp8", "dense"]
+from nvfp4kit.recipe import FORMATS, Format, Recipe
 
 
 def matches(pattern: str, layer: Layer) -> bool:
@@ -18,7 +16,7 @@ def matches(pattern: str, layer: Layer) -> bool:
 
 
 def widest(formats: Sequence[Format]) -> Format:
-    return max(formats, key=_BY_WIDTH.index)
+    return max(formats, key=FORMATS.index)
 
 
 def pinned_formats(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nvfp4kit.checkpoint import quant_config
-from nvfp4kit.checkpoint.folder import SOURCE_CARD, copy_side_files, side_files
+from nvfp4kit.checkpoint.folder import SOURCE_CARD, copy_side_files
 from nvfp4kit.checkpoint.naming import Layout
 from nvfp4kit.checkpoint.staging import KEPT, check_output, staged_together
 from nvfp4kit.checkpoint.store import Store, Tensors
@@ -37,8 +37,7 @@ class Job:
         self._output = f"{name}-NVFP4" if output is None else os.fspath(output)
         self.target = Path(self._output).expanduser().resolve()
         self._needs = estimate(source, self._plan, recipe, self.target, device, team.size)
-        inputs = [source.folder, *source.shards.files, *side_files(source.folder)]
-        inputs += [Path(recipe.calibration)] if recipe.calibration else []
+        inputs = source.paths + ([Path(recipe.calibration)] if recipe.calibration else [])
         check_output(self.target, inputs, overwrite, self._needs.disk)
         self._calibrator: Calibrator | None = None
         self._digest = None

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from nvfp4kit.checkpoint import layout as layouts
 from nvfp4kit.checkpoint import modelopt, naming
-from nvfp4kit.checkpoint.contents import Contents, read_contents
-from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, copy_side_files, side_files
+from nvfp4kit.checkpoint.contents import Contents
+from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, copy_side_files
 from nvfp4kit.checkpoint.quant_config import write_config
 from nvfp4kit.checkpoint.shards import CPU, Entry
 from nvfp4kit.checkpoint.staging import check_output, staged
@@ -43,13 +43,12 @@ def convert(
     if layout not in get_args(Target):
         raise InputError(f"the layout must be one of {', '.join(get_args(Target))}, not {layout!r}")
     source = Source.open(checkpoint)
-    contents = read_contents(source.name, source.quantization, source.shards.headers)
+    contents = source.contents
     if layout == "modelopt" and contents.scheme.fp8:
         raise InputError(f"{source.name} has FP8 layers, which the layout modelopt cannot hold")
     entries, pieces = (_decoded if layout == "dense" else _packed)(source, contents)
     target, nbytes = Path(output).expanduser().resolve(), sum(e.nbytes for e in entries.values())
-    inputs = [source.folder, *source.shards.files, *side_files(source.folder)]
-    check_output(target, inputs, overwrite, nbytes)
+    check_output(target, source.paths, overwrite, nbytes)
     kind: naming.Layout = "modelopt" if layout == "modelopt" else "compressed-tensors"
     with staged(target, overwrite) as folder:
         writer, advance = writer_for(folder, entries, kind), counter(progress, "Writing", nbytes)

@@ -8,9 +8,7 @@ from nvfp4kit.conversion.reasons import why_not_fp8
 from nvfp4kit.errors import RecipeError
 from nvfp4kit.models.layers import Group
 from nvfp4kit.models.source import Source
-from nvfp4kit.recipe import Format
-
-_FORMATS: tuple[Format, ...] = ("nvfp4", "fp8", "dense")
+from nvfp4kit.recipe import FORMATS, Format
 
 
 def group_bytes(group: Group, source: Source) -> int:
@@ -41,6 +39,6 @@ def unit_costs(plan: Plan, source: Source) -> dict[str, dict[Format, int]]:
     costs = defaultdict[str, Counter[Format]](Counter)
     for group in (group for group in plan.groups if group.unit not in plan.pinned):
         barred = why_not_fp8(group.layers[0], plan.scheme.rounds_inputs)
-        for format in (format for format in _FORMATS if not (barred and format == "fp8")):
+        for format in (format for format in FORMATS if not (barred and format == "fp8")):
             costs[group.unit][format] += group_bytes(group._replace(format=format), source)
     return dict(costs)

@@ -11,7 +11,7 @@ import regex
 import torch
 
 from nvfp4kit.checkpoint import layout, naming
-from nvfp4kit.checkpoint.contents import Contents, read_contents
+from nvfp4kit.checkpoint.contents import Contents
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.models.layers import match_quantized
@@ -24,7 +24,7 @@ Finding = tuple[str, str]  # what is wrong, and where
 def find_problems(checkpoint: str | os.PathLike[str]) -> list[str]:
     """A line for each kind of problem, with the first place that has it."""
     source, places = Source.open(checkpoint), defaultdict(list)
-    contents = read_contents(source.name, source.quantization, source.shards.headers)
+    contents = source.contents
     for find in (_scales, _config, _against_model):
         for problem, place in find(source, contents):
             places[problem].append(place)

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from nvfp4kit import kernels
 from nvfp4kit.checkpoint import layout
-from nvfp4kit.checkpoint.contents import read_contents
 from nvfp4kit.errors import InputError
 from nvfp4kit.evaluation.scores import LayerDamage
 from nvfp4kit.evaluation.windows import Window
@@ -24,7 +23,7 @@ def score_layers(
     device: torch.device, progress: Progress,
 ) -> list[LayerDamage]:  # fmt: skip
     """On the start of a few windows, spread over the text."""
-    contents = read_contents(checkpoint.name, checkpoint.quantization, checkpoint.shards.headers)
+    contents = checkpoint.contents
     stored, shapes = (
         {x.name: x for x in contents.layers},
         {x.name: x.shape for x in contents.layers},

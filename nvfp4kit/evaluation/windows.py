@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4kit.data import Text, leading_bos
+from nvfp4kit.data import Text, document_mark, leading_bos
 from nvfp4kit.errors import InputError
 
 WINDOW, MOST_WINDOW_TOKENS = 1024, 1 << 28
@@ -45,7 +45,7 @@ def _sliding(
     ids: list[int], tokenizer: Any, length: int, stride: int, most: int | None
 ) -> list[Window]:
     """As in lm-evaluation-harness, BOS or EOS precedes the text, and the last window is full."""
-    marks = [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None][:1]
+    marks = document_mark(tokenizer)
     whole, start = torch.tensor(marks + ids), leading_bos(tokenizer)
     ends = [*range(length + 1, len(whole), stride), len(whole)][:most] if len(whole) > 1 else []
     if len(ends) * length > MOST_WINDOW_TOKENS:

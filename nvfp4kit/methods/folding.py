@@ -39,7 +39,8 @@ def find_folds(
         else:
             folds[f"{maker.name}/{ROWS}"] = 1 / factors
         if key := keys.get(f"{maker.module}.bias", ""):
-            folds[key] = (hollow.tensor(key) / factors).to(hollow.tensor(key).dtype)
+            bias = hollow.tensor(key)
+            folds[key] = (bias / factors).to(bias.dtype)
         folds |= {f"{layer.name}/{COLUMNS}": factors for layer in readers}
     return folds
 

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from nvfp4kit.checkpoint.layout import Quantized
+from nvfp4kit.data import document_mark
 from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.devices import free_bytes, total_bytes
 from nvfp4kit.kernels.quantize import quantize_tensor
@@ -77,7 +78,7 @@ def _writer(source: Source, groups: list[Group], device: torch.device) -> Any:
 def _openings(tokenizer: Any, source: Source, count: int, length: int, seed: int) -> list[Tensor]:
     """Rows start a document, a document with a token picked by lot, or the user's turn of a chat.
     The lot leads to code, other languages and other rare kinds of text."""
-    marks = [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None][:1]
+    marks = document_mark(tokenizer)
     chat, chance = _chat_opening(tokenizer), random.Random(seed)
     known = min(len(tokenizer), source.config.get_text_config().vocab_size)
     openings = []

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import transformers
 
-from nvfp4kit.checkpoint.folder import is_hub_id, locate, read_json, write_json
+from nvfp4kit.checkpoint.contents import Contents, read_contents
+from nvfp4kit.checkpoint.folder import is_hub_id, locate, read_json, side_files, write_json
 from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.checkpoint.shards import Shards, open_shards
 from nvfp4kit.errors import CheckpointError, first_line
@@ -39,6 +40,16 @@ class Source:
     @cached_property
     def quantization(self) -> Any:
         return quantization_of(self.folder, self.settings)
+
+    @cached_property
+    def contents(self) -> Contents:
+        """Of a quantized checkpoint. Any other is refused."""
+        return read_contents(self.name, self.quantization, self.shards.headers)
+
+    @property
+    def paths(self) -> list[Path]:
+        """All that an output must not replace."""
+        return [self.folder, *self.shards.files, *side_files(self.folder)]
 
     @property
     def stamp(self) -> list[list[Any]]:

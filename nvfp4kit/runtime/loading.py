@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from nvfp4kit.checkpoint import layout
-from nvfp4kit.checkpoint.contents import read_contents
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.devices import choose_device
@@ -50,7 +49,7 @@ def load_source(
     source: Source, device: torch.device, dtype: torch.dtype | str | None,
     quantize_activations: bool = True,
 ) -> Any:  # fmt: skip
-    contents = read_contents(source.name, source.quantization, source.shards.headers)
+    contents = source.contents
     with ThreadPoolExecutor(READERS if device.type == "cuda" else 1) as pool:
         dense = pool.map(source.shards.read, contents.others)
         weights = pool.map(

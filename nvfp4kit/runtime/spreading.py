@@ -36,9 +36,10 @@ def spread(model: Any, device_map: str | Mapping[str, Any], max_memory: Any) -> 
         check_device_map(model, found)
     except ValueError as error:
         raise InputError(first_line(error)[:300]) from error
+    modules = dict(model.named_modules())
     for name, device in places.items():  # Whole modules move at once, and keep their scales' types.
-        if name in dict(model.named_modules()) and not _holds_tied(model, name, places):
-            model.get_submodule(name).to(device)
+        if name in modules and not _holds_tied(model, name, places):
+            modules[name].to(device)
     join_siblings(model)
     return dispatch_model(model, found, "cpu", skip_keys=model._skip_keys_device_placement)
 
