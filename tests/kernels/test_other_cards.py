@@ -39,6 +39,8 @@ def test_the_row_kernels_compile(arch):
             softmax.softmax(x, log=False)
             norms.normalize(x, x, x[0], x[0], 1e-5, 0.0, center=True)
             reduce.reduce_rows(x, product=True, divisor=1.0)
+        for dtype in (torch.bfloat16, torch.float16):
+            softmax.softmax(torch.empty(2, 32_000, dtype=dtype), log=True)
         norms.token_mixing(short, short[0, 0], short[0, 0], 1e-7)
         packed = torch.empty(64, 32, dtype=torch.uint8)
         quantize.quantize(short[0], short[0, 0], packed, packed[:, :4], 1.0, (-3, 8), 0x7E)

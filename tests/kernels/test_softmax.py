@@ -12,7 +12,7 @@ def pair(request):
     return getattr(kernels, request.param), getattr(kernels, f"{request.param}_torch")
 
 
-@pytest.mark.parametrize("length", [1, 7, 256, 1001, 4096, 50257, 128256, 600_000])
+@pytest.mark.parametrize("length", [1, 7, 256, 1001, 4096, 16392, 32768, 50257, 128256, 600_000])
 def test_rows_match_torch_and_themselves_alone(length, pair, device, dtype):
     ours, twin = pair
     x = (torch.randn(min(37, 2_000_000 // length), length, device=device) * 4).to(dtype)
@@ -35,7 +35,7 @@ def test_a_few_large_values_among_very_small_ones(pair, device, dtype):
         assert torch.equal(ours(x[row : row + 1])[0], first[row])
 
 
-@pytest.mark.parametrize("length", [40, 50257])
+@pytest.mark.parametrize("length", [40, 32000, 50257])
 def test_infinities_and_nan_behave_as_in_torch(length, pair, device, dtype):
     ours, twin = pair
     x = torch.randn(5, length, device=device).to(dtype)

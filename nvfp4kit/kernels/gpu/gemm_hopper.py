@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, rescale
 from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile, previous
-from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch
+from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch, prefetch
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile
 from nvfp4kit.tensor import NVFP4Tensor
 
@@ -162,16 +162,11 @@ def _prefetch(
     Words: gl.tensor, group: gl.tensor, groups: gl.tensor, width: gl.tensor, start: gl.tensor,
     length: gl.tensor, GROUPS: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Ask L2 for `length` words of each row group. Unlike a load, this cannot read stale data."""
+    """Ask L2 for `length` words of each row group."""
     thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     live = (thread < GROUPS) & (group + thread < groups)
     size = gl.where(live, gl.minimum(length, width - start) * 4, 0)
-    gl.inline_asm_elementwise(
-        "{.reg .pred p; setp.gt.s32 p, $2, 0; mov.u32 $0, 0;"
-        " @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
-        "=r,l,r", [Words + (group + thread).to(gl.int64) * width + start, size],
-        dtype=gl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+    prefetch(Words + (group + thread).to(gl.int64) * width + start, size)
 
 
 @gluon.jit(do_not_specialize=["M", "steps", "job_steps", "part_steps", "jobs", "ahead"])

@@ -108,6 +108,16 @@ def await_inputs(ARCH: tl.constexpr) -> None:
 
 
 @triton.jit
+def prefetch(address: tl.tensor, nbytes: tl.tensor) -> None:
+    """On sm_90, ask L2 for whole 16-byte units. Unlike a load, this may precede `await_inputs`."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.gt.s32 p, $2, 0; mov.u32 $0, 0;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+        "=r,l,r", [address, nbytes], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
 def drain_tensor_cores(ARCH: tl.constexpr) -> None:
     """Triton 3.6 lets a loop refill registers that a `wgmma` still reads. Call this after `dot`."""
     if ARCH == 90:

@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
-from nvfp4kit.kernels.gpu.rows import hinted, row_tile
+from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
 
 WHOLE_ROW, WHOLE_MIXED_ROW = 16384, 2048
+AHEAD_BYTES = tl.constexpr(3 << 19)
 
 
 @triton.jit
@@ -61,6 +62,18 @@ def _inverse_deviation(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) ->
     return tl.div_rn(1.0, tl.sqrt_rn(_mean(squares, length) + eps))
 
 
+@triton.jit
+def _look_ahead(X: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """Request a later program's rows, so that small squares reach L2 by rows and not by columns."""
+    tiles, size = tl.cdiv(length, ROWS), X.dtype.element_ty.primitive_bitwidth // 8
+    lead, own = AHEAD_BYTES // (ROWS * length * size), tl.program_id(0)
+    # The first programs have no one before them, and request their own rows too.
+    first, last = tl.where(own < lead, own, own + lead), own + lead
+    for program in range(first, tl.minimum(last + 1, tl.num_programs(0)), lead):
+        square, row = (program // tiles).to(tl.int64), program % tiles * ROWS
+        request(X + (square * length + row) * length, tl.minimum(length - row, ROWS) * length, ARCH)
+
+
 @triton.jit(do_not_specialize=["count", "length"])
 def _kernel(
     X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
@@ -73,12 +86,16 @@ def _kernel(
     EARLY: tl.constexpr = Bias is None and BLOCK <= 4096
     if MIX:
         tiles = tl.cdiv(length, ROWS)
+        if BLOCK <= 512:
+            _look_ahead(X, length, ROWS, ARCH)
         square = (tl.program_id(0) // tiles).to(tl.int64) * length * length
         rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
         at = square + rows.to(tl.int64) * length
         source = (X + at, X + square + rows, rows < length, length)
     else:
-        rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        first = tl.program_id(0).to(tl.int64) * ROWS
+        head_start(X, first * length, tl.minimum(count - first, ROWS) * length, ARCH)
+        rows = first + tl.arange(0, ROWS)[:, None]
         at = rows * length
         source = (X + at, None if Residual is None else Residual + at, rows < count, length)
     sink = (Y + at, None if Sum is None else Sum + at)
@@ -133,6 +150,8 @@ def mixing_tile(length: int, itemsize: int) -> dict[str, int]:
     block = min(power_of_two(length), WHOLE_MIXED_ROW)
     rows = min(max(16 // itemsize, 4096 // block), power_of_two(length))
     warps = min(max(rows * block // 1024, 4), 16)
+    if 1536 < length * itemsize < block * 4:  # Long, with registers to spare.
+        warps //= 2
     return row_tile(length, itemsize, block) | {"ROWS": rows, "num_warps": warps}
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch
-from nvfp4kit.kernels.gpu.rows import hinted, row_tile
+from nvfp4kit.kernels.gpu.rows import head_start, hinted, row_tile
 
 WHOLE_ROW, LONG_ROW_BLOCK = 32768, 8192
 
@@ -27,6 +27,8 @@ def _kernel(
     start, rows, columns = block.to(tl.int64) * BLOCK, tl.arange(0, ROWS), tl.arange(0, BLOCK)
     inside = columns < tl.minimum(length - start, BLOCK).to(tl.int32)
     live = (first + rows < count)[:, None] & inside[None, :]
+    size = (tl.minimum(count - first, ROWS) - 1) * length + tl.minimum(length - start, BLOCK)
+    head_start(X, first * length + start, size, ARCH)
     X += first * length + start
     await_inputs(ARCH)
     x = tl.load(X + rows[:, None] * length + columns[None, :], mask=live, other=int(PRODUCT))

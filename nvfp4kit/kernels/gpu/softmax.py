@@ -11,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
-from nvfp4kit.kernels.gpu.rows import hinted, row_tile
+from nvfp4kit.kernels.gpu.pairs import largest, pair, unpair
+from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
 
 WHOLE_ROW, PIECE, MOST_PIECES = 32768, 4096, 256
-LAG_BYTES = 8 << 20
+LAG_BYTES = 10 << 20
 LOG2E = tl.constexpr(1.4426950408889634)
 NEGATIVE_INF = tl.constexpr(float("-inf"))
 # A posted word is never all ones: that would be a NaN of a kind that no instruction makes.
@@ -45,6 +46,7 @@ def _whole_rows(
     first = tl.program_id(0).to(tl.int64) * ROWS
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     at, live = rows * length + columns, (first + rows < count) & (columns < length)
+    head_start(X, first * length, tl.minimum(count - first, ROWS) * length, ARCH)
     await_inputs(ARCH)
     x, powers, top, total = _summarize(X + first * length + at, live)
     y = x - top - tl.log(total) if LOG else powers * (1.0 / total)
@@ -99,6 +101,14 @@ def _locate(piece: tl.tensor, pieces: tl.tensor, length: tl.tensor, span: tl.ten
     )
 
 
+@triton.jit(do_not_specialize=["count"])
+def _clear(Board: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, ARCH: tl.constexpr) -> None:
+    """Unlike torch's fill, this lets the kernel after it start early."""
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(ARCH)
+    tl.store(Board + at, UNPOSTED, at < count)
+
+
 @triton.jit(do_not_specialize=["length", "pieces", "count", "lag"])
 def _long_rows(
     X: tl.tensor, Y: tl.tensor, Board: tl.tensor, length: tl.tensor, span: tl.tensor,
@@ -109,12 +119,14 @@ def _long_rows(
     """Posts piece `program` if that is below `count`, and finishes piece `program - lag`."""
     length, columns = hinted(length, ALIGN), tl.arange(0, BLOCK)
     ahead, behind = tl.program_id(0), tl.program_id(0) - lag
+    ahead_at, ahead_size = _locate(ahead, pieces, length, span)
+    if ahead < count:
+        request(X + ahead_at, tl.minimum(ahead_size, BLOCK), ARCH)
     await_inputs(ARCH)
     at, size = _locate(tl.maximum(behind, 0), pieces, length, span)
     live = (columns < size) & (behind >= 0)
     x = tl.load(X + at + columns, mask=live, eviction_policy="evict_first")
     if ahead < count:
-        ahead_at, ahead_size = _locate(ahead, pieces, length, span)
         word = _post(X + ahead_at, ahead_size, BLOCK, LONG)
         tl.store(Board + ahead + tl.arange(0, 1), word, cache_modifier=".cg")
     if behind >= 0:
@@ -127,37 +139,35 @@ def _long_rows(
                 tl.store(Y + at + start + columns, y, mask=start + columns < size)
 
 
-@triton.jit(do_not_specialize=["length"])
-def _rows_twice(
-    X: tl.tensor, Y: tl.tensor, length: tl.tensor, LOG: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["pairs"])
+def _paired_row(
+    X: tl.tensor, Y: tl.tensor, pairs: tl.tensor, LOG: tl.constexpr, BLOCK: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Reads each row again from L2. Held in registers, one such row would fill a processor, which
-    would then either load or store but never both."""
-    length, columns = hinted(length, 8), tl.arange(0, BLOCK)
-    skip, top, total = (
-        tl.program_id(0).to(tl.int64) * length,
-        tl.cast(NEGATIVE_INF, tl.float32),
-        0.0,
-    )
-    X, Y = X + skip, Y + skip
+    """Holds a 16-bit row two elements to a register. Widened, one such row would fill a
+    processor, which would then either load or store but never both."""
+    BRAIN: tl.constexpr = X.dtype.element_ty == tl.bfloat16
+    X, Y = X.to(tl.pointer_type(tl.int32)), Y.to(tl.pointer_type(tl.int32))
+    pairs, columns = hinted(pairs, 4), tl.arange(0, BLOCK)
+    at, live = tl.program_id(0).to(tl.int64) * pairs, columns < pairs
+    head_start(X, at, pairs, ARCH)
     await_inputs(ARCH)
-    for start in range(0, length, BLOCK):
-        x = tl.load(X + start + columns, start + columns < length, NEGATIVE_INF).to(tl.float32)
-        raised = tl.maximum(top, tl.max(x, 0))
-        top, total = raised, total * _exp_below(top, raised) + tl.sum(_exp_below(x, raised), 0)
-    for start in range(0, length, BLOCK):
-        at = start + columns
-        y = _finish(tl.load(X + at, at < length, eviction_policy="evict_first"), top, total, LOG)
-        tl.store(Y + at, y, at < length, eviction_policy="evict_first")
+    words = tl.load(X + at + columns, live, pair(NEGATIVE_INF, NEGATIVE_INF, BRAIN))
+    top = largest(words, BRAIN)
+    low, high = unpair(words, BRAIN)
+    total = tl.sum(_exp_below(low, top) + _exp_below(high, top), 0)
+    # The compiler cannot see that this changes nothing, so it does not keep the floats above.
+    low, high = unpair(words ^ (pairs >> 31), BRAIN)
+    y = pair(_finish(low, top, total, LOG), _finish(high, top, total, LOG), BRAIN)
+    tl.store(Y + at + columns, y, live)
 
 
 def softmax(x: Tensor, log: bool) -> Tensor:
     x, (count, length) = aligned(x), x.shape
     y = torch.empty_like(x)
     if WHOLE_ROW // 2 < length <= WHOLE_ROW and x.itemsize == 2 and length % 8 == 0:
-        tile = {"BLOCK": WHOLE_ROW // 2, "num_warps": 16, "maxnreg": 40}
-        launch(_rows_twice, (count,), x.device, x, y, length, LOG=log, **tile)
+        tile = {"BLOCK": WHOLE_ROW // 2, "num_warps": 8, "maxnreg": 128}
+        launch(_paired_row, (count,), x.device, x, y, length // 2, LOG=log, **tile)
         return y
     if length <= WHOLE_ROW:
         tile = row_tile(length, x.itemsize, WHOLE_ROW)
@@ -174,7 +184,7 @@ def softmax(x: Tensor, log: bool) -> Tensor:
     total, lag = count * pieces, max(LAG_BYTES // (span * x.itemsize), pieces)
     board = torch.empty(total, dtype=torch.int64, device=x.device)
     if total > lag:
-        board.fill_(UNPOSTED.value)
+        launch(_clear, (ceil_div(total, 1024),), x.device, board, total, BLOCK=1024)
         passes = [(total + lag, total, lag)]
     else:  # A second launch is quicker than clearing the board.
         passes = [(total, total, total), (total, 0, 0)]
