@@ -45,8 +45,8 @@ def _in_turn(calls: Sequence[Call]) -> None:
 
 def _on_cpu(calls: Sequence[Call], budget: float) -> float:
     calls[0]()
-    times: list[float] = []
-    while len(times) < 5 or sum(times) < 20 * budget:
+    times, end = list[float](), time.perf_counter() + 20 * budget
+    while len(times) < 5 or time.perf_counter() < end:
         began = time.perf_counter()
         calls[len(times) % len(calls)]()
         times.append(time.perf_counter() - began)
