@@ -1,28 +1,24 @@
 """Compiles kernels once, caches them on disk, and runs them on as many threads as torch uses."""
 
 import inspect
-import threading
 import zlib
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
+from nvfp4kit.kernels.cpu import pools
 from nvfp4kit.kernels.cpu.lanes import BF16, FP8, FP16, FP32
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 # Waking a second thread costs about as much as passing over this many elements.
 _GRAIN = 16384
-# Numba's fallback thread pool, which it uses without OpenMP, cannot be entered twice at once.
-_pool_lock = threading.Lock()
 # Numba notices a change only in a kernel's own file, but kernels inline code from the others.
 _SOURCES = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).parent.glob("*.py"))))
 
@@ -57,37 +53,6 @@ def release(_: Any, array: types.Type) -> tuple[Any, Any]:
     return types.void(array), lambda context, *_: context.get_dummy_value()
 
 
-@intrinsic
-def _call(_: Any, function: types.Type, task: types.Type, tasks: types.Type, args: Any) -> Any:
-    def emit(context: Any, b: ir.IRBuilder, _: Any, values: list[ir.Value]) -> ir.Value:
-        flat = [values[1], values[2], *cgutils.unpack_tuple(b, values[3])]
-        kind = ir.FunctionType(ir.IntType(64), [value.type for value in flat])
-        return b.call(b.inttoptr(values[0], kind.as_pointer()), flat)
-
-    return types.int64(types.int64, types.int64, types.int64, args), emit
-
-
-@numba.njit(cache=True, nogil=True)
-def _run_alone(function: int, args: tuple) -> int:
-    return _call(function, 0, 1, args)
-
-
-@numba.njit(cache=True, nogil=True, parallel=True)
-def _run_together(function: int, tasks: int, args: tuple) -> int:
-    finished = np.empty(tasks, np.int64)
-    for task in numba.prange(tasks):
-        finished[task] = _call(function, task, tasks, args)
-    return 0 not in finished
-
-
-@cache
-def _pool_size() -> int:
-    """Start Numba's pool. That resets OpenMP's thread count, which torch shares."""
-    before, size = torch.get_num_threads(), numba.get_num_threads()
-    torch.set_num_threads(before)
-    return size
-
-
 class Kernel:
     """Decorates `body(task, tasks, *numbers) -> 1`, whose parameters are `int` or `float`.
 
@@ -108,12 +73,7 @@ class Kernel:
 
     def __call__(self, work: int, *args: float) -> None:
         """Run it. `work` counts the elements that it passes over, or their like in time."""
-        function, tasks = self._compiled.address, min(torch.get_num_threads(), work // _GRAIN)
-        if tasks <= 1:
-            finished = _run_alone(function, args)
-        else:
-            with _pool_lock:
-                finished = _run_together(function, min(tasks, _pool_size()), args)
+        tasks = min(torch.get_num_threads(), work // _GRAIN)
         # A C function cannot raise. Numba makes it return 0 instead.
-        if not finished:
+        if not pools.run(self._compiled.address, tasks, args):
             raise MemoryError(f"{self._body.__name__} could not allocate its scratch memory")

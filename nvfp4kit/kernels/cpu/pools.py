@@ -1,0 +1,111 @@
+"""Runs a C function `(task, tasks, *numbers) -> 1 or 0` once for each task, on several threads.
+
+Torch's own OpenMP threads serve where they can be reached, as on Linux: they start a few
+microseconds sooner than a `prange` does. Numba's pool serves elsewhere.
+"""
+
+import ctypes
+import threading
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nvfp4kit.kernels.cpu.lanes import I32, I64, Builder, Value
+
+# Numba's fallback pool, which it uses without OpenMP, cannot be entered twice at once.
+_pool_lock = threading.Lock()
+
+
+def _call_at(b: Builder, function: Value, result: ir.Type, *args: Value) -> Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(b.inttoptr(function, signature.as_pointer()), args)
+
+
+@intrinsic
+def _call(_: Any, function: types.Type, task: types.Type, tasks: types.Type, args: Any) -> Any:
+    def emit(context: Any, b: Builder, _: Any, values: list[Value]) -> Value:
+        return _call_at(b, values[0], I64, *values[1:3], *cgutils.unpack_tuple(b, values[3]))
+
+    return types.int64(types.int64, types.int64, types.int64, args), emit
+
+
+def _team_member(module: ir.Module, job: ir.Type) -> ir.Function:
+    """What each OpenMP thread runs. It clears the job's first field if its task fails."""
+    member = ir.Function(module, ir.FunctionType(ir.VoidType(), [job]), "member")
+    member.linkage = "internal"
+    b = ir.IRBuilder(member.append_basic_block())
+    _, number, count, function, tasks, *args = cgutils.unpack_tuple(b, b.load(member.args[0]))
+    task, team = (b.sext(_call_at(b, ask, I32), I64) for ask in (number, count))
+    tasks = b.select(b.icmp_signed("<", team, tasks), team, tasks)
+    with b.if_then(b.icmp_signed("<", task, tasks)):
+        finished = _call_at(b, function, I64, task, tasks, *args)
+        with b.if_then(b.icmp_signed("==", finished, I64(0))):
+            b.store(finished, cgutils.gep_inbounds(b, member.args[0], 0, 0))
+    b.ret_void()
+    return member
+
+
+@intrinsic
+def _fork(_: Any, openmp: Any, function: types.Type, tasks: types.Type, args: Any) -> Any:
+    def emit(context: Any, b: Builder, _: Any, values: list[Value]) -> Value:
+        parallel, *asks = cgutils.unpack_tuple(b, values[0])
+        fields = [I64(1), *asks, *values[1:3], *cgutils.unpack_tuple(b, values[3])]
+        job = cgutils.alloca_once_value(b, cgutils.make_anonymous_struct(b, fields))
+        # The whole team, however few the tasks: a smaller one would make its other threads exit.
+        _call_at(b, parallel, ir.VoidType(), _team_member(b.module, job.type), job, I32(0), I32(0))
+        return b.load(cgutils.gep_inbounds(b, job, 0, 0))
+
+    return types.int64(openmp, types.int64, types.int64, args), emit
+
+
+@numba.njit(cache=True, nogil=True)
+def _run_alone(function: int, args: tuple) -> int:
+    return _call(function, 0, 1, args)
+
+
+@numba.njit(cache=True, nogil=True)
+def _run_on_team(openmp: tuple, function: int, tasks: int, args: tuple) -> int:
+    return _fork(openmp, function, tasks, args)
+
+
+@numba.njit(cache=True, nogil=True, parallel=True)
+def _run_on_pool(function: int, tasks: int, args: tuple) -> int:
+    finished = np.empty(tasks, np.int64)
+    for task in numba.prange(tasks):
+        finished[task] = _call(function, task, tasks, args)
+    return 0 not in finished
+
+
+@cache
+def _openmp() -> tuple[int | None, ...] | None:
+    """The addresses of three functions in the OpenMP library that torch links, if it has them."""
+    library = ctypes.CDLL(torch._C.__file__)
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    if not (torch.backends.openmp.is_available() and all(hasattr(library, n) for n in names)):
+        return None
+    return tuple(ctypes.cast(library[name], ctypes.c_void_p).value for name in names)
+
+
+@cache
+def _pool_size() -> int:
+    """Start Numba's pool. That resets OpenMP's thread count, which torch may share."""
+    before, size = torch.get_num_threads(), numba.get_num_threads()
+    torch.set_num_threads(before)
+    return size
+
+
+def run(function: int, tasks: int, args: tuple[float, ...]) -> int:
+    """Whether every task finished. There are at most `tasks`, and fewer if threads are short."""
+    if tasks <= 1:
+        return _run_alone(function, args)
+    if openmp := _openmp():
+        return _run_on_team(openmp, function, tasks, args)
+    with _pool_lock:
+        return _run_on_pool(function, min(tasks, _pool_size()), args)
