@@ -76,6 +76,16 @@ def test_one_row_keeps_its_bits_at_any_size_and_spread(exponent, spread, dtype):
     torch.testing.assert_close(alone, nvfp4_matmul(x, weight), rtol=0, atol=0, equal_nan=True)
 
 
+def test_one_row_keeps_its_bits_where_whole_numbers_begin_to_round():
+    """Codes that are mostly 6 and inputs of one sign make the largest sums that can occur."""
+    pairs = torch.tensor([0x77] * 6 + [0x17, 0x73], dtype=torch.uint8)
+    scales = torch.ones(64, 1).to(torch.float8_e4m3fn)
+    weight = NVFP4Tensor.from_packed(pairs[torch.randint(8, (64, 8))], scales, torch.ones(1))
+    x = (torch.rand(600, 16) * torch.logspace(13, 21, 600, base=2)[:, None]).round() / 2**16
+    alone = torch.stack([nvfp4_matmul(row, weight) for row in x])
+    assert torch.equal(alone, nvfp4_matmul(x, weight))
+
+
 def test_strides_and_leading_shapes_change_nothing(device, dtype):
     weight, base = random_weight(48, 64, device), torch.randn(6, 130, 130, device=device).to(dtype)
     for x in (

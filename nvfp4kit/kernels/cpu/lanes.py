@@ -68,6 +68,13 @@ def look_up(b: Builder, table: Value, words: Value, shift: int) -> Value:
     return call(b, "llvm.x86.avx2.pshuf.b", BYTES, table, nibbles)
 
 
+def settle(b: Builder, x: Value) -> Value:
+    """With AVX2: have LLVM finish x before any later load. Left alone it runs out of registers."""
+    if x.type == FLOATS:
+        return concatenate(b, [settle(b, shuffle(b, x, x, range(at, at + 8))) for at in (0, 8)])
+    return b.asm(ir.FunctionType(x.type, [x.type]), "", "=x,0,~{memory}", [x], True)
+
+
 def offset(b: Builder, address: Value, by: int | Value) -> Value:
     return b.add(address, I64(by) if isinstance(by, int) else by)
 

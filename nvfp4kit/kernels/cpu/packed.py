@@ -42,7 +42,7 @@ ORDER = [
 GROUPS = 4 if _AVX512 else 2
 # A panel holds DEPTH lines of codes, and then a line of scales for each block.
 PANEL_FLOATS = (DEPTH + DEPTH // 16) * WIDTH
-_LINE, _AHEAD = WIDTH * 4, 1024
+_LINE, _AHEAD = WIDTH * 4, 2048
 
 
 def _both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
@@ -54,9 +54,8 @@ def _both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
 def _scales(b: Builder, scales: Value, block: Value, factor: Value | None = None) -> Value:
     """A block's scales, or with `factor` those times factor / 2^120."""
     words = lanes.read(b, b.add(scales, b.shl(b.lshr(block, I64(1)), I64(5))), WORDS)
-    odd = lanes.splat(b, b.trunc(b.shl(b.and_(block, I64(1)), I64(3)), I32))
-    up = b.sub(ir.Constant(INTS, [20] * 8 + [12] * 8), odd)
-    raw = lanes.concatenate(b, [words, b.lshr(words, ir.Constant(WORDS, [8] * 8))])
+    words = b.lshr(words, lanes.splat(b, b.trunc(b.shl(b.and_(block, I64(1)), I64(3)), I32), 8))
+    raw, up = lanes.concatenate(b, [words, words]), ir.Constant(INTS, [20] * 8 + [4] * 8)
     # In these bits an E4M3 number, subnormal or not, reads as its value / 2^120.
     moved = b.bitcast(b.and_(b.shl(raw, up), lanes.ints(0x07F00000)), FLOATS)
     return b.fmul(moved, lanes.floats(2.0**120) if factor is None else lanes.splat(b, factor))
@@ -125,12 +124,12 @@ def _add_scaled(b: Builder, y: Value, skip: int, total: Value, scales: Value) ->
 
 
 def _float_sums(b: Builder, x: Value, tiles: list[Value]) -> list[Value]:
-    columns, totals = [_columns(b, tile) for tile in tiles], [None] * len(tiles)
-    for first in range(0, 16, 2):
-        pair = [lanes.splat(b, lanes.read(b, x, F32, 4 * k)) for k in ORDER[first:][:2]]
-        for group, own in enumerate(columns):
-            for factor in pair:
-                totals[group] = _step(b, factor, next(own), totals[group])
+    totals = [None] * len(tiles)
+    for word, (group, tile) in product(range(4), enumerate(tiles)):
+        total, columns = totals[group], _codes(b, lanes.read(b, tile, WORDS, 32 * word))
+        for k, column in zip(ORDER[4 * word :], columns, strict=False):
+            total = _step(b, lanes.splat(b, lanes.read(b, x, F32, 4 * k)), column, total)
+        totals[group] = lanes.settle(b, total) if BYTE_TABLE else total
     return totals
 
 
@@ -171,11 +170,11 @@ def add_row(
         else:
             records = b.add(x, b.shl(blocks, I64(6)))
             record = b.add(records, b.mul(loop.index, I64(whole_numbers.RECORD)))
-            factor = whole_numbers.factor_of(b, record)
-            with b.if_else(b.fcmp_ordered(">", factor, F32(0.0)), likely=True) as (quick, general):
-                with quick:
-                    add(whole_numbers.block_sums(b, record, tiles), factor)
-                with general:
+            for limbs in whole_numbers.each_case(b, record):
+                if limbs:
+                    sums = whole_numbers.block_sums(b, record, tiles, limbs)
+                    add(sums, whole_numbers.factor_of(b, record))
+                else:
                     add(_float_sums(b, factors, tiles))
 
 
