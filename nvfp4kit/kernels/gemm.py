@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.dense import matmul, matmul_torch
-from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op
+from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op, needs_dispatcher
 from nvfp4kit.tensor import NVFP4Tensor, tile_shapes
 
 
@@ -38,18 +38,22 @@ def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
 def _nvfp4_matmul(
     x: Tensor, code_tiles: Tensor, scale_tiles: Tensor, scale: Tensor, bias: Tensor | None, n: int
 ) -> Tensor:
-    weight = NVFP4Tensor(code_tiles, scale_tiles, scale, (n, x.shape[1]))
+    return _multiply(x, NVFP4Tensor(code_tiles, scale_tiles, scale, (n, x.shape[1])), bias)
+
+
+def _multiply(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
+    codes, scales, (n, k) = weight.code_tiles, weight.scale_tiles, weight.shape
     # The bodies take raw addresses, so this check is what keeps their reads inside the tensors.
     if not (
-        (code_tiles.shape, scale_tiles.shape) == tile_shapes(*weight.shape)
-        and code_tiles.dtype == scale_tiles.dtype == torch.int32
-        and scale.dtype == torch.float32
-        and code_tiles.is_contiguous()
-        and scale_tiles.is_contiguous()
+        (codes.shape, scales.shape) == tile_shapes(n, k)
+        and codes.dtype is scales.dtype is torch.int32
+        and weight.global_scale.dtype is torch.float32
+        and codes.is_contiguous()
+        and scales.is_contiguous()
     ):
         raise InputError(f"these are not the tensors of an NVFP4Tensor of shape {weight.shape}")
     if not (x.numel() and n):
-        return matmul_torch(x, x.new_empty(1, 1).expand(x.shape[1], n), bias)
+        return matmul_torch(x, x.new_empty(1, 1).expand(k, n), bias)
     return joined_matmul(x, weight, bias if bias is None else bias.contiguous(), n)
 
 
@@ -69,10 +73,14 @@ def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> 
     """`x @ weight.dequantize().T + bias` in x's type, without making the dense weight."""
     if not isinstance(weight, NVFP4Tensor):
         raise InputError(f"nvfp4_matmul takes an NVFP4Tensor, not {type(weight).__name__}")
-    parts, (n, k) = (weight.code_tiles, weight.scale_tiles, weight.global_scale), weight.shape
-    check("nvfp4_matmul", x, *parts, bias)
-    if x.shape[-1:] != (k,):
-        raise InputError(f"x of shape {list(x.shape)} does not fit a weight of shape {[n, k]}")
+    codes, scales, scale = weight.code_tiles, weight.scale_tiles, weight.global_scale
+    check("nvfp4_matmul", x, codes, scales, scale, bias)
+    shape, (n, k) = x.shape, weight.shape
+    if not shape or shape[-1] != k:
+        raise InputError(f"x of shape {list(shape)} does not fit a weight of shape {[n, k]}")
     check_vector("nvfp4_matmul", "bias", bias, n)
-    y = _nvfp4_matmul(as_rows(x), *parts, bias, n)
-    return y if x.ndim == 2 else y.view(*x.shape[:-1], n)
+    if needs_dispatcher(x, codes, scales, scale, bias):
+        y = _nvfp4_matmul(as_rows(x), codes, scales, scale, bias, n)
+    else:
+        y = _multiply(as_rows(x), weight, bias)
+    return y if len(shape) == 2 else y.view(*shape[:-1], n)

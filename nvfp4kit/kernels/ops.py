@@ -22,9 +22,10 @@ def check(name: str, x: Tensor, *others: Tensor | None, types: Collection = FLOA
     if x.dtype not in types:
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in types)
         raise InputError(f"{name} takes {allowed}, not {x.dtype}")
+    device = x.device
     for other in others:
-        if other is not None and other.device != x.device:
-            raise InputError(f"{name} got tensors on both {x.device} and {other.device}")
+        if other is not None and other.device != device:
+            raise InputError(f"{name} got tensors on both {device} and {other.device}")
 
 
 def check_vector(name: str, role: str, vector: Tensor | None, length: int) -> None:
@@ -37,9 +38,10 @@ def check_vector(name: str, role: str, vector: Tensor | None, length: int) -> No
 
 def body(module: str, x: Tensor) -> Any:
     """The module of that name in gpu/ or cpu/, whichever suits x."""
-    if not (x.is_cuda or x.is_cpu):
+    on_gpu = x.is_cuda
+    if not (on_gpu or x.is_cpu):
         raise InputError(f"the kernels run on cpu and cuda tensors, not on {x.device}")
-    return _import(module, x.is_cuda)
+    return _import(module, on_gpu)
 
 
 @cache
@@ -52,19 +54,25 @@ def _import(module: str, on_gpu: bool) -> Any:
         raise InputError("the GPU kernels need Triton, which is not installed") from error
 
 
-def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
-    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+def needs_dispatcher(*args: Any) -> bool:
+    """Whether anything traces or differentiates a call with these arguments."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+    ):
         return True
-    grad, dual = torch.is_grad_enabled(), forward_ad._current_level >= 0
-    needed = False
+    if forward_ad._current_level >= 0 and any(
+        isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args
+    ):
+        raise NotImplementedError("nvfp4kit's kernels have no forward-mode gradients")
     for arg in args:
-        if isinstance(arg, Tensor):
-            if dual and forward_ad.unpack_dual(arg).tangent is not None:
-                raise NotImplementedError("nvfp4kit's kernels have no forward-mode gradients")
-            needed = (
-                needed or type(arg) not in _PLAIN or arg.is_meta or (grad and arg.requires_grad)
-            )
-    return needed
+        if type(arg) in _PLAIN:
+            if arg.is_meta or (arg.requires_grad and torch.is_grad_enabled()):
+                return True
+        elif arg is not None and isinstance(arg, Tensor):
+            return True
+    return False
 
 
 def library_op(
@@ -93,9 +101,7 @@ def library_op(
             op.register_autograd(differentiate, setup_context=save)
 
         def call(*args: Any) -> Any:
-            if torch.compiler.is_compiling() or _needs_dispatcher(args):
-                return op(*args)
-            return run(*args)
+            return op(*args) if needs_dispatcher(*args) else run(*args)
 
         return call
 

@@ -158,30 +158,28 @@ def _product(
     return 1
 
 
-def _run(
-    x: Tensor, weight: tuple[int, ...], strides: tuple[int, ...], bias: Tensor | None, n: int
-) -> Tensor:
-    """x is [M, K] or [batch, M, K]."""
-    x = x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
-    (batch, m, k), y = (1, *x.shape)[-3:], output(x, (*x.shape[:-1], n))
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> Tensor:
+    """With FP32 `scales` for its columns, b holds the bytes of E4M3 numbers, K fastest."""
+    a = a if a.stride(-1) == 1 else a.clone(memory_format=torch.contiguous_format)
+    b = b if 1 in b.stride()[1:] else b.clone(memory_format=torch.contiguous_format)
+    (batch, m, k), n = a.shape, b.shape[2]
+    y = output(a, (batch, m, n))
     _product(
-        batch * (m + 3) * n * k // 16, x.data_ptr(), *weight, address(bias), y.data_ptr(),
-        batch, m, n, k, x.stride(0), x.stride(-2), *strides, KINDS[x.dtype],
+        batch * (m + 3) * n * k // 16, a.data_ptr(), b.data_ptr(), 0, address(scales),
+        address(bias), y.data_ptr(), batch, m, n, k, *a.stride()[:2], *b.stride(), KINDS[a.dtype],
         0 if bias is None else KINDS[bias.dtype],
     )  # fmt: skip
     return y
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> Tensor:
-    """With FP32 `scales` for its columns, b holds the bytes of E4M3 numbers, K fastest."""
-    b = b if 1 in b.stride()[1:] else b.clone(memory_format=torch.contiguous_format)
-    return _run(a, (b.data_ptr(), 0, address(scales)), b.stride(), bias, b.shape[2])
-
-
 def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
-    parts = (
-        weight.code_tiles.data_ptr(),
-        weight.scale_tiles.data_ptr(),
-        weight.global_scale.data_ptr(),
-    )
-    return _run(x, parts, (0, 0, 0), bias, weight.shape[0])
+    (m, k), (pitch, step), n = x.shape, x.stride(), weight.shape[0]
+    if step != 1:
+        x, pitch = x.contiguous(), k
+    y = output(x, (m, n))
+    _product(
+        (m + 3) * n * k // 16, x.data_ptr(), weight.code_tiles.data_ptr(),
+        weight.scale_tiles.data_ptr(), weight.global_scale.data_ptr(), address(bias), y.data_ptr(),
+        1, m, n, k, 0, pitch, 0, 0, 0, KINDS[x.dtype], 0 if bias is None else KINDS[bias.dtype],
+    )  # fmt: skip
+    return y

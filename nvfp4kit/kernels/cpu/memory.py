@@ -19,8 +19,8 @@ _spare: deque[np.ndarray] = deque(maxlen=2)
 def output(like: Tensor, shape: Sequence[int]) -> Tensor:
     """An empty contiguous tensor. NumPy's memory serves a large one, since it is on huge pages."""
     nbytes = math.prod(shape) * like.itemsize
-    if nbytes < _FRESH_BYTES:
-        return like.new_empty(shape)
+    if nbytes < _FRESH_BYTES:  # torch parses loose sizes faster than a sequence of them.
+        return like.new_empty(*shape) if shape else like.new_empty(())
     block = _spare_block(nbytes + 64)
     lease = block[-block.ctypes.data % 64 :][:nbytes]
     if nbytes <= _MOST_KEPT_BYTES:
