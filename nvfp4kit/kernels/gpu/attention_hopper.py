@@ -55,13 +55,21 @@ def _plan(problem: gl.tuple, first_row: gl.tensor, masking: gl.tuple, C: gl.cons
 
 @gluon.jit
 def _feed(
-    K: tma.tensor_descriptor, V: tma.tensor_descriptor, ring: gl.tuple, sizes: gl.tuple,
-    masking: gl.tuple, C: gl.constexpr,
+    K: tma.tensor_descriptor, V: tma.tensor_descriptor, ring: gl.tuple,
+    trial: gl.shared_memory_descriptor, sizes: gl.tuple, masking: gl.tuple, C: gl.constexpr,
 ) -> None:  # fmt: skip
     slots, full, empty = ring
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     for turn in range(_turns(sizes, C)):
         problem, first_row = steps.place(_job(turn), sizes, C)
+        if C.ROWS == 64 and turn == 0:
+            # These loads may see stale data and are thrown away. They fetch the descriptors and
+            # the likely first blocks while the kernel before still runs.
+            likely = [problem[0], problem[1], problem[5] * steps.SEGMENT, 0]
+            mbarrier.expect(trial, 2 * K.block_type.nbytes)
+            load_tile(K, likely, trial, slots.index(0))
+            load_tile(V, likely, trial, slots.index(1))
+            mbarrier.wait(trial, 0)
         await_inputs(90)
         blocks = _plan(problem, first_row, masking, C)
         for start in range(blocks[0], blocks[1], C.KEYS):
@@ -193,6 +201,7 @@ def kernel(
     SLOTS: gl.constexpr = 3 if C.ROWS == 64 else 4
     slots = gl.allocate_shared_memory(K.dtype, [SLOTS, 1, 1, C.KEYS, C.WIDTH], K.layout)
     ring = (slots, barriers(SLOTS, 1), barriers(SLOTS, C.ROWS // 64))
+    trial = barriers(1, 1).index(0)
     q = gl.allocate_shared_memory(
         K.dtype, [C.ROWS // 64, 64, C.WIDTH], gl.NVMMASharedLayout(128, 16)
     )
@@ -202,7 +211,7 @@ def kernel(
         gl.warp_specialize(
             [
                 (_attend, (0, (q.index(0), Q, q_strides), ring, sizes, masking, Out, factors, C)),
-                (_feed, (K, V, ring, sizes, masking, C)),
+                (_feed, (K, V, ring, trial, sizes, masking, C)),
             ],
             [1],
             [24],
@@ -212,7 +221,7 @@ def kernel(
             [
                 (_attend, (0, (q.index(0), Q, q_strides), ring, sizes, masking, Out, factors, C)),
                 (_attend, (64, (q.index(1), Q, q_strides), ring, sizes, masking, Out, factors, C)),
-                (_feed, (K, V, ring, sizes, masking, C)),
+                (_feed, (K, V, ring, trial, sizes, masking, C)),
             ],
             [4, 1],
             [240, 24],

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nvfp4kit.kernels.gpu import gemm_hopper, gemm_portable, tiles
 from nvfp4kit.kernels.gpu.decode import rescale
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, ceil_div, launch
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, ceil_div, launch, touch
 from nvfp4kit.tensor import NVFP4Tensor
 
 
@@ -22,6 +22,7 @@ def _add_parts(
     N: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    touch(GlobalScale)
     await_inputs(ARCH)
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):

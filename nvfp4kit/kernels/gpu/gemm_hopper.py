@@ -14,13 +14,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, rescale
 from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile, previous
-from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch, prefetch
+from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch, prefetch, touch
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile
 from nvfp4kit.tensor import NVFP4Tensor
 
 BK = gl.constexpr(STEP)
 # How much of the weight to ask into L2 while the kernel before this one still runs.
-PREFETCH_BYTES = 4 << 20
+PREFETCH_BYTES = 5 << 20
 
 
 @gluon.constexpr_function
@@ -184,6 +184,8 @@ def _kernel(
     group, groups = column // 16, Codes.shape[0]
     _prefetch(CodeWords, group, groups, Codes.shape[1], first * 256, ahead * 256, GROUPS)
     _prefetch(ScaleWords, group, groups, Scales.shape[1], first * 32, ahead * 32, GROUPS)
+    if not PARTIAL and gl.program_id(0) == 0:
+        touch(GlobalScale)
     xs = gl.allocate_shared_memory(X.dtype, [STAGES, BM, BK], X.layout)
     codes = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 256], Codes.layout)
     scales = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32], Scales.layout)

@@ -118,6 +118,14 @@ def prefetch(address: tl.tensor, nbytes: tl.tensor) -> None:
 
 
 @triton.jit
+def touch(address: tl.tensor) -> None:
+    """The same for one line, and on any card."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [address], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def drain_tensor_cores(ARCH: tl.constexpr) -> None:
     """Triton 3.6 lets a loop refill registers that a `wgmma` still reads. Call this after `dot`."""
     if ARCH == 90:

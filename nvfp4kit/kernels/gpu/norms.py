@@ -100,6 +100,8 @@ def _kernel(
         source = (X + at, None if Residual is None else Residual + at, rows < count, length)
     sink = (Y + at, None if Sum is None else Sum + at)
     vectors = (Weight, Bias, offset)
+    if Weight is not None and tl.program_id(0) == 0:
+        request(Weight, length, ARCH)
     await_inputs(ARCH)
     if LONG:
         mean = tl.zeros((ROWS, 1), tl.float32)
