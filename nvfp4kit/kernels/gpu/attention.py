@@ -117,7 +117,10 @@ def attention(
     hopper = uses_hopper_route(k, v)
     route = _hopper_route(k, v, rows, sequences) if hopper else _portable_route(k, v)
     jobs = sequences * ceil_div(rows, route.rows)
-    split = jobs < card(q.device).processors and rows <= 256 and k_length > SEGMENT.value
+    # Half the processors can keep memory busy, if no mask leaves some of them short of keys.
+    streams = hopper and spans is None and rows <= 64
+    enough = card(q.device).processors * (0.45 if streams else 1)
+    split = jobs < enough and rows <= 256 and k_length > SEGMENT.value
     segments = ceil_div(k_length, SEGMENT.value) + (origin is not None) if split else 1
     out = y = q.new_empty(batch, q_length, heads, dv)
     if split:
