@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nvfp4kit import kernels
 from nvfp4kit.errors import InputError
+from nvfp4kit.kernels.reduce import first_largest
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Sampler:
     def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
         """Tokens [batch, 1] for logits [batch, vocabulary] and uniform draws [batch, 1]."""
         if not self.temperature:
-            return _first_largest(logits)
+            return first_largest(logits)
         order = None
         if self.top_k or self.top_p < 1:
             logits, order = logits.sort(dim=1, descending=True, stable=True)
@@ -44,15 +45,6 @@ class Sampler:
             total = running.gather(1, enough.clamp(max=last))
         picked = torch.searchsorted(running, (total * draws).long(), right=True).clamp(max=last)
         return picked if order is None else order.gather(1, picked)
-
-
-def _first_largest(logits: Tensor) -> Tensor:
-    """argmax [batch, 1]. torch gives a long row to one block of threads, so this cuts rows up."""
-    if logits.is_cpu or logits.shape[1] % 128:
-        return logits.argmax(1, keepdim=True)
-    tops, places = logits.view(len(logits), -1, 128).max(2)
-    best = tops.argmax(1, keepdim=True)
-    return places.gather(1, best).add_(best, alpha=128)
 
 
 def uniform_draws(seeds: list[int], steps: int) -> Tensor:

@@ -7,7 +7,17 @@ from support import random_weight
 
 pytest.importorskip("triton", reason="Triton is only published for Linux")
 
-from nvfp4kit.kernels.gpu import attention, gemm, masks, matmul, norms, quantize, reduce, softmax
+from nvfp4kit.kernels.gpu import (
+    attention,
+    gemm,
+    largest,
+    masks,
+    matmul,
+    norms,
+    quantize,
+    reduce,
+    softmax,
+)
 from offline_gpu import SHARED_KB, compiling_for
 
 
@@ -38,6 +48,7 @@ def test_the_row_kernels_compile(arch):
         for x in (short[0], long):
             softmax.softmax(x, log=False)
             norms.normalize(x, x, x[0], x[0], 1e-5, 0.0, center=True)
+            largest.first_largest(x)
             reduce.reduce_rows(x, product=True, divisor=1.0)
         for dtype in (torch.bfloat16, torch.float16):
             softmax.softmax(torch.empty(2, 32_000, dtype=dtype), log=True)
