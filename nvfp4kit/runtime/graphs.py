@@ -1,10 +1,16 @@
-"""CUDA graph capture."""
+"""Work that is recorded once and then replayed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from nvfp4kit.kernels.tape import Tape
+
+# Taping a call costs what about this many replays save, so shorter runs are not taped.
+TAPED_CALL = 4
 
 
 def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
@@ -26,25 +32,31 @@ def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
 
 
 class Replayed:
-    """A function of GPU tensors of fixed shapes. It runs once, and after that replays as a graph.
-
-    A replay returns the same tensors each time, overwritten. CPU tensors just call the function.
-    """
+    """A function of tensors of fixed shapes. It runs once, and after that replays as a CUDA graph
+    or from a tape. A replay returns the same tensors each time, overwritten."""
 
     def __init__(self) -> None:
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: torch.cuda.CUDAGraph | Tape | None = None
         self._inputs: list[Tensor] = []
         self._outputs: list[Any] = []
+        self._calls = 0
 
     def __call__(self, device: torch.device, function: Callable[..., Any], *inputs: Tensor) -> Any:
-        if device.type == "cpu":
+        self._calls += 1
+        if self._graph is not None:
+            for kept, given in zip(self._inputs, inputs, strict=True):
+                kept.copy_(given)
+            self._graph.replay()
+            return self._outputs[0]
+        if device.type == "cpu" and self._calls != TAPED_CALL:
             return function(*inputs)
-        if self._graph is None:
-            self._inputs = [given.clone() for given in inputs]
-            result = function(*self._inputs)  # This compiles the kernels, which a capture may not.
-            self._graph = capture(lambda: self._outputs.append(function(*self._inputs)))
-            return result
-        for kept, given in zip(self._inputs, inputs, strict=True):
-            kept.copy_(given)
-        self._graph.replay()
-        return self._outputs[0]
+        self._inputs = [given.clone() for given in inputs]
+        work = partial(function, *self._inputs)
+        if device.type == "cpu":
+            tape = Tape()
+            self._outputs.append(result := tape.record(work))
+            self._graph = tape if tape.replayable else None
+        else:
+            result = work()  # This compiles the kernels, which a capture may not.
+            self._graph = capture(lambda: self._outputs.append(work()))
+        return result

@@ -39,9 +39,11 @@ class _Session:
     def __init__(self, model: Any, batch: int, capacity: int, sampler: Sampler) -> None:
         self._sampler, self._decoder = sampler, Decoder(model, batch, capacity)
         self._device = device = model.device
-        self._tokens, self._positions, self._step = torch.zeros(
-            3, batch, 1, dtype=torch.long, device=device
-        )
+        self._counters = torch.zeros(2, batch, 1, dtype=torch.long, device=device)
+        self._positions, self._step = self._counters
+        self._tokens = self._counters.new_zeros(batch, 1)
+        self._chosen = self._counters.new_zeros(capacity, batch)
+        self._reader = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._draws = torch.zeros(batch, capacity, dtype=torch.float64, device=device)
         self._graphs: defaultdict[Any, Replayed] = defaultdict(Replayed)
         self.key = (batch, capacity, sampler), fingerprint(model)
@@ -50,26 +52,24 @@ class _Session:
         self._decoder.cache.zero_()
         self._step.zero_()
         self._draws[:, : job.steps] = job.draws
-        self._positions.copy_(torch.tensor([[len(prompt)] for prompt in job.prompts]))
+        self._positions.copy_(torch.tensor([[len(prompt) - 1] for prompt in job.prompts]))
         last = [torch.cat(parts) for parts in zip(*self._prefill(job.prompts), strict=True)]
-        logits, on_gpu = self._choose(*last), self._device.type == "cuda"
-        for step in range(1, job.steps + 1):
-            tokens = self._tokens.to("cpu", non_blocking=True, copy=True)
-            kept = logits.clone() if job.keep_logits else None
-            if on_gpu:
-                # The next step is queued before this one is read, so the GPU never waits.
-                copied = torch.cuda.current_stream().record_event()
-                logits = (
-                    self._graphs["step"](self._device, self._advance)
-                    if step < job.steps
-                    else logits
-                )
-                copied.synchronize()
-            if job.emit(tokens.flatten().tolist(), kept):
+        logits = self._choose(*last)
+        for step in range(job.steps):
+            kept, more = logits.clone() if job.keep_logits else None, step + 1 < job.steps
+            if self._reader is None:
+                tokens = self._chosen[step].tolist()
+            else:
+                # The next step is queued first and the copy runs beside it, so the GPU never waits.
+                self._reader.wait_stream(torch.cuda.current_stream())
+                logits = self._graphs["step"](self._device, self._advance) if more else logits
+                with torch.cuda.stream(self._reader):
+                    tokens = self._chosen[step].tolist()
+            if job.emit(tokens, kept):
                 break
-            if not on_gpu and step < job.steps:
-                logits = self._advance()
-        if on_gpu:
+            if self._reader is None and more:
+                logits = self._graphs["step"](self._device, self._advance)
+        if self._reader is not None:
             torch.cuda.current_stream().synchronize()
 
     def _prefill(self, prompts: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -92,22 +92,20 @@ class _Session:
         positions = torch.arange(start, start + ids.shape[1], device=self._device)
         read, shape = partial(self._decoder.hidden, first=first), (first, *ids.shape)
         has_room = shape in self._graphs or len(self._graphs) < MOST_GRAPHS
-        if has_room and ids.numel() <= REPLAYED_TOKENS:
+        if ids.is_cuda and has_room and ids.numel() <= REPLAYED_TOKENS:
             read = partial(self._graphs[shape], self._device, read)
         return read(ids, positions.repeat(len(ids), 1))
 
     def _choose(self, x: Tensor, residual: Tensor) -> Tensor:
-        logits, draws = self._decoder.logits(x, residual), self._draws
-        if self._sampler.temperature:
-            draws = draws.gather(1, self._step)
-            self._step += 1
+        logits = self._decoder.logits(x, residual)
+        draws = self._draws.gather(1, self._step) if self._sampler.temperature else self._draws
         self._tokens.copy_(self._sampler.choose(logits, draws))
+        self._chosen.T.scatter_(1, self._step, self._tokens)
         return logits
 
     def _advance(self) -> Tensor:
-        logits = self._choose(*self._decoder.hidden(self._tokens, self._positions))
-        self._positions += 1
-        return logits
+        self._counters += 1
+        return self._choose(*self._decoder.hidden(self._tokens, self._positions))
 
 
 def _groups(prompts: list[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:

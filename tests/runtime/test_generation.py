@@ -37,7 +37,20 @@ def assert_scored_like_generated(model, prompts, **options):
 def test_logits_have_the_bits_of_a_plain_forward_pass(family, checkpoints, device):
     model = nvfp4kit.load(checkpoints(family, wide=True)[1], device, "bfloat16")
     assert is_fusable(model) == (family in [*FUSED, "qwen3_moe", "mixtral"])
-    assert_scored_like_generated(model, PROMPTS, max_new_tokens=6, temperature=1.0)
+    assert_scored_like_generated(model, PROMPTS, max_new_tokens=8, temperature=1.0)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("rounds_inputs", [False, True])
+def test_cpu_steps_replay_from_a_tape_also_for_later_prompts(family, rounds_inputs, checkpoints):
+    model = nvfp4kit.load(checkpoints(family)[1], "cpu")
+    for layer in model.modules():
+        if isinstance(layer, nvfp4kit.NVFP4Linear):
+            layer.rounds_inputs, layer.input_global_scale = rounds_inputs, torch.tensor([100.0])
+    assert_scored_like_generated(model, PROMPTS[:2], max_new_tokens=8)
+    with mock.patch.object(Decoder, "hidden", autospec=True, side_effect=Decoder.hidden) as passes:
+        assert_scored_like_generated(model, PROMPTS[2:], max_new_tokens=8)
+    assert passes.call_count == 1  # the prefill
 
 
 def test_long_prompts_in_pieces_keep_their_bits(checkpoints, device, dtype, monkeypatch):
@@ -196,7 +209,7 @@ def test_transformers_generate_gives_the_same_bits_with_fast_steps(options, chec
 
 def test_a_dropped_model_is_freed_at_once(packed):
     model = nvfp4kit.load(packed, "cpu")
-    generate(model, "a", max_new_tokens=2)
+    generate(model, "a", max_new_tokens=6, stop_tokens=())
     weights = weakref.ref(model.lm_head.weight)
     del model
     assert weights() is None

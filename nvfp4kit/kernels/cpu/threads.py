@@ -3,7 +3,7 @@
 import inspect
 import zlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from numba.extending import intrinsic, register_jitable
 
 from nvfp4kit.kernels.cpu import pools
 from nvfp4kit.kernels.cpu.lanes import BF16, FP8, FP16, FP32
+from nvfp4kit.kernels.tape import recorded_calls
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 # Waking a second thread costs about as much as passing over this many elements.
@@ -73,6 +74,8 @@ class Kernel:
 
     def __call__(self, work: int, *args: float) -> None:
         """Run it. `work` counts the elements that it passes over, or their like in time."""
+        if (calls := recorded_calls.get()) is not None:
+            calls.append(partial(self, work, *args))
         tasks = min(torch.get_num_threads(), work // _GRAIN)
         # A C function cannot raise. Numba makes it return 0 instead.
         if not pools.run(self._compiled.address, tasks, args):
