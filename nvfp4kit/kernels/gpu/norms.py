@@ -9,7 +9,7 @@ from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch,
 from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
 
 WHOLE_ROW, WHOLE_MIXED_ROW = 16384, 2048
-AHEAD_BYTES = tl.constexpr(3 << 19)
+AHEAD = tl.constexpr(1 << 18)  # elements
 
 
 @triton.jit
@@ -63,15 +63,14 @@ def _inverse_deviation(squares: tl.tensor, length: tl.tensor, eps: tl.tensor) ->
 
 
 @triton.jit
-def _look_ahead(X: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, ARCH: tl.constexpr) -> None:
+def _look_ahead(
+    X: tl.tensor, at: tl.tensor, size: tl.tensor, end: tl.tensor, ARCH: tl.constexpr
+) -> None:
     """Request a later program's rows, so that small squares reach L2 by rows and not by columns."""
-    tiles, size = tl.cdiv(length, ROWS), X.dtype.element_ty.primitive_bitwidth // 8
-    lead, own = AHEAD_BYTES // (ROWS * length * size), tl.program_id(0)
-    # The first programs have no one before them, and request their own rows too.
-    first, last = tl.where(own < lead, own, own + lead), own + lead
-    for program in range(first, tl.minimum(last + 1, tl.num_programs(0)), lead):
-        square, row = (program // tiles).to(tl.int64), program % tiles * ROWS
-        request(X + (square * length + row) * length, tl.minimum(length - row, ROWS) * length, ARCH)
+    if at < AHEAD:
+        request(X + at, tl.minimum(size, end - at), ARCH)
+    if at + AHEAD + size <= end:
+        request(X + at + AHEAD, size, ARCH)
 
 
 @triton.jit(do_not_specialize=["count", "length"])
@@ -86,10 +85,11 @@ def _kernel(
     EARLY: tl.constexpr = Bias is None and BLOCK <= 4096
     if MIX:
         tiles = tl.cdiv(length, ROWS)
-        if BLOCK <= 512:
-            _look_ahead(X, length, ROWS, ARCH)
         square = (tl.program_id(0) // tiles).to(tl.int64) * length * length
-        rows = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+        top = tl.program_id(0) % tiles * ROWS
+        if BLOCK <= 512:
+            _look_ahead(X, square + top * length, ROWS * length, count.to(tl.int64) * length, ARCH)
+        rows = top + tl.arange(0, ROWS)[:, None]
         at = square + rows.to(tl.int64) * length
         source = (X + at, X + square + rows, rows < length, length)
     else:
@@ -162,7 +162,7 @@ def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
     y, tile = torch.empty_like(x), mixing_tile(length, x.itemsize)
     launch(
         _kernel, (batch * ceil_div(length, tile["ROWS"]),), x.device,
-        x, None, aligned(gamma), aligned(beta), y, None, 0, length, eps, 0.0,
+        x, None, aligned(gamma), aligned(beta), y, None, batch * length, length, eps, 0.0,
         CENTER=True, MIX=True, LONG=length > tile["BLOCK"], **tile,
     )  # fmt: skip
     return y
