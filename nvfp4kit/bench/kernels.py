@@ -49,7 +49,7 @@ ROW_CASES = [
     Case("log_softmax", (2048, 4096), BF16),
     Case("log_softmax", (16384, 1024), BF16),
     Case("log_softmax", (1024, 32000), BF16),
-    Case("log_softmax", (4096, 32000), BF16),
+    Case("log_softmax", (4096, 32768), BF16),
     Case("log_softmax", (512, 49152), BF16),
     Case("layer_norm", (8192, 4096), BF16),
     Case("layer_norm", (16384, 768), FP32),

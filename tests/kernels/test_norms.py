@@ -91,6 +91,18 @@ def test_token_mixing_is_right_at_any_small_size(batch, size):
     torch.testing.assert_close(kernels.token_mixing(x, gamma, beta), wanted, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("size", [3, 18, 67])
+def test_a_large_batch_of_small_squares_mixes_as_its_parts_do(size, device, dtype):
+    """On the CPU a large output is written past the caches, and a small one is not."""
+    x = torch.randn(5_000_000 // size**2, size, size, device=device).to(dtype)
+    x[1, -1, -1] = torch.nan
+    gamma, beta = torch.randn(2, size, device=device)
+    whole = kernels.token_mixing(x, gamma, beta)
+    parts = torch.cat([kernels.token_mixing(part, gamma, beta) for part in x.chunk(7)])
+    torch.testing.assert_close(whole, parts, rtol=0, atol=0, equal_nan=True)
+    assert whole.isnan().sum() == size
+
+
 def test_wrong_shapes_are_named():
     with pytest.raises(NVFP4KitError, match=r"\[B, S, S\], not \[2, 3, 4\]"):
         kernels.token_mixing(torch.zeros(2, 3, 4), torch.ones(4), torch.ones(4))

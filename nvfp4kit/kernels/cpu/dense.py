@@ -45,7 +45,7 @@ def _from_fp8(b: Builder, top_bytes: Value) -> Value:
     return b.fmul(b.bitcast(bits, FLOATS), lanes.floats(2.0**120))
 
 
-def _columns(b: Builder, rows: list[Value], kind: int) -> Iterator[Value]:
+def next_columns(b: Builder, rows: list[Value], kind: int) -> Iterator[Value]:
     """The next eight columns."""
     short = kind in (FP16, FP8)
     piece, size = (ir.VectorType(I16, 4), 8) if short else (ir.VectorType(I32, 4), 16)
@@ -85,7 +85,7 @@ def _sweep(
             ahead = b.add(corner, b.mul(b.mul(turn, I64(16 // turns)), stride))
             for row in range(16 // turns):
                 lanes.prefetch(b, b.add(ahead, b.mul(stride, I64(row))), 256)
-            use(at, _columns(b, rows, known))
+            use(at, next_columns(b, rows, known))
 
     with b.if_else(b.icmp_signed("==", kind, I64(FP8))) as (narrow, other):
         with narrow:

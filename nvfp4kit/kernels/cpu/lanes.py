@@ -79,6 +79,10 @@ def offset(b: Builder, address: Value, by: int | Value) -> Value:
     return b.add(address, I64(by) if isinstance(by, int) else by)
 
 
+def smaller(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.icmp_signed("<", x, y), x, y)
+
+
 def pointer(b: Builder, address: Value, element: ir.Type, skip: int = 0) -> Value:
     raw = b.gep(b.inttoptr(address, I8.as_pointer()), [I64(skip)])
     return b.bitcast(raw, element.as_pointer())

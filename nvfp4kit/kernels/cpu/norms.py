@@ -1,12 +1,11 @@
-"""LayerNorm and RMSNorm of x + other, where other is absent, a residual, or x transposed."""
+"""LayerNorm and RMSNorm of x, or of x + residual."""
 
 import math
 
 from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd
-from nvfp4kit.kernels.cpu.dense import transpose_into
-from nvfp4kit.kernels.cpu.lanes import FP32, LANES
+from nvfp4kit.kernels.cpu.lanes import LANES
 from nvfp4kit.kernels.cpu.memory import output
 from nvfp4kit.kernels.cpu.threads import (
     KINDS,
@@ -14,35 +13,33 @@ from nvfp4kit.kernels.cpu.threads import (
     address,
     helper,
     itemsize,
-    release,
-    scratch,
     share,
-)  # fmt: skip
+)
 
 # Lanes add in FP32 for this many elements, and those sums add in FP64.
 RUN = 512
 
 
 @helper
-def _normalize(x: int, x_kind: int, y: int, kind: int, length: int, recipe: tuple) -> None:
+def _normalize(x: int, y: int, kind: int, length: int, recipe: tuple) -> None:
     weight, weight_kind, bias, bias_kind, eps, offset, center = recipe
     mean = squares = 0.0
     if center:
         for start in range(0, length, RUN):
             totals = simd.vector(0.0)
             for at in range(start, min(start + RUN, length), LANES):
-                totals += simd.load(x, at, length, x_kind, 0.0)
+                totals += simd.load(x, at, length, kind, 0.0)
             mean += simd.lane_sum(totals)
         mean /= length
     for start in range(0, length, RUN):
         totals = simd.vector(0.0)
         for at in range(start, min(start + RUN, length), LANES):
-            centered = simd.load(x, at, length, x_kind, mean) - mean
+            centered = simd.load(x, at, length, kind, mean) - mean
             totals = simd.fma(centered, centered, totals)
         squares += simd.lane_sum(totals)
     factor = 1 / math.sqrt(squares / length + eps)
     for at in range(0, length, LANES):
-        value = (simd.load(x, at, length, x_kind, 0.0) - mean) * factor
+        value = (simd.load(x, at, length, kind, 0.0) - mean) * factor
         scale = simd.vector(1.0)
         if weight:
             scale = simd.load(weight, at, length, weight_kind, 0.0) + offset
@@ -68,34 +65,7 @@ def _rows(
                 value = simd.load(x + skip, at, length, kind, 0.0)
                 value += simd.load(residual + skip, at, length, kind, 0.0)
                 simd.store(total + skip, at, length, kind, value)
-        _normalize((total if residual else x) + skip, kind, y + skip, kind, length, recipe)
-    return 1
-
-
-@Kernel
-def _mixed_rows(
-    task: int, tasks: int, x: int, y: int, batch: int, length: int, kind: int, gamma: int,
-    gamma_kind: int, beta: int, beta_kind: int, eps: float,
-) -> int:  # fmt: skip
-    """Takes 16 rows at a time, and first turns the same 16 columns into rows."""
-    recipe = (gamma, gamma_kind, beta, beta_kind, eps, 0.0, 1)
-    size, bands = itemsize(kind), -(-length // LANES)
-    width = (bands + 1) * LANES
-    owner, band = scratch(LANES * width)
-    first, last = share(task, tasks, batch * bands)
-    for job in range(first, last):
-        square, top = job // bands * length * length * size, job % bands * LANES
-        height = min(LANES, length - top)
-        for at in range(0, length, LANES):
-            corner, rows = x + square + (at * length + top) * size, min(LANES, length - at)
-            transpose_into(band + at * 4, width * 4, corner, length * size, rows, height, kind)
-        for row in range(height):
-            skip, line = square + (top + row) * length * size, band + row * width * 4
-            for at in range(0, length, LANES):
-                value = simd.load(x + skip, at, length, kind, 0.0) + simd.get(line, at)
-                simd.put(line, at, simd.rounded_to(value, kind))
-            _normalize(line, FP32, y + skip, kind, length, recipe)
-    release(owner)
+        _normalize((total if residual else x) + skip, y + skip, kind, length, recipe)
     return 1
 
 
@@ -115,13 +85,3 @@ def normalize(
         count, length, KINDS[x.dtype], *_operand(weight), *_operand(bias), eps, offset, int(center),
     )  # fmt: skip
     return y, total
-
-
-def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
-    x, gamma, beta = x.contiguous(), gamma.contiguous(), beta.contiguous()
-    y = output(x, x.shape)
-    _mixed_rows(
-        x.numel(), x.data_ptr(), y.data_ptr(), len(x), x.shape[1], KINDS[x.dtype],
-        *_operand(gamma), *_operand(beta), eps,
-    )  # fmt: skip
-    return y

@@ -9,6 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 
@@ -97,6 +98,25 @@ def put(b: Builder, base: Value, at: Value, x: Value) -> None:
 @primitive(types.void)
 def prefetch(b: Builder, address: Value) -> None:
     lanes.prefetch(b, address, 0)
+
+
+@primitive(types.void)
+def stream(b: Builder, target: Value, source: Value, nbytes: Value) -> None:
+    """Copy past the caches, which saves reading the target first. End a run with `fence`."""
+    head = lanes.smaller(b, b.and_(b.neg(target), I64(63)), nbytes)
+    tail = b.add(head, b.and_(b.sub(nbytes, head), I64(-64)))
+    with cgutils.for_range_slice(b, head, tail, I64(64)) as (at, _):
+        line = lanes.read(b, b.add(source, at), FLOATS)
+        written = b.store(line, lanes.pointer(b, b.add(target, at), FLOATS), align=64)
+        written.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+    for at, size in ((I64(0), head), (tail, b.sub(nbytes, tail))):
+        places = (lanes.pointer(b, b.add(base, at), I8) for base in (target, source))
+        cgutils.raw_memcpy(b, *places, size, 1)
+
+
+@primitive(types.void)
+def fence(b: Builder) -> None:
+    b.fence("seq_cst")
 
 
 @primitive(types.voidptr)
