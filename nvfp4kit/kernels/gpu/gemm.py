@@ -22,7 +22,8 @@ def _add_parts(
     N: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    touch(GlobalScale)
+    if row + tl.program_id(0) == 0:
+        touch(GlobalScale)
     await_inputs(ARCH)
     total = tl.zeros((BLOCK,), tl.float32)
     for part in tl.static_range(PARTS):
