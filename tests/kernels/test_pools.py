@@ -24,23 +24,29 @@ def threads(request, monkeypatch):
     torch.set_num_threads(before)
 
 
+def run(tasks, value, failing=-1):
+    """Whether all tasks finished, and what each wrote."""
+    board, runner = np.zeros(8), pools.Runner(mark, (numba.int64, numba.float64, numba.int64))
+    args = board.ctypes.data, value, failing
+    return runner.together(tasks, args) if tasks else runner.alone(args), board.tolist()
+
+
 @pytest.mark.parametrize("asked", [0, 1, 2, 3])
 def test_each_task_runs_once(threads, asked):
-    board, tasks = np.zeros(8), min(max(asked, 1), threads)
-    assert pools.run(mark.address, asked, (board.ctypes.data, 0.5, -1))
-    assert board.tolist() == [0.5 * tasks] * tasks + [0] * (8 - tasks)
+    tasks = min(max(asked, 1), threads)
+    assert run(asked, 0.5) == (True, [0.5 * tasks] * tasks + [0] * (8 - tasks))
 
 
 def test_a_team_smaller_than_asked_shares_all_the_work(threads):
-    board = np.zeros(8)
     torch.set_num_threads(1)
-    assert pools.run(mark.address, 8, (board.ctypes.data, 1.0, -1))
+    finished, board = run(8, 1.0)
     tasks = int(board[0])
-    assert board.tolist() == [tasks] * tasks + [0] * (8 - tasks)
+    assert finished
     assert tasks > 0
+    assert board == [tasks] * tasks + [0] * (8 - tasks)
 
 
 def test_one_failed_task_fails_the_run(threads):
-    board = np.zeros(8)
+    assert not run(0, 1.0, failing=0)[0]
     for failing in range(threads):
-        assert not pools.run(mark.address, threads, (board.ctypes.data, 1.0, failing))
+        assert not run(threads, 1.0, failing)[0]

@@ -6,7 +6,8 @@ microseconds sooner than a `prange` does. Numba's pool serves elsewhere.
 
 import ctypes
 import threading
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numba
@@ -83,7 +84,6 @@ def _run_on_pool(function: int, tasks: int, args: tuple) -> int:
     return 0 not in finished
 
 
-@cache
 def _openmp() -> tuple[int | None, ...] | None:
     """The addresses of three functions in the OpenMP library that torch links, if it has them."""
     library = ctypes.CDLL(torch._C.__file__)
@@ -101,11 +101,26 @@ def _pool_size() -> int:
     return size
 
 
-def run(function: int, tasks: int, args: tuple[float, ...]) -> int:
-    """Whether every task finished. There are at most `tasks`, and fewer if threads are short."""
-    if tasks <= 1:
-        return _run_alone(function, args)
-    if openmp := _openmp():
-        return _run_on_team(openmp, function, tasks, args)
-    with _pool_lock:
-        return _run_on_pool(function, min(tasks, _pool_size()), args)
+class Runner:
+    """Calls a compiled `numba.cfunc`, without Numba's search for an overload at each call."""
+
+    def __init__(self, function: Any, kinds: Sequence[types.Type]) -> None:
+        """`kinds` are the types of its numbers."""
+        self._function, self._address, self._kinds = function, function.address, types.Tuple(kinds)
+
+    @cached_property
+    def alone(self) -> Callable[[tuple[float, ...]], int]:
+        """Runs it as one task, and returns whether that finished."""
+        return partial(_run_alone.compile((types.int64, self._kinds)), self._address)
+
+    @cached_property
+    def together(self) -> Callable[[int, tuple[float, ...]], int]:
+        """Runs so many tasks, or fewer if threads are short. Returns whether all finished."""
+        if not (openmp := _openmp()):
+            return self._on_pool
+        signature = (numba.typeof(openmp), types.int64, types.int64, self._kinds)
+        return partial(_run_on_team.compile(signature), openmp, self._address)
+
+    def _on_pool(self, tasks: int, args: tuple[float, ...]) -> int:
+        with _pool_lock:
+            return _run_on_pool(self._address, min(tasks, _pool_size()), args)

@@ -66,17 +66,18 @@ class Kernel:
         self._body = body
 
     @cached_property
-    def _compiled(self) -> Any:
+    def _runner(self) -> pools.Runner:
         kinds = {int: types.int64, float: types.float64}
         params = inspect.signature(self._body).parameters.values()
         signature = types.int64(*(kinds[param.annotation] for param in params))
-        return numba.cfunc(signature, cache=True, error_model="numpy")(self._body)
+        compiled = numba.cfunc(signature, cache=True, error_model="numpy")(self._body)
+        return pools.Runner(compiled, signature.args[2:])
 
     def __call__(self, work: int, *args: float) -> None:
         """Run it. `work` counts the elements that it passes over, or their like in time."""
         if (calls := recorded_calls.get()) is not None:
             calls.append(partial(self, work, *args))
-        tasks = min(torch.get_num_threads(), work // _GRAIN)
+        runner, tasks = self._runner, min(torch.get_num_threads(), work // _GRAIN)
         # A C function cannot raise. Numba makes it return 0 instead.
-        if not pools.run(self._compiled.address, tasks, args):
+        if not (runner.together(tasks, args) if tasks > 1 else runner.alone(args)):
             raise MemoryError(f"{self._body.__name__} could not allocate its scratch memory")
