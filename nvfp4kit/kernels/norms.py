@@ -93,8 +93,7 @@ def _add_norm(
 
 @library_op(like_input, backward_of(token_mixing_torch))
 def _token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
-    mixing = body("mixing" if x.is_cpu else "norms", x)
-    return mixing.token_mixing(x, gamma, beta, eps) if x.numel() else like_input(x)
+    return body("mixing", x).token_mixing(x, gamma, beta, eps) if x.numel() else like_input(x)
 
 
 def _checked_norm(

@@ -13,6 +13,7 @@ from nvfp4kit.kernels.gpu import (
     largest,
     masks,
     matmul,
+    mixing,
     norms,
     quantize,
     reduce,
@@ -52,7 +53,7 @@ def test_the_row_kernels_compile(arch):
             reduce.reduce_rows(x, product=True, divisor=1.0)
         for dtype in (torch.bfloat16, torch.float16):
             softmax.softmax(torch.empty(2, 32_000, dtype=dtype), log=True)
-        norms.token_mixing(short, short[0, 0], short[0, 0], 1e-7)
+        mixing.token_mixing(short, short[0, 0], short[0, 0], 1e-7)
         packed = torch.empty(64, 32, dtype=torch.uint8)
         quantize.quantize(short[0], short[0, 0], packed, packed[:, :4], 1.0, (-3, 8), 0x7E)
     assert_all_fit(compiled, arch)

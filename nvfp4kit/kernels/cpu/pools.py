@@ -18,7 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nvfp4kit.kernels.cpu.lanes import I32, I64, Builder, Value
+from nvfp4kit.kernels.cpu.lanes import I32, I64, Builder, Value, smaller
 
 # Numba's fallback pool, which it uses without OpenMP, cannot be entered twice at once.
 _pool_lock = threading.Lock()
@@ -44,7 +44,7 @@ def _team_member(module: ir.Module, job: ir.Type) -> ir.Function:
     b = ir.IRBuilder(member.append_basic_block())
     _, number, count, function, tasks, *args = cgutils.unpack_tuple(b, b.load(member.args[0]))
     task, team = (b.sext(_call_at(b, ask, I32), I64) for ask in (number, count))
-    tasks = b.select(b.icmp_signed("<", team, tasks), team, tasks)
+    tasks = smaller(b, team, tasks)
     with b.if_then(b.icmp_signed("<", task, tasks)):
         finished = _call_at(b, function, I64, task, tasks, *args)
         with b.if_then(b.icmp_signed("==", finished, I64(0))):

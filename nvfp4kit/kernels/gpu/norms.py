@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch
 from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
 
-WHOLE_ROW, WHOLE_MIXED_ROW = 16384, 2048
+WHOLE_ROW = 16384
 AHEAD = tl.constexpr(1 << 18)  # elements
 
 
@@ -74,7 +74,7 @@ def _look_ahead(
 
 
 @triton.jit(do_not_specialize=["count", "length"])
-def _kernel(
+def kernel(
     X: tl.tensor, Residual: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Y: tl.tensor,
     Sum: tl.tensor, count: tl.tensor, length: tl.tensor, eps: tl.tensor, offset: tl.tensor,
     CENTER: tl.constexpr, MIX: tl.constexpr, LONG: tl.constexpr, ROWS: tl.constexpr,
@@ -140,32 +140,8 @@ def normalize(
     y, total = torch.empty_like(x), None if residual is None else torch.empty_like(x)
     tile = row_tile(length, x.itemsize, WHOLE_ROW if length <= WHOLE_ROW else WHOLE_ROW // 2)
     launch(
-        _kernel, (ceil_div(count, tile["ROWS"]),), x.device,
+        kernel, (ceil_div(count, tile["ROWS"]),), x.device,
         x, residual, weight, bias, y, total, count, length, eps, offset,
         CENTER=center, MIX=False, LONG=length > tile["BLOCK"], **tile,
     )  # fmt: skip
     return y, total
-
-
-def mixing_tile(length: int, itemsize: int) -> dict[str, int]:
-    """Enough rows that a piece of a column is at least 16 bytes."""
-    block = min(power_of_two(length), WHOLE_MIXED_ROW)
-    rows = min(max(16 // itemsize, 4096 // block), power_of_two(length))
-    warps = min(max(rows * block // 1024, 4), 16)
-    if 512 < length <= block:
-        warps //= 2
-    tile = row_tile(length, itemsize, block) | {"ROWS": rows, "num_warps": warps}
-    if itemsize == 4 and block <= 1024:  # Up to 12% quicker than the compiler's own choice.
-        tile["maxnreg"] = 128 if block == 1024 else 96
-    return tile
-
-
-def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float) -> Tensor:
-    x, (batch, length, _) = aligned(x), x.shape
-    y, tile = torch.empty_like(x), mixing_tile(length, x.itemsize)
-    launch(
-        _kernel, (batch * ceil_div(length, tile["ROWS"]),), x.device,
-        x, None, aligned(gamma), aligned(beta), y, None, batch * length, length, eps, 0.0,
-        CENTER=True, MIX=True, LONG=length > tile["BLOCK"], **tile,
-    )  # fmt: skip
-    return y
