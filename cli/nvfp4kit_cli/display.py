@@ -91,13 +91,7 @@ def show_scores(scores: Any) -> None:
         ours += [figure(scores.kl_p99, 3), f"{scores.top1_agreement:.1%}"]
     table([row[: len(ours)] for row in (*rows, ours)])
     kind = "rounded (W4A4)" if scores.rounded_activations else "weights only"
-    moved = f" that move by {scores.stride:,}" if scores.stride else ""
-    paragraph(
-        f"On {scores.tokens:,} tokens of {scores.data}, in {scores.windows:,} window(s) of up to "
-        f"{scores.window:,}{moved}; {scores.dtype} activations on {scores.device}, {kind}."
-        + " ± is one standard error."
-        * (scores.windows > 1)
-    )
+    paragraph(f"{scores.conditions}, {kind}." + " ± is one standard error." * (scores.windows > 1))
 
 
 def _figure(value: float) -> str:

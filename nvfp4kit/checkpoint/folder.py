@@ -89,6 +89,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
+def replace_text(path: Path, text: str) -> None:
+    """Write it with a final newline. A kill leaves the old file or the new one, whole."""
+    (unfinished := path.with_name(f".{path.name}")).write_text(text + "\n", encoding="utf-8")
+    unfinished.replace(path)
+
+
 def side_files(folder: Path) -> list[Path]:
     """Tokenizer, templates, licence and the like. Hidden files, which may hold secrets, are not."""
     found = [*folder.iterdir(), *(folder / _TEMPLATES).glob("*.jinja")]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from nvfp4kit.checkpoint.folder import replace_text
 from nvfp4kit.comparison import plots, tables
 from nvfp4kit.comparison.result import Comparison
 from nvfp4kit.markup import escaped, markdown_table
@@ -16,8 +17,7 @@ REPORTS = "report.json", "report.md", "report.html"
 def write_reports(comparison: Comparison, folder: Path) -> None:
     texts = comparison.model_dump_json(indent=1), markdown(comparison), html(comparison)
     for name, text in zip(REPORTS, texts, strict=True):
-        (unfinished := folder / f".{name}").write_text(text + "\n", encoding="utf-8")
-        unfinished.replace(folder / name)
+        replace_text(folder / name, text)
 
 
 def markdown(comparison: Comparison) -> str:

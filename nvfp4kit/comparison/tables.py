@@ -30,11 +30,8 @@ def ranking(comparison: Comparison) -> Rows:
 
 
 def method(comparison: Comparison) -> str:
-    found = comparison.entries[0].scores
-    moved = f" that move by {found.stride:,}" if found.stride else ""
     return (
-        f"On {found.tokens:,} tokens of {found.data}, in {found.windows:,} window(s) of up to "
-        f"{found.window:,}{moved}; {found.dtype} activations on {found.device}. KL is from FP32, "
+        f"{comparison.entries[0].scores.conditions}. KL is from FP32, "
         "in nats a token, and ± is one standard error. Two KLs are within noise if their "
         "difference, paired over windows, is not significant at 95%."
     )

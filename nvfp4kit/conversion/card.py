@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from nvfp4kit import markup
-from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD
+from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, replace_text
 from nvfp4kit.conversion.report import Report
 from nvfp4kit.models.source import Source, is_causal
 
@@ -40,8 +40,7 @@ def write_card(folder: Path, source: Source, report: Report) -> None:
         '```python\nimport nvfp4kit\n\nmodel = nvfp4kit.load("CHECKPOINT")\n```',
         *["In vLLM:\n\n```sh\nvllm serve CHECKPOINT\n```"] * is_causal(source.skeleton),
     ]
-    (unfinished := folder / f".{CARD}").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    unfinished.replace(folder / CARD)
+    replace_text(folder / CARD, "\n\n".join(parts))
 
 
 def _inherited(card: Path) -> dict[str, Any]:

@@ -49,3 +49,12 @@ class Scores(BaseModel):
     memory: Memory | None = None
     layers: list[LayerDamage] | None = None
     tasks: list[TaskScore] | None = None
+
+    @property
+    def conditions(self) -> str:
+        """What was scored and how, as the start of a sentence."""
+        moved = f" that move by {self.stride:,}" if self.stride else ""
+        return (
+            f"On {self.tokens:,} tokens of {self.data}, in {self.windows:,} window(s) of up to "
+            f"{self.window:,}{moved}; {self.dtype} activations on {self.device}"
+        )
