@@ -13,37 +13,37 @@ if TYPE_CHECKING:
     from nvfp4kit.comparison.runner import compare
     from nvfp4kit.conversion.pipeline import quantize
     from nvfp4kit.conversion.relayout import convert
-    from nvfp4kit.evaluation.inspection import inspect
-    from nvfp4kit.evaluation.invariance import verify
     from nvfp4kit.evaluation.quality import evaluate
+    from nvfp4kit.formats.nvfp4 import NVFP4Tensor
+    from nvfp4kit.generation.api import generate
+    from nvfp4kit.inspection.inspect import inspect
+    from nvfp4kit.inspection.verify import verify
+    from nvfp4kit.invariance.mode import set_batch_invariant_mode
     from nvfp4kit.kernels.norms import TokenMixing
     from nvfp4kit.kernels.quantize import quantize_tensor
-    from nvfp4kit.recipe import Recipe
-    from nvfp4kit.runtime.experts import NVFP4Experts
-    from nvfp4kit.runtime.generation import generate
-    from nvfp4kit.runtime.loading import load
-    from nvfp4kit.runtime.mode import set_batch_invariant_mode
-    from nvfp4kit.runtime.modules import NVFP4Linear
-    from nvfp4kit.tensor import NVFP4Tensor
+    from nvfp4kit.loading.load import load
+    from nvfp4kit.recipe.schema import Recipe
+    from nvfp4kit.runtime.linear import NVFP4Linear
+    from nvfp4kit.runtime.moe import NVFP4Experts
 
 __version__ = "0.2.0"
 
 _HOMES = {
-    "NVFP4Experts": "runtime.experts",
-    "NVFP4Linear": "runtime.modules",
-    "NVFP4Tensor": "tensor",
-    "Recipe": "recipe",
+    "NVFP4Experts": "runtime.moe",
+    "NVFP4Linear": "runtime.linear",
+    "NVFP4Tensor": "formats.nvfp4",
+    "Recipe": "recipe.schema",
     "TokenMixing": "kernels.norms",
     "compare": "comparison.runner",
     "convert": "conversion.relayout",
-    "inspect": "evaluation.inspection",
+    "inspect": "inspection.inspect",
     "evaluate": "evaluation.quality",
-    "generate": "runtime.generation",
-    "load": "runtime.loading",
+    "generate": "generation.api",
+    "load": "loading.load",
     "quantize": "conversion.pipeline",
     "quantize_tensor": "kernels.quantize",
-    "set_batch_invariant_mode": "runtime.mode",
-    "verify": "evaluation.invariance",
+    "set_batch_invariant_mode": "invariance.mode",
+    "verify": "inspection.verify",
 }
 
 __all__ = [

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvfp4kit.corpus import read_corpus, token_rows
-from nvfp4kit.data import Text, read_text
+from nvfp4kit.data.rows import read_corpus, token_rows
+from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.errors import InputError
 from tiny_models import byte_tokenizer
 

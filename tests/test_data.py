@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4kit import NVFP4KitError
-from nvfp4kit.data import Text, read_text
+from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.evaluation.windows import token_windows
 from tiny_models import byte_tokenizer
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4kit.errors import RecipeError
-from nvfp4kit.recipe import Recipe, built_in_recipes, read_recipe
+from nvfp4kit.recipe.schema import Recipe, built_in_recipes, read_recipe
 
 
 def read(tmp_path, content):

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 import nvfp4kit
 from nvfp4kit.bench.random_weights import write_random
 from nvfp4kit.bench.shapes import config_of
-from nvfp4kit.recipe import read_recipe
+from nvfp4kit.recipe.schema import read_recipe
 
 if __name__ == "__main__":
     shape, name, blocks, tokenizer, text, *counts = sys.argv[1:]

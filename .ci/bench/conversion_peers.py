@@ -25,14 +25,14 @@ import sys, torch, transformers
 from pathlib import Path
 from nvfp4kit.bench.shapes import config_of
 from nvfp4kit.checkpoint.shards import Entry
-from nvfp4kit.checkpoint.writer import SHARD_BYTES, ShardWriter
+from nvfp4kit.checkpoint.writer import ShardWriter
 config, folder = config_of("llama-3.2-1b"), Path(sys.argv[1])
 config.update({"num_hidden_layers": int(sys.argv[2]), "architectures": ["LlamaForCausalLM"]})
 config.save_pretrained(folder)
 with torch.device("meta"):
     model = transformers.LlamaForCausalLM(config)
 shapes = {key: tuple(parameter.shape) for key, parameter in model.named_parameters()}
-writer = ShardWriter(folder, {k: Entry(torch.bfloat16, s) for k, s in shapes.items()}, SHARD_BYTES)
+writer = ShardWriter(folder, {k: Entry(torch.bfloat16, s) for k, s in shapes.items()})
 values = {shape: (torch.randn(shape) * 0.02).bfloat16() for shape in set(shapes.values())}
 for key, shape in shapes.items():
     writer.append(key, values[shape])

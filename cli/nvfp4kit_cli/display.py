@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from nvfp4kit.markup import figure
-from nvfp4kit.progress import Progress
+from nvfp4kit.reporting.markup import figure
+from nvfp4kit.reporting.progress import Progress
 
 LOG_SECONDS = 30
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

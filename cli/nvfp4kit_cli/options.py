@@ -51,7 +51,7 @@ def scoring(command: Any) -> Any:
 
 
 def complete_recipe(_: Any, __: Any, typed: str) -> list[CompletionItem]:
-    from nvfp4kit.settings import built_in
+    from nvfp4kit.recipe.files import built_in
 
     names = [CompletionItem(name) for name in built_in(False) if name.startswith(typed)]
     return names or [CompletionItem(typed, "file")]

@@ -12,7 +12,7 @@ from nvfp4kit import kernels
 from nvfp4kit.bench.results import Benchmark, Machine, Timing, measure_machine
 from nvfp4kit.bench.timing import copies_for, microseconds
 from nvfp4kit.kernels.devices import dtype_name
-from nvfp4kit.progress import Progress, silent
+from nvfp4kit.reporting.progress import Progress, silent
 
 FP32, BF16 = torch.float32, torch.bfloat16
 # Ours and torch's, as functions of the input and of a vector as long as its rows.

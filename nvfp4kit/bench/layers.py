@@ -11,10 +11,10 @@ from torch import Tensor
 from nvfp4kit.bench.results import Benchmark, Timing, measure_machine
 from nvfp4kit.bench.timing import copies_for, microseconds
 from nvfp4kit.errors import InputError
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels import nvfp4_matmul
 from nvfp4kit.kernels.quantize import quantize_tensor
-from nvfp4kit.progress import Progress, silent
-from nvfp4kit.tensor import NVFP4Tensor
+from nvfp4kit.reporting.progress import Progress, silent
 
 Layer = Callable[[Tensor], Tensor]
 # Makes a layer with its own copy of a weight, for inputs of a type.

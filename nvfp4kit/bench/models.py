@@ -18,12 +18,12 @@ from nvfp4kit.bench.results import Benchmark, Timing, measure_machine
 from nvfp4kit.bench.shapes import SHAPES, config_of
 from nvfp4kit.conversion.pipeline import quantize
 from nvfp4kit.errors import InputError
+from nvfp4kit.generation.api import generate
+from nvfp4kit.loading.assembly import quiet_transformers
+from nvfp4kit.loading.load import load
 from nvfp4kit.models.source import Source, position_limit
-from nvfp4kit.progress import Progress, silent
-from nvfp4kit.runtime.assembly import quiet_transformers
-from nvfp4kit.runtime.experts import Experts
-from nvfp4kit.runtime.generation import generate
-from nvfp4kit.runtime.loading import load
+from nvfp4kit.reporting.progress import Progress, silent
+from nvfp4kit.runtime.moe import Experts
 
 TOKENS_IN = TOKENS_OUT = 128
 PREFILL = {"cuda": 4096, "cpu": 512}

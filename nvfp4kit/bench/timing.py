@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from nvfp4kit.runtime.graphs import capture
+from nvfp4kit.generation.graphs import capture
 
 Call = Callable[[], object]
 # Several times any last-level cache, so that data comes from memory on every call.

@@ -1,21 +1,26 @@
 """What a quantized checkpoint holds, from its config and headers, which must agree."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.headers import Header
-from nvfp4kit.checkpoint.naming import (
-    CACHE_SCALES,
-    INPUT_SCALE,
-    Layout,
-    StoredLayer,
-    natural,
-    sort_keys,
-)
-from nvfp4kit.checkpoint.quant_config import Scheme
+from nvfp4kit.checkpoint.layout import Layout, Scheme
+from nvfp4kit.checkpoint.naming import natural
+from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
 from nvfp4kit.errors import CheckpointError
+from nvfp4kit.formats.spec import CODES, GLOBAL_SCALE, KV_SCALES, NVFP4, QUANTIZED, SCALES, Format
+
+
+class StoredLayer(NamedTuple):
+    name: str
+    format: Format
+    shape: tuple[int, int]
+    keys: dict[str, str]  # for each part
+    layout: Layout  # that those keys follow
 
 
 @dataclass(frozen=True)
@@ -24,23 +29,24 @@ class Contents:
     quantization: dict[str, Any]
     layers: list[StoredLayer]
     others: list[str]  # the keys of no quantized layer
-    rounded: set[int]  # the widths in bits of the layers that round their inputs
+    rounded: set[Format]  # the formats whose layers quantize their inputs
     scheme: Scheme
 
     def config_to_save(self) -> dict[str, Any]:
         """A loaded model's `state_dict` is always in the compressed-tensors layout."""
-        kept = self.layout == "compressed-tensors"
-        return self.quantization if kept else quant_config.make_config(self.scheme)
+        if self.layout is DEFAULT_LAYOUT:
+            return self.quantization
+        return quant_config.make_config(self.scheme, DEFAULT_LAYOUT)
 
 
 def read_contents(name: str, quantization: Any, headers: Mapping[str, Header]) -> Contents:
-    found, (layers, others) = quant_config.layout_of(name, quantization), sort_keys(headers)
-    packed = [layer for layer in layers if layer.format == "nvfp4"]
-    if not packed:
+    layout, (layers, others) = quant_config.layout_of(name, quantization), _sort_keys(headers)
+    by_format = {f: found for f in QUANTIZED if (found := [x for x in layers if x.format is f])}
+    if not (packed := by_format.pop(NVFP4, None)):
         raise CheckpointError(f"config.json of {name} says NVFP4, but no tensor is packed")
-    rounded = {bits for bits in (4, 8) if any(quant_config.rounds_inputs(quantization, bits))}
-    lacking = [layer.name for layer in packed if INPUT_SCALE not in layer.keys]
-    if lacking and quant_config.rounds_inputs(quantization, 4) == {True}:
+    rounded = {format for format in QUANTIZED if any(layout.rounds_inputs(quantization, format))}
+    lacking = [layer.name for layer in packed if NVFP4.input_scale not in layer.keys]
+    if lacking and layout.rounds_inputs(quantization, NVFP4) == {True}:
         raise CheckpointError(f"{name} says W4A4, but the layer {lacking[0]} has no input scale")
     dense = [
         key.removesuffix(".weight")
@@ -50,10 +56,54 @@ def read_contents(name: str, quantization: Any, headers: Mapping[str, Header]) -
     head = next((layer.name for layer in layers if layer.name.endswith("lm_head")), None)
     scheme = Scheme(
         ignored=list(dict.fromkeys([*sorted(dense, key=natural), *([] if head else ["lm_head"])])),
-        fp8=[layer.name for layer in layers if layer.format == "fp8"],
+        wider={format: [layer.name for layer in found] for format, found in by_format.items()},
         head=head if any(layer.name == head for layer in packed) else None,
-        rounds_inputs=4 in rounded,
-        cache_scales=any(key.endswith(CACHE_SCALES) for key in others),
+        rounds_inputs=NVFP4 in rounded,
+        kv_scales=any(key.endswith(KV_SCALES) for key in others),
         record=quant_config.record_of(quantization),
     )
-    return Contents(found, quantization, layers, others, rounded, scheme)
+    return Contents(layout, quantization, layers, others, rounded, scheme)
+
+
+def canonical_key(key: str) -> str:
+    """A KV-cache scale's key as compressed-tensors has it. Any other stays as it is."""
+    for layout, part in product(LAYOUTS.values(), KV_SCALES):
+        if part in layout.renamed and key.endswith(stored := f".{layout.renamed[part]}"):
+            return f"{key.removesuffix(stored)}.{part}"
+    return key
+
+
+def _sort_keys(headers: Mapping[str, Header]) -> tuple[list[StoredLayer], list[str]]:
+    """The quantized layers, each checked to be whole, and all the other keys."""
+    # The codes' key and type tell the format and the layout, whatever the config says.
+    signs = dict[tuple[str, str | None], tuple[Format, Layout]]()
+    for layout in LAYOUTS.values():
+        for format in layout.formats:
+            leaf, (kind, _) = next((layout.key_for(k), x) for k, x in format.parts.items())
+            signs.setdefault((leaf, kind if leaf == "weight" else None), (format, layout))
+    layers = []
+    for key, header in headers.items():
+        name, _, leaf = key.rpartition(".")
+        if sign := signs.get((leaf, header.kind if leaf == "weight" else None)):
+            layers.append(_stored_layer(name, *sign, headers))
+    taken = {key for layer in layers for key in layer.keys.values()}
+    others = [key for key in headers if key not in taken]
+    scales = tuple(x.key_for(part) for x in LAYOUTS.values() for part in (SCALES, GLOBAL_SCALE))
+    if stray := next((key for key in others if key.endswith(scales)), None):
+        raise CheckpointError(f"{stray} belongs to a layer that has no {CODES}")
+    return layers, others
+
+
+def _stored_layer(
+    name: str, format: Format, layout: Layout, headers: Mapping[str, Header]
+) -> StoredLayer:
+    wanted = {p: f"{name}.{layout.key_for(p)}" for p in (*format.parts, format.input_scale)}
+    keys = {part: key for part, key in wanted.items() if key in headers}
+    if lacking := [part for part in format.parts if part not in keys]:
+        raise CheckpointError(f"the layer {name} has no {layout.key_for(lacking[0])}")
+    part, codes = next(iter(format.parts.items()))
+    shape, dense = headers[keys[part]].shape, f"{name}.weight"
+    if len(shape) != 2 or (dense in headers and keys[part] != dense):
+        raise CheckpointError(f"the layer {name} is not stored as one packed matrix")
+    codes_per_element = 256 // math.prod(codes.shape(1, 256))
+    return StoredLayer(name, format, (shape[0], shape[1] * codes_per_element), keys, layout)

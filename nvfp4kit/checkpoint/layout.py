@@ -1,71 +1,52 @@
-"""Turns a quantized layer into its stored tensors and back."""
+"""A layout: how one family of tools names a checkpoint's tensors and describes them in config.
 
+Everything outside the layouts uses compressed-tensors' keys and conventions.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-import torch
-from torch import Tensor
+from nvfp4kit.formats.spec import QUANTIZED, Format
 
-from nvfp4kit.checkpoint import modelopt
-from nvfp4kit.checkpoint.naming import (
-    CODES,
-    FP8_INPUT_SCALE,
-    FP8_PARTS,
-    GLOBAL_SCALE,
-    INPUT_SCALE,
-    PARTS,
-    SCALES,
-    StoredLayer,
-)
-from nvfp4kit.checkpoint.shards import Entry, Shards
-from nvfp4kit.errors import CheckpointError, InputError
-from nvfp4kit.fp8 import FP8Tensor
-from nvfp4kit.recipe import Format
-from nvfp4kit.tensor import BLOCK, NVFP4Tensor
+Json = dict[str, Any]
 
 
-class Quantized(NamedTuple):
-    weight: NVFP4Tensor | FP8Tensor
-    input_scale: Tensor | None = None
+@dataclass(frozen=True)
+class Scheme:
+    """What a server has to be told, in any layout. Layers that it does not name are in NVFP4."""
+
+    ignored: list[str]  # the linear layers that stay dense
+    wider: dict[Format, list[str]] = field(default_factory=dict)  # those in other formats
+    head: str | None = None  # its name, if it is in NVFP4
+    rounds_inputs: bool = False
+    kv_scales: bool = False
+    record: Json | None = None
 
 
-def entries_of(shape: tuple[int, int], format: Format, input_scale: bool) -> dict[str, Entry]:
-    (n, k), e4m3, one = shape, torch.float8_e4m3fn, Entry(torch.float32, (1,))
-    if format == "fp8":
-        return {"weight": Entry(e4m3, shape), SCALES: Entry(torch.float32, (n, 1))}
-    parts = {CODES: Entry(torch.uint8, (n, k // 2)), SCALES: Entry(e4m3, (n, k // BLOCK))}
-    return parts | {GLOBAL_SCALE: one} | ({INPUT_SCALE: one} if input_scale else {})
+class Layout(ABC):
+    name: ClassVar[str]  # also the `quant_method` in its config
+    formats: ClassVar[tuple[Format, ...]] = QUANTIZED
+    renamed: ClassVar[Mapping[str, str]] = {}  # the last part of a key, where it differs
+    inverted: ClassVar[tuple[str, ...]] = ()  # scales that it stores as scalar reciprocals
 
+    def key_for(self, key: str) -> str:
+        owner, dot, part = key.rpartition(".")
+        return owner + dot + self.renamed.get(part, part)
 
-def to_stored(weight: NVFP4Tensor | FP8Tensor) -> dict[str, Tensor]:
-    if isinstance(weight, FP8Tensor):
-        return {"weight": weight.values, SCALES: weight.scales}
-    return {CODES: weight.packed, SCALES: weight.scales, GLOBAL_SCALE: weight.global_scale}
+    @abstractmethod
+    def make_config(self, scheme: Scheme) -> Json:
+        """The `quantization_config` of config.json."""
 
+    def side_configs(self, scheme: Scheme) -> dict[str, Json]:
+        """Any other JSON files that it needs, by name."""
+        return {}
 
-def from_stored(layer: str, stored: Mapping[str, Tensor]) -> Quantized:
-    scale = stored.get(INPUT_SCALE if CODES in stored else FP8_INPUT_SCALE)
-    try:
-        if scale is not None:
-            if scale.numel() != 1 or not 0 < scale.item() < float("inf"):
-                raise InputError("the input scale must be one finite number above 0")
-            scale = scale.float().reshape(1)
-        if CODES in stored:
-            return Quantized(NVFP4Tensor.from_packed(*(stored[part] for part in PARTS)), scale)
-        return Quantized(FP8Tensor.checked(*(stored[part] for part in FP8_PARTS)), scale)
-    except InputError as error:
-        raise CheckpointError(f"in the layer {layer}, {error}") from error
+    @abstractmethod
+    def describes_nvfp4(self, config: Mapping[str, Any]) -> bool:
+        """Of a `quantization_config` with this layout's `quant_method`."""
 
-
-def read_parts(shards: Shards, layer: StoredLayer, device: torch.device) -> dict[str, Tensor]:
-    parts = {part: shards.read(key, device) for part, key in layer.keys.items()}
-    return {part: modelopt.restored(layer.keys[part], part, x) for part, x in parts.items()}
-
-
-def read_layer(shards: Shards, layer: StoredLayer, device: torch.device) -> Quantized:
-    weight, input_scale = from_stored(layer.name, read_parts(shards, layer, device))
-    key = layer.keys.get(GLOBAL_SCALE, GLOBAL_SCALE)
-    if isinstance(weight, NVFP4Tensor) and not key.endswith(GLOBAL_SCALE):
-        weight = replace(weight, multiplier=shards.read(key).item())
-    return Quantized(weight, input_scale)
+    @abstractmethod
+    def rounds_inputs(self, config: Mapping[str, Any], format: Format) -> set[bool]:
+        """For each group of layers in this format, whether its inputs are quantized too."""

@@ -1,69 +1,46 @@
-"""How ModelOpt's layout, which TensorRT-LLM reads, differs from compressed-tensors'."""
+"""The layout of NVIDIA's ModelOpt, which TensorRT-LLM reads."""
 
-from __future__ import annotations
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-import re
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from nvfp4kit.checkpoint.layout import Json, Layout, Scheme
+from nvfp4kit.formats.spec import BLOCK, CODES, GLOBAL_SCALE, NVFP4, Format
 
 SIDE_FILE = "hf_quant_config.json"
-ALGORITHMS = {"NVFP4": True, "W4A16_NVFP4": False}  # and whether each rounds its inputs
-NAMES = {
-    "weight_packed": "weight",
-    "weight_global_scale": "weight_scale_2",
-    "input_global_scale": "input_scale",
-    "k_scale": "k_proj.k_scale",
-    "v_scale": "v_proj.v_scale",
-}
-# ModelOpt stores the reciprocals of these.
-_INVERTED = "weight_global_scale", "input_global_scale"
+W4A4, W4A16 = "NVFP4", "W4A16_NVFP4"
 
 
-def key_for(key: str) -> str:
-    owner, _, part = key.rpartition(".")
-    return f"{owner}.{NAMES[part]}" if part in NAMES else key
-
-
-def shape_for(key: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    return () if key.endswith(_INVERTED) else shape
-
-
-def tensor_for(key: str, tensor: Tensor) -> Tensor:
-    return 1 / tensor if key.endswith(_INVERTED) else tensor
-
-
-def restored(key: str, part: str, tensor: Tensor) -> Tensor:
-    """A part as compressed-tensors has it, whichever layout's key it came from."""
-    inverted = part in _INVERTED and not key.endswith(part)
-    return 1 / tensor.float().reshape(-1) if inverted else tensor
-
-
-def restored_key(key: str) -> str:
-    """Likewise for the key of a scale of the KV cache."""
-    return re.sub(r"\.([kv])_proj\.\1_scale$", r".\1_scale", key)
-
-
-def make_configs(
-    ignored: list[str], rounds_inputs: bool, cache_scales: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `quantization_config`, and the content of SIDE_FILE."""
-    algorithm = next(name for name, rounds in ALGORITHMS.items() if rounds == rounds_inputs)
-    shared = {"quant_algo": algorithm, "group_size": 16}
-    four_bits = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
-    group = {"weights": four_bits, "targets": ["Linear"]}
-    config = shared | {
-        "quant_method": "modelopt",
-        "config_groups": {
-            "group_0": group | ({"input_activations": four_bits} if rounds_inputs else {})
-        },
-        "ignore": ignored,
+class ModelOpt(Layout):
+    name, formats, inverted = "modelopt", (NVFP4,), (GLOBAL_SCALE, NVFP4.input_scale)
+    renamed: ClassVar = {
+        CODES: "weight",
+        GLOBAL_SCALE: "weight_scale_2",
+        NVFP4.input_scale: "input_scale",
+        "k_scale": "k_proj.k_scale",
+        "v_scale": "v_proj.v_scale",
     }
-    if cache_scales:
-        config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
-    side = shared | {
-        "kv_cache_quant_algo": "FP8" if cache_scales else None,
-        "exclude_modules": ignored,
-    }
-    return config, {"quantization": side}
+
+    def make_config(self, scheme: Scheme) -> Json:
+        four_bits = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK}
+        group: Json = {"weights": four_bits, "targets": ["Linear"]}
+        if scheme.rounds_inputs:
+            group["input_activations"] = four_bits
+        config = {"quant_method": self.name, "config_groups": {"group_0": group}}
+        if scheme.kv_scales:
+            config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        return config | _algorithm(scheme) | {"ignore": scheme.ignored}
+
+    def side_configs(self, scheme: Scheme) -> dict[str, Json]:
+        cache = {"kv_cache_quant_algo": "FP8" if scheme.kv_scales else None}
+        described = _algorithm(scheme) | cache | {"exclude_modules": scheme.ignored}
+        return {SIDE_FILE: {"quantization": described}}
+
+    def describes_nvfp4(self, config: Mapping[str, Any]) -> bool:
+        return config.get("quant_algo") in (W4A4, W4A16)
+
+    def rounds_inputs(self, config: Mapping[str, Any], format: Format) -> set[bool]:
+        return {config["quant_algo"] == W4A4} if format in self.formats else set()
+
+
+def _algorithm(scheme: Scheme) -> Json:
+    return {"quant_algo": W4A4 if scheme.rounds_inputs else W4A16, "group_size": BLOCK}

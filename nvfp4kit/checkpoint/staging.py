@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 
 from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.checkpoint.quant_config import stated_in
+from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CheckpointError, OutputError
-from nvfp4kit.team import Team
 
 KEPT = "kept"
 
@@ -119,22 +119,22 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_together(output: Path, overwrite: bool, team: Team) -> Iterator[Path]:
+def staged_together(output: Path, overwrite: bool, processes: ProcessGroup) -> Iterator[Path]:
     """The leader stages the folder. The others must see the same file system."""
     with ExitStack() as stack:
-        with team.together():
-            if team.leads:
+        with processes.together():
+            if processes.is_main:
                 stack.enter_context(staged(output, overwrite))
-        with team.together():
+        with processes.together():
             if not (folder := _work_folder(output) / "new").is_dir():
                 raise OutputError(f"{output.parent} is not shared by all the processes")
         try:
             yield folder
         except OSError as error:
-            if team.leads:
+            if processes.is_main:
                 raise
             raise OutputError(f"cannot write {output}: {error.strerror}") from error
-        with team.together():
+        with processes.together():
             stack.close()
 
 

@@ -12,8 +12,8 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from nvfp4kit.checkpoint.folder import read_json, write_json
+from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.errors import OutputError
-from nvfp4kit.team import ALONE, Team
 
 Tensors = dict[str, Tensor]
 
@@ -21,9 +21,11 @@ Tensors = dict[str, Tensor]
 class Store:
     """A piece is either whole or absent, wherever a run is killed."""
 
-    def __init__(self, folder: Path, team: Team = ALONE, durable: bool = True) -> None:
+    def __init__(
+        self, folder: Path, processes: ProcessGroup = SINGLE_PROCESS, durable: bool = True
+    ) -> None:
         """Only `durable` pieces outlast a power cut."""
-        self._folder, self._prefix, self._team, self._durable = folder, "", team, durable
+        self._folder, self._prefix, self._processes, self._durable = folder, "", processes, durable
 
     def open_for(self, facts: Mapping[str, Any], discard: bool, output: Path) -> None:
         """`facts` holds all that the pieces depend on, under names that an error can use."""
@@ -67,9 +69,9 @@ class Store:
 
     def __setitem__(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         """Every member of the team gives the same tensors, and the leader writes them."""
-        self._team.gather(None)  # by when all have seen that the piece is absent
-        with self._team.together():
-            if self._team.leads:
+        self._processes.gather(None)  # by when all have seen that the piece is absent
+        with self._processes.together():
+            if self._processes.is_main:
                 held = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()}
                 with (unfinished := self._path(name).with_suffix(".new")).open("wb") as file:
                     file.write(save(held))

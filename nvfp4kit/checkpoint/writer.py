@@ -10,29 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint import modelopt
 from nvfp4kit.checkpoint.folder import write_json
 from nvfp4kit.checkpoint.headers import INDEX, SINGLE
-from nvfp4kit.checkpoint.naming import Layout
+from nvfp4kit.checkpoint.layout import Layout
+from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT
 from nvfp4kit.checkpoint.shards import DTYPES, Entry
+from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.errors import CheckpointError
-from nvfp4kit.team import ALONE, Team
 
 SHARD_BYTES = 5_000_000_000
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class ShardWriter:
-    """Lays out every shard from the entries alone, so that tensors can go straight to disk."""
+    """Lays out every shard from the entries alone, so that tensors can go straight to disk.
+
+    It takes compressed-tensors' keys and tensors, whichever layout it writes.
+    """
 
     def __init__(
-        self, folder: Path, entries: Mapping[str, Entry], shard_bytes: int, starts: bool = True
-    ) -> None:
+        self, folder: Path, entries: Mapping[str, Entry], layout: Layout = DEFAULT_LAYOUT,
+        starts: bool = True,
+    ) -> None:  # fmt: skip
         """Of several writers for one folder, only one `starts` the files."""
-        self._starts = starts
+        self._layout, self._starts = layout, starts
+        entries = {
+            layout.key_for(key): Entry(dtype, () if key.endswith(layout.inverted) else shape)
+            for key, (dtype, shape) in entries.items()
+        }
         self._places: dict[str, tuple[Path, int]] = {}
         self._sizes, self._written = {key: e.nbytes for key, e in entries.items()}, Counter[str]()
-        shards = _divide(entries, shard_bytes)
+        shards = _divide(entries, SHARD_BYTES)
         for number, keys in enumerate(shards, 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors"
             self._start(folder / (name if len(shards) > 1 else SINGLE), keys, entries)
@@ -58,37 +66,20 @@ class ShardWriter:
 
     def append(self, key: str, rows: Tensor) -> None:
         """Write a tensor, or the next of its rows."""
-        path, offset = self._places[key]
+        rows = 1 / rows if key.endswith(self._layout.inverted) else rows
+        path, offset = self._places[key := self._layout.key_for(key)]
         with path.open("r+b") as file:
             file.seek(offset)
             file.write(rows.cpu().reshape(-1).view(torch.uint8).numpy().data)
         self._places[key] = path, offset + rows.nbytes
         self._written[key] += rows.nbytes
 
-    def check_complete(self, team: Team = ALONE) -> None:
+    def check_complete(self, processes: ProcessGroup = SINGLE_PROCESS) -> None:
         written = Counter[str]()
-        for own in team.gather(self._written):
+        for own in processes.gather(self._written):
             written.update(own)
         if wrong := [key for key, nbytes in self._sizes.items() if written[key] != nbytes]:
             raise CheckpointError(f"{wrong[0]} changed size while it was being converted")
-
-
-class _ModelOptWriter(ShardWriter):
-    def append(self, key: str, rows: Tensor) -> None:
-        super().append(modelopt.key_for(key), modelopt.tensor_for(key, rows))
-
-
-def writer_for(
-    folder: Path, entries: Mapping[str, Entry], layout: Layout, starts: bool = True
-) -> ShardWriter:
-    """It takes compressed-tensors' keys and tensors, whichever layout it writes."""
-    if layout == "modelopt":
-        renamed = {
-            modelopt.key_for(k): Entry(e.dtype, modelopt.shape_for(k, e.shape))
-            for k, e in entries.items()
-        }
-        return _ModelOptWriter(folder, renamed, SHARD_BYTES, starts)
-    return ShardWriter(folder, entries, SHARD_BYTES, starts)
 
 
 def _divide(entries: Mapping[str, Entry], shard_bytes: int) -> list[list[str]]:

@@ -9,7 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from nvfp4kit.checkpoint.folder import replace_text
 from nvfp4kit.comparison import plots, tables
 from nvfp4kit.comparison.result import Comparison
-from nvfp4kit.markup import escaped, markdown_table
+from nvfp4kit.reporting.markup import escaped, markdown_table
 
 REPORTS = "report.json", "report.md", "report.html"
 

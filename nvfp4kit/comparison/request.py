@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from nvfp4kit import settings
 from nvfp4kit.checkpoint.folder import is_hub_id
 from nvfp4kit.errors import RecipeError
 from nvfp4kit.evaluation.tasks import is_task_file, split_tasks
-from nvfp4kit.recipe import Recipe, built_in_recipes, read_recipe, text_beside
+from nvfp4kit.recipe import files
+from nvfp4kit.recipe.schema import Recipe, built_in_recipes, read_recipe, text_beside
 
 MOST_ENTRIES = 64
 
@@ -42,14 +42,14 @@ class Contender(NamedTuple):
 
 def read_request(given: str | os.PathLike[str], changes: dict[str, Any]) -> Request:
     """`given` is a model or an evaluation recipe. `changes` that are set replace its keys."""
-    known, name = settings.built_in(evaluations=True), os.fspath(given)
+    known, name = files.built_in(evaluations=True), os.fspath(given)
     keys: dict[str, Any] = {"model": name}
     if name.lower().endswith((".yaml", ".yml")) or (
         name.lower() in known and not Path(name).exists()
     ):
-        keys, folder = settings.read_settings(given, known)
-        keys = _from_folder(settings.validated(Request, keys, name), folder)
-    return settings.validated(
+        keys, folder = files.read_settings(given, known)
+        keys = _from_folder(files.validated(Request, keys, name), folder)
+    return files.validated(
         Request, keys | {k: x for k, x in changes.items() if x not in (None, [])}, name
     )
 
@@ -61,7 +61,7 @@ def _from_folder(request: Request, folder: Path) -> dict[str, Any]:
 
     def recipe(item: Any) -> Any:
         if isinstance(item, dict):
-            item = settings.lower_keys(item)
+            item = files.lower_keys(item)
             paths = {"recipe": recipe, "calibration": lambda text: text_beside(folder, text)}
             return item | {k: f(item[k]) for k, f in paths.items() if isinstance(item.get(k), str)}
         return item if str(item).lower() in built_in_recipes() else str(folder / str(item))
@@ -99,12 +99,12 @@ def folder_name(name: str) -> str:
 
 def _named_recipe(item: Any, request: Request) -> tuple[str, Recipe]:
     """An item is a recipe, or recipe keys with a `name` and the `recipe` to start from."""
-    keys = settings.lower_keys(item) if isinstance(item, dict) else {"recipe": item}
+    keys = files.lower_keys(item) if isinstance(item, dict) else {"recipe": item}
     base, name = keys.pop("recipe", "fast"), keys.pop("name", None)
     if not isinstance(base, Recipe | str | os.PathLike):
         raise RecipeError(f"a recipe is a name or a file, not {base!r}")
     name = str(name or (base.method if isinstance(base, Recipe) else Path(base).stem))
-    recipe = settings.validated(Recipe, read_recipe(base).model_dump() | keys, f"the recipe {name}")
+    recipe = files.validated(Recipe, read_recipe(base).model_dump() | keys, f"the recipe {name}")
     shared = {"calibration": request.calibration, "calibration_rows": request.calibration_rows}
     return name, recipe.changed(
         **{k: x for k, x in shared.items() if recipe.needs_text and k not in keys}

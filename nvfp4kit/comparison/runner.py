@@ -12,21 +12,21 @@ import transformers
 
 from nvfp4kit import __version__
 from nvfp4kit.checkpoint.store import Tensors
-from nvfp4kit.checkpoint.summary import summarize
 from nvfp4kit.comparison.render import write_reports
 from nvfp4kit.comparison.request import as_list, contenders, read_request
 from nvfp4kit.comparison.result import ChangedToken, Comparison, Entry
-from nvfp4kit.comparison.workplace import Given, Maker, claimed, digest, fresh_store
-from nvfp4kit.data import read_text
+from nvfp4kit.comparison.work_directory import Given, Maker, claimed, digest, fresh_store
+from nvfp4kit.data.text import read_text
 from nvfp4kit.evaluation.quality import Scorer
 from nvfp4kit.evaluation.scores import Scores
 from nvfp4kit.evaluation.statistics import differ
-from nvfp4kit.evaluation.tally import Tally
 from nvfp4kit.evaluation.tasks import split_tasks, task_facts
+from nvfp4kit.evaluation.tokens import Tally
+from nvfp4kit.inspection.inspect import inspect
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.views import open_dense
-from nvfp4kit.progress import Progress, silent
-from nvfp4kit.recipe import Recipe
+from nvfp4kit.recipe.schema import Recipe
+from nvfp4kit.reporting.progress import Progress, silent
 
 CHANGED_TOKENS, CONTEXT_TOKENS = 10, 12
 
@@ -109,7 +109,7 @@ def _unpacked(tensors: Tensors) -> tuple[Scores, Tally]:
 
 
 def _entry(name: str, source: Source, scores: Scores, tally: Tally, scorer: Scorer) -> Entry:
-    summary, changed, ends = summarize(source.folder), [], torch.tensor(scorer.counts).cumsum(0)
+    summary, changed, ends = inspect(source.folder), [], torch.tensor(scorer.counts).cumsum(0)
     for at in tally.kl.topk(min(CHANGED_TOKENS, len(tally.kl))).indices.tolist():
         number = int(torch.searchsorted(ends, at, right=True))
         window = scorer.windows[number].ids

@@ -1,7 +1,7 @@
 """A comparison as rows of text, for the terminal, Markdown and HTML alike. Row 0 is the heading."""
 
 from nvfp4kit.comparison.result import Comparison, Entry
-from nvfp4kit.markup import figure, size
+from nvfp4kit.reporting.markup import figure, size
 
 Rows = list[list[str]]
 WORST_LAYERS = 5

@@ -6,24 +6,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nvfp4kit.calibration.fisher import measure_importance
+from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.self_generated import write_rows
+from nvfp4kit.calibration.structure import Structure, find_structure
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.conversion.plan import Plan, make_plan
 from nvfp4kit.conversion.report import Calibration, Distillation
 from nvfp4kit.conversion.sizes import spare_bytes, unit_costs
-from nvfp4kit.corpus import read_corpus, token_rows
+from nvfp4kit.data.rows import read_corpus, token_rows
+from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import InputError
-from nvfp4kit.methods import budget, distill
-from nvfp4kit.methods.cache_scales import measure_cache
-from nvfp4kit.methods.folding import find_folds, fold_importance
-from nvfp4kit.methods.hollow import Hollow
-from nvfp4kit.methods.importance import measure_importance
-from nvfp4kit.methods.own_text import write_rows
+from nvfp4kit.methods import distill, mixed_precision
+from nvfp4kit.methods.kv_scales import measure_cache
 from nvfp4kit.methods.sequential import Sequence, count_fallbacks
-from nvfp4kit.methods.structure import Structure, find_structure
+from nvfp4kit.methods.smoothing import find_folds, fold_importance
 from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
-from nvfp4kit.progress import Progress, counter
-from nvfp4kit.recipe import GPTQ_ROWS, ROW, Recipe
-from nvfp4kit.team import Team
+from nvfp4kit.recipe.schema import GPTQ_ROWS, ROW, Recipe
+from nvfp4kit.reporting.progress import Progress, counter
 
 # The most rows for a trial of GPTQ under a budget of bits, and to hold out.
 TRIAL_ROWS, HELD_OUT_ROWS = 64, 32
@@ -40,7 +40,12 @@ class Calibrator:
     """Making one checks the text and the model, before any long work."""
 
     def __init__(
-        self, source: Source, plan: Plan, recipe: Recipe, device: torch.device, team: Team
+        self,
+        source: Source,
+        plan: Plan,
+        recipe: Recipe,
+        device: torch.device,
+        processes: ProcessGroup,
     ) -> None:
         self._source, self._plan, self._recipe, self._device = source, plan, recipe, device
         if not is_causal(source.skeleton):
@@ -59,11 +64,13 @@ class Calibrator:
             self._given = token_rows(self.text, self._tokenizer, self._shape[1], count, recipe.seed)
             check_tokens(source, int(self._given.max()))
         if (
-            team.size > 1
-            and (rows := count if self._given is None else len(self._given)) < 2 * team.size
+            processes.size > 1
+            and (rows := count if self._given is None else len(self._given)) < 2 * processes.size
         ):
-            raise InputError(f"{rows} calibration row(s) are too few for {team.size} processes")
-        self._team = team
+            raise InputError(
+                f"{rows} calibration row(s) are too few for {processes.size} processes"
+            )
+        self._processes = processes
 
     def run(self, store: Store, progress: Progress) -> Calibrated:
         self._store, self._progress = store, progress
@@ -78,7 +85,7 @@ class Calibrator:
         if recipe.bits is not None:
             sensitivity = store.remember("sensitivity", self._measure_sensitivity)
             spare = spare_bytes(plan, self._source, recipe.bits)
-            chosen = budget.spend(unit_costs(plan, self._source), sensitivity, spare)
+            chosen = mixed_precision.spend(unit_costs(plan, self._source), sensitivity, spare)
             plan = make_plan(self._source, recipe, chosen)
         hollow, changed = self._quantized(plan, store, trial=False)
         if recipe.in_sequence:
@@ -99,7 +106,7 @@ class Calibrator:
             self._shape,
             self._recipe.seed,
             self._device,
-            self._team,
+            self._processes,
             advance,
         )
         return {"rows": write_rows(self._source, self._plan.groups, *arguments)}
@@ -108,14 +115,16 @@ class Calibrator:
     def _structure(self) -> Structure:
         if not self._recipe.learns:
             return Structure([], {})
-        found = find_structure(Hollow(self._source, self._plan.groups, self._device, exact=True))
+        found = find_structure(
+            OffloadedModel(self._source, self._plan.groups, self._device, exact=True)
+        )
         return found if self._recipe.smooth else found._replace(feeds=[])
 
-    def _quantized(self, plan: Plan, store: Store, trial: bool) -> tuple[Hollow, Tensors]:
+    def _quantized(self, plan: Plan, store: Store, trial: bool) -> tuple[OffloadedModel, Tensors]:
         """The model as smoothed, and the tensors that this changed. Groups that are quantized
         from the rows are left in the store."""
         recipe, (feeds, writers), rows = self._recipe, self._structure, self._fitted
-        hollow = Hollow(self._source, plan.groups, self._device, self._team)
+        hollow = OffloadedModel(self._source, plan.groups, self._device, self._processes)
         if not (recipe.learns if trial else recipe.in_sequence):
             return hollow, {}
 
@@ -131,7 +140,10 @@ class Calibrator:
             advance = counter(self._progress, "Trying layers" if trial else "Calibrating", left)
             sequence = Sequence(hollow, recipe, fold_importance(importance, folds), not trial)
             sequence.run(
-                rows[: max(TRIAL_ROWS, self._team.size)] if trial else rows, writers, store, advance
+                rows[: max(TRIAL_ROWS, self._processes.size)] if trial else rows,
+                writers,
+                store,
+                advance,
             )
         return hollow, changed
 
@@ -139,15 +151,15 @@ class Calibrator:
         """GPTQ helps some layers far more than others, so a trial of it gives the errors."""
         recipe, rows, trial = (
             self._recipe,
-            self._fitted[-max(budget.ROWS, self._team.size) :],
+            self._fitted[-max(mixed_precision.ROWS, self._processes.size) :],
             self._store.within("trial"),
         )
         hollow, _ = self._quantized(self._plan, trial, trial=True)
         advance = counter(self._progress, "Measuring sensitivity", len(rows))
-        return budget.measure_sensitivity(hollow, rows, recipe, trial, advance)
+        return mixed_precision.measure_sensitivity(hollow, rows, recipe, trial, advance)
 
     def _distill(
-        self, hollow: Hollow, rows: Tensor, held_out: Tensor
+        self, hollow: OffloadedModel, rows: Tensor, held_out: Tensor
     ) -> tuple[Tensors, Distillation]:
         steps = self._recipe.steps or distill.default_steps(len(rows))
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from nvfp4kit import markup
 from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, replace_text
 from nvfp4kit.conversion.report import Report
 from nvfp4kit.models.source import Source, is_causal
+from nvfp4kit.reporting import markup
 
 # What the source's metadata says of its terms and its use holds for this checkpoint too.
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")

@@ -5,8 +5,14 @@ from fnmatch import fnmatchcase
 
 from nvfp4kit.conversion.reasons import why_not_fp8
 from nvfp4kit.errors import RecipeError
+from nvfp4kit.formats.spec import (
+    DENSE,
+    FORMATS,
+    FP8,
+    Format,
+)
 from nvfp4kit.models.layers import Layer
-from nvfp4kit.recipe import FORMATS, Format, Recipe
+from nvfp4kit.recipe.schema import Recipe
 
 
 def matches(pattern: str, layer: Layer) -> bool:
@@ -16,7 +22,7 @@ def matches(pattern: str, layer: Layer) -> bool:
 
 
 def widest(formats: Sequence[Format]) -> Format:
-    return max(formats, key=FORMATS.index)
+    return max(formats, key=lambda format: format.bits)
 
 
 def pinned_formats(
@@ -24,8 +30,8 @@ def pinned_formats(
 ) -> dict[str, Format]:
     """For each layer that a pattern matches. `reasons` says why some cannot be quantized."""
     found = dict[str, Format]()
-    wishes: list[tuple[str, Format]] = [(pattern, "dense") for pattern in recipe.skip]
-    for pattern, format in (*wishes, *recipe.pin.items()):
+    wishes: list[tuple[str, Format]] = [(pattern, DENSE) for pattern in recipe.skip]
+    for pattern, format in (*wishes, *((x, FORMATS[name]) for x, name in recipe.pin.items())):
         matched = [layer for layer in layers if matches(pattern, layer)]
         names = [layer.name for layer in matched]
         if not names:
@@ -33,13 +39,13 @@ def pinned_formats(
                 f"the pattern {pattern!r} matches no linear layer. They have names such as "
                 f"{layers[len(layers) // 2].name}."
             )
-        if format != "dense" and all(reasons[name] for name in names):
+        if format is not DENSE and all(reasons[name] for name in names):
             why = reasons[names[0]]
             raise RecipeError(
-                f"{pattern!r} is pinned to {format}, but {names[0]} stays dense: {why}"
+                f"{pattern!r} is pinned to {format.name}, but {names[0]} stays dense: {why}"
             )
         refused = (why_not_fp8(layer, recipe.activations) for layer in matched)
-        if format == "fp8" and (why := next(filter(None, refused), None)):
+        if format is FP8 and (why := next(filter(None, refused), None)):
             raise RecipeError(f"{pattern!r} is pinned to fp8, but {why}")
         found |= {name: widest([format, found.get(name, format)]) for name in names}
     return found

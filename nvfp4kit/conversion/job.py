@@ -9,7 +9,7 @@ import torch
 
 from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.folder import SOURCE_CARD, copy_side_files
-from nvfp4kit.checkpoint.naming import Layout
+from nvfp4kit.checkpoint.layout import Layout
 from nvfp4kit.checkpoint.staging import KEPT, check_output, staged_together
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.conversion.card import write_card
@@ -17,10 +17,10 @@ from nvfp4kit.conversion.needs import check_memory, estimate
 from nvfp4kit.conversion.plan import make_plan
 from nvfp4kit.conversion.report import Report, describe
 from nvfp4kit.conversion.stream import write_weights
+from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.models.source import Source
-from nvfp4kit.progress import Progress
-from nvfp4kit.recipe import Recipe
-from nvfp4kit.team import Team
+from nvfp4kit.recipe.schema import Recipe
+from nvfp4kit.reporting.progress import Progress
 
 if TYPE_CHECKING:
     from nvfp4kit.conversion.calibration import Calibrator
@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 class Job:
     def __init__(
         self, source: Source, output: str | os.PathLike[str] | None, recipe: Recipe, layout: Layout,
-        overwrite: bool, device: torch.device, team: Team,
+        overwrite: bool, device: torch.device, processes: ProcessGroup,
     ) -> None:  # fmt: skip
         self.source, self._recipe, self._layout, self._overwrite = source, recipe, layout, overwrite
-        self._device, self._team, self._plan = device, team, make_plan(source, recipe)
+        self._device, self._processes, self._plan = device, processes, make_plan(source, recipe)
         name = Path(os.path.abspath(source.name)).name  # noqa: PTH100 (keeps links)
         self._output = f"{name}-NVFP4" if output is None else os.fspath(output)
         self.target = Path(self._output).expanduser().resolve()
-        self._needs = estimate(source, self._plan, recipe, self.target, device, team.size)
+        self._needs = estimate(source, self._plan, recipe, self.target, device, processes.size)
         inputs = source.paths + ([Path(recipe.calibration)] if recipe.calibration else [])
         check_output(self.target, inputs, overwrite, self._needs.disk)
         self._calibrator: Calibrator | None = None
@@ -45,7 +45,7 @@ class Job:
             # The runtime takes a while to import, and a plain conversion needs none of it.
             from nvfp4kit.conversion import calibration
 
-            self._calibrator = calibration.Calibrator(source, self._plan, recipe, device, team)
+            self._calibrator = calibration.Calibrator(source, self._plan, recipe, device, processes)
             self._digest = self._calibrator.text.digest if self._calibrator.text else None
         check_memory(self._needs, source.name, recipe)
 
@@ -55,21 +55,21 @@ class Job:
         return report
 
     def run(self, progress: Progress) -> Report:
-        team, recipe, summary, changed = self._team, self._recipe, None, Tensors()
-        with staged_together(self.target, self._overwrite, team) as folder:
-            store = Store(folder.with_name(KEPT), team)
-            with team.together():
-                if team.leads:
+        processes, recipe, summary, changed = self._processes, self._recipe, None, Tensors()
+        with staged_together(self.target, self._overwrite, processes) as folder:
+            store = Store(folder.with_name(KEPT), processes)
+            with processes.together():
+                if processes.is_main:
                     store.open_for(self._facts(), self._overwrite, self.target)
             if self._calibrator:
                 with torch.inference_mode(False):
                     self._plan, changed, summary = self._calibrator.run(store, progress)
             method: Any = store if recipe.in_sequence else recipe.method
-            arguments = method, changed, folder, self._layout, self._device, team, progress
+            arguments = method, changed, folder, self._layout, self._device, processes, progress
             write_weights(self.source.shards, self._plan, *arguments)
             report = self.report()
             report.written, report.calibration = True, summary
-            if team.leads:
+            if processes.is_main:
                 self._write_side_files(folder, report)
         return report
 
@@ -80,7 +80,7 @@ class Job:
             "recipe": self._recipe.for_record(),
             "calibration text": self._digest,
             "device": self._device.type,
-            "number of processes": self._team.size,
+            "number of processes": self._processes.size,
         }
 
     def _write_side_files(self, folder: Path, report: Report) -> None:

@@ -10,9 +10,12 @@ from nvfp4kit.checkpoint.staging import free_disk
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.conversion.sizes import group_bytes, mean_bits
 from nvfp4kit.errors import InputError
+from nvfp4kit.formats.spec import (
+    NVFP4,
+)
 from nvfp4kit.kernels.devices import free_bytes
 from nvfp4kit.models.source import Source
-from nvfp4kit.recipe import GPTQ_ROWS, ROW, Recipe
+from nvfp4kit.recipe.schema import GPTQ_ROWS, ROW, Recipe
 
 
 class Needs(BaseModel):
@@ -71,7 +74,7 @@ def _memory(
     needed = 4 * dense + max(waiting + 36 * largest + 16 * inputs**2 * recipe.learns, saved)
     if recipe.method != "distill":
         return needed
-    trained = sum(group.numel for group in plan.groups if group.format == "nvfp4")
+    trained = sum(group.numel for group in plan.groups if group.format is NVFP4)
     saved = 16 * ROW * config.hidden_size * width * (config.num_hidden_layers + 64)
     return max(needed, total * width + 6.5 * trained + saved + 8 * largest)
 

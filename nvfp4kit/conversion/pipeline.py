@@ -3,21 +3,20 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import get_args
 
 import torch
 
-from nvfp4kit.checkpoint.naming import Layout
+from nvfp4kit.checkpoint.quant_config import LAYOUTS
 from nvfp4kit.conversion.card import write_card
 from nvfp4kit.conversion.job import Job
 from nvfp4kit.conversion.report import Report
+from nvfp4kit.distributed import local_rank, process_group
 from nvfp4kit.errors import InputError, NVFP4KitError, first_line
 from nvfp4kit.kernels.devices import choose_device, on_device
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.views import open_dense
-from nvfp4kit.progress import Progress, silent
-from nvfp4kit.recipe import Recipe, read_recipe
-from nvfp4kit.team import joined_team, local_rank
+from nvfp4kit.recipe.schema import Recipe, read_recipe
+from nvfp4kit.reporting.progress import Progress, silent
 
 
 def quantize(
@@ -28,7 +27,7 @@ def quantize(
     calibration: str | os.PathLike[str] | None = None,
     calibration_rows: int | None = None,
     bits: float | None = None,
-    layout: Layout = "compressed-tensors",
+    layout: str = "compressed-tensors",
     device: torch.device | str | None = None,
     evaluate: bool = True,
     dry_run: bool = False,
@@ -55,18 +54,20 @@ def quantize(
     rank, device = local_rank() if distributed else None, choose_device(device)
     if rank is not None and device.type == "cuda":
         device = choose_device(rank)
-    with on_device(device), joined_team(distributed, device) as team:
-        with team.together():
-            job = Job(open_dense(model), output, recipe, layout, overwrite, device, team)
-        report = job.report() if dry_run else job.run(progress if team.leads else silent)
-    if evaluate and team.leads and not dry_run:
+    with on_device(device), process_group(distributed, device) as processes:
+        with processes.together():
+            job = Job(
+                open_dense(model), output, recipe, LAYOUTS[layout], overwrite, device, processes
+            )
+        report = job.report() if dry_run else job.run(progress if processes.is_main else silent)
+    if evaluate and processes.is_main and not dry_run:
         _score(report, job.target, job.source, device, progress)
     return report
 
 
 def _check_layout(layout: str, recipe: Recipe) -> None:
-    if layout not in get_args(Layout):
-        raise InputError(f"the layout must be {' or '.join(get_args(Layout))}, not {layout!r}")
+    if layout not in LAYOUTS:
+        raise InputError(f"the layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
     if layout == "modelopt" and (recipe.bits is not None or "fp8" in recipe.pin.values()):
         raise InputError("FP8 layers, from bits or pin, need the layout compressed-tensors")
 

@@ -7,15 +7,23 @@ from typing import Any
 
 import torch
 
-from nvfp4kit.checkpoint import layout, naming
-from nvfp4kit.checkpoint.quant_config import Scheme
+from nvfp4kit.checkpoint import naming
+from nvfp4kit.checkpoint.layers import entries_of
+from nvfp4kit.checkpoint.layout import Scheme
 from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.conversion.choices import pinned_formats, widest
 from nvfp4kit.conversion.reasons import keep_together, kind_of, reason_for
 from nvfp4kit.errors import CheckpointError, InputError, RecipeError
+from nvfp4kit.formats.spec import (
+    DENSE,
+    FP8,
+    KV_SCALES,
+    NVFP4,
+    Format,
+)
 from nvfp4kit.models.layers import Group, Layer, match_layers, with_head
 from nvfp4kit.models.source import Source
-from nvfp4kit.recipe import Format, Recipe
+from nvfp4kit.recipe.schema import Recipe
 
 _ONE_FLOAT = Entry(torch.float32, (1,))
 
@@ -35,7 +43,7 @@ class Plan:
 
     @property
     def quantized(self) -> list[Group]:
-        return [group for group in self.groups if group.format != "dense"]
+        return [group for group in self.groups if group.format is not DENSE]
 
     @property
     def layers(self) -> list[Layer]:
@@ -61,19 +69,19 @@ def make_plan(source: Source, recipe: Recipe, chosen: Mapping[str, Format] = {})
         for wish in (wishes[x.name] for x in (first, *others) if x.name in wishes):
             pins[first.module] = widest([wish, pins.get(first.module, wish)])
     formats = {**chosen, **pins}
-    groups = [Group(group, formats.get(group[0].module, "nvfp4")) for group in free]
-    for group in (group for group in groups if group.format == "dense"):
+    groups = [Group(group, formats.get(group[0].module, NVFP4)) for group in free]
+    for group in (group for group in groups if group.format is DENSE):
         reasons |= dict.fromkeys(
             (x.name for x in group.layers), SKIPPED if group.unit in pins else SENSITIVE
         )
-    if not any(group.format == "nvfp4" for group in groups):
+    if not any(group.format is NVFP4 for group in groups):
         why = ", ".join(sorted({reason for reason in reasons.values() if reason})) or "it has none"
         raise CheckpointError(f"no linear layer of {source.name} can be packed ({why})")
 
-    format_of = {x.name: g.format for g in groups if g.format != "dense" for x in g.layers}
+    format_of = {x.name: g.format for g in groups if g.format is not DENSE for x in g.layers}
     caches = _attention_modules(model, groups) if recipe.kv_cache_scales else {}
     entries, dense = _entries(stored, layers, format_of, recipe.activations), {}
-    entries |= {f"{name}.{leaf}": _ONE_FLOAT for name in caches for leaf in naming.CACHE_SCALES}
+    entries |= {f"{name}.{leaf}": _ONE_FLOAT for name in caches for leaf in KV_SCALES}
     for key in (key for key in stored if key.removesuffix(".weight") not in format_of):
         dense[key] = reasons.get(key.removesuffix(".weight")) or kind_of(
             model, match.targets.get(key)
@@ -82,10 +90,12 @@ def make_plan(source: Source, recipe: Recipe, chosen: Mapping[str, Format] = {})
     parameters = {k for k in dense if k in match.targets and match.targets[k] not in buffers}
     scheme = Scheme(
         ignored=[_engine_name(layer) for layer in layers if reasons[layer.name]],
-        fp8=[_engine_name(layer) for layer in layers if format_of.get(layer.name) == "fp8"],
-        head=head.module if head and format_of.get(head.name) == "nvfp4" else None,
+        wider={FP8: x}
+        if (x := [_engine_name(x) for x in layers if format_of.get(x.name) is FP8])
+        else {},
+        head=head.module if head and format_of.get(head.name) is NVFP4 else None,
         rounds_inputs=recipe.activations,
-        cache_scales=bool(caches),
+        kv_scales=bool(caches),
     )
     unties = head is not None and head.name in format_of
     return Plan(groups, set(pins), dense, parameters, caches, entries, scheme, unties)
@@ -94,7 +104,7 @@ def make_plan(source: Source, recipe: Recipe, chosen: Mapping[str, Format] = {})
 def _siblings(layers: list[Layer]) -> list[list[Layer]]:
     found = defaultdict(list)
     for layer in layers:
-        found[naming.joined_as(layer.name)].append(layer)
+        found[naming.fused_as(layer.name)].append(layer)
     return list(found.values())
 
 
@@ -110,7 +120,7 @@ def _entries(
     entries = dict[str, Entry]()
     for key in {**stored, **quantized}:
         if layer := quantized.get(key):
-            parts = layout.entries_of(layer.shape, formats[layer.name], activations)
+            parts = entries_of(layer.shape, formats[layer.name], activations)
             entries |= {f"{layer.name}.{part}": entry for part, entry in parts.items()}
         else:
             entries[key] = stored[key]

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from nvfp4kit.checkpoint.shards import Entry
+from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.devices import dtype_name
 from nvfp4kit.kernels.ops import FLOATS
 from nvfp4kit.models.layers import Layer
-from nvfp4kit.tensor import BLOCK
 
 _ROUTER = re.compile(r"(^|\.)(router|gate|gating|wg|shared_experts?_gate)(\.|$)")
 

@@ -9,8 +9,9 @@ from nvfp4kit.conversion.needs import Needs
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.conversion.sizes import mean_bits
 from nvfp4kit.evaluation.scores import Scores
+from nvfp4kit.formats.spec import FP8
 from nvfp4kit.models.source import Source
-from nvfp4kit.recipe import Recipe
+from nvfp4kit.recipe.schema import Recipe
 
 
 class Sizes(BaseModel):
@@ -80,7 +81,7 @@ def describe(plan: Plan, source: Source, output: str, recipe: Recipe) -> Report:
         written=False,
         recipe=recipe,
         packed_layers=len(layers),
-        fp8_layers=plan.scheme.fp8,
+        fp8_layers=plan.scheme.wider.get(FP8, []),
         bits_per_weight=round(mean_bits(plan, source), 3),
         quantized_layers=_sizes(source.shards, before, whole - sum(kept.bytes for kept in left)),
         whole_model=_sizes(source.shards, list(stored), whole),

@@ -2,20 +2,25 @@
 
 from collections import Counter, defaultdict
 
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.checkpoint.layers import entries_of
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.conversion.reasons import why_not_fp8
 from nvfp4kit.errors import RecipeError
+from nvfp4kit.formats.spec import (
+    DENSE,
+    FORMATS,
+    FP8,
+    Format,
+)
 from nvfp4kit.models.layers import Group
 from nvfp4kit.models.source import Source
-from nvfp4kit.recipe import FORMATS, Format
 
 
 def group_bytes(group: Group, source: Source) -> int:
     """Without the few scales that a whole tensor shares."""
-    if group.format == "dense":
+    if group.format is DENSE:
         return sum(source.shards.entries[layer.key].nbytes for layer in group.layers)
-    parts = (layout.entries_of(layer.shape, group.format, False) for layer in group.layers)
+    parts = (entries_of(layer.shape, group.format, False) for layer in group.layers)
     return sum(entry.nbytes for own in parts for entry in own.values() if len(entry.shape) == 2)
 
 
@@ -39,6 +44,6 @@ def unit_costs(plan: Plan, source: Source) -> dict[str, dict[Format, int]]:
     costs = defaultdict[str, Counter[Format]](Counter)
     for group in (group for group in plan.groups if group.unit not in plan.pinned):
         barred = why_not_fp8(group.layers[0], plan.scheme.rounds_inputs)
-        for format in (format for format in FORMATS if not (barred and format == "fp8")):
+        for format in (format for format in FORMATS.values() if not (barred and format is FP8)):
             costs[group.unit][format] += group_bytes(group._replace(format=format), source)
     return dict(costs)

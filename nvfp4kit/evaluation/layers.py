@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from nvfp4kit import kernels
-from nvfp4kit.checkpoint import layout
+from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.sensitivity import measure_damage
+from nvfp4kit.checkpoint.layers import read_layer
 from nvfp4kit.errors import InputError
 from nvfp4kit.evaluation.scores import LayerDamage
 from nvfp4kit.evaluation.windows import Window
-from nvfp4kit.methods.damage import measure_damage
-from nvfp4kit.methods.hollow import Hollow
 from nvfp4kit.models.layers import Group, Layer, match_layers, match_quantized, with_head
 from nvfp4kit.models.source import Source
-from nvfp4kit.progress import Progress, counter
+from nvfp4kit.reporting.progress import Progress, counter
+from nvfp4kit.runtime.linear import linear_type
 
 ROWS, LENGTH = 8, 512
 CLEAR = 8  # standard errors
@@ -38,15 +38,18 @@ def score_layers(
         raise InputError(f"{checkpoint.name} has layers that {original.name} does not")
 
     def rounded(layer: Layer, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        quantized, scale = layout.read_layer(checkpoint.shards, pairs[layer], device)
+        quantized, scale = read_layer(checkpoint.shards, pairs[layer], device)
         rows, columns = _smoothing(decoded := quantized.dequantize(), weight.float())
-        if rounds and pairs[layer].format == "fp8" and 8 in contents.rounded:
-            x = (kernels.round_to_fp8(x / columns, scale) * columns).to(x.dtype)
-        elif rounds and scale is not None and 4 in contents.rounded:
-            x = (kernels.round_to_nvfp4(x / columns, scale) * columns).to(x.dtype)
+        format = quantized.format
+        if (
+            rounds
+            and format in contents.rounded
+            and not (scale is None and format.needs_input_scale)
+        ):
+            x = (linear_type(format).round_inputs(x / columns, scale) * columns).to(x.dtype)
         return x, (decoded / rows / columns).to(weight.dtype)
 
-    hollow = Hollow(original, [Group([x], pairs[x].format) for x in pairs], device)
+    hollow = OffloadedModel(original, [Group([x], pairs[x].format) for x in pairs], device)
     full = [
         window.ids[:-1][:LENGTH] for window in windows if len(window.ids) == len(windows[0].ids)
     ]
@@ -58,7 +61,7 @@ def score_layers(
     return [
         LayerDamage(
             name=own.name,
-            format=own.format,
+            format=own.format.name,
             error=found[x.name].error,
             share=found[x.name].kl / total,
         )

@@ -13,20 +13,20 @@ import torch
 from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.folder import is_hub_id
 from nvfp4kit.checkpoint.store import Store
-from nvfp4kit.data import Text, read_text
+from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.errors import CheckpointError, InputError, OutputError
 from nvfp4kit.evaluation.reference import Reference
 from nvfp4kit.evaluation.scores import Memory, Scores
 from nvfp4kit.evaluation.statistics import mean_and_error, quantile
-from nvfp4kit.evaluation.tally import Tally, take_tally
 from nvfp4kit.evaluation.tasks import Tasks
+from nvfp4kit.evaluation.tokens import Tally, take_tally
 from nvfp4kit.evaluation.windows import Window, checked_length, token_windows
+from nvfp4kit.invariance.model import no_invariance_warning
 from nvfp4kit.kernels.devices import choose_device, choose_dtype, dtype_name, on_device
+from nvfp4kit.loading.load import load_source
 from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.models.views import open_dense
-from nvfp4kit.progress import Progress, counter, silent
-from nvfp4kit.runtime.invariant_model import quiet_guarantee
-from nvfp4kit.runtime.loading import load_source
+from nvfp4kit.reporting.progress import Progress, counter, silent
 
 
 def evaluate(
@@ -134,7 +134,7 @@ class Scorer:
                     self.windows, store, counter(progress, "Reference", len(self.windows))
                 )
             truth = (reference.head, store) if reference else None
-            with quiet_guarantee():
+            with no_invariance_warning():
                 model = load_source(source, self.device, self.dtype, rounds)
             tally = take_tally(
                 model, self.windows, truth, counter(progress, "Scoring", len(self.windows))

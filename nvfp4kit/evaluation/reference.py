@@ -12,10 +12,10 @@ from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.evaluation.windows import Window, batches
 from nvfp4kit.kernels.devices import free_bytes
+from nvfp4kit.loading.offload import Linear, load_offloaded, zero_output
 from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.models.layers import Layer, match_layers
 from nvfp4kit.models.source import Source
-from nvfp4kit.runtime.slots import Linear, as_nothing, assemble_with_slots
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 # A model that is read from disk for each batch takes this many times as much at once.
@@ -54,10 +54,8 @@ class Reference:
             and not (layer.obstacle or f"{layer.module}.weight" in (*tied, *tied.values()))
             and any(part.isdigit() for part in layer.module.split("."))
         ]
-        run = [linear or as_nothing]
-        return assemble_with_slots(
-            self.source, self._match, layers, run, torch.float32, self._device
-        )
+        run = [linear or zero_output]
+        return load_offloaded(self.source, self._match, layers, run, torch.float32, self._device)
 
     def model(self) -> Any:
         """Where FP32 would not fit, the blocks' weights stay on disk until each is used."""
@@ -65,7 +63,7 @@ class Reference:
 
     @cached_property
     def head(self) -> Head:
-        return Head(self._build(as_nothing))
+        return Head(self._build(zero_output))
 
     @torch.no_grad()
     def run(self, windows: list[Window], store: Store, advance: Callable[[int], None]) -> None:

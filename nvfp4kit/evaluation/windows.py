@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4kit.data import Text, document_mark, leading_bos
+from nvfp4kit.data.text import Text, document_mark, leading_bos
 from nvfp4kit.errors import InputError
 
 WINDOW, MOST_WINDOW_TOKENS = 1024, 1 << 28

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
 from nvfp4kit.kernels.dense import matmul, matmul_torch
 from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op, needs_dispatcher
-from nvfp4kit.tensor import NVFP4Tensor, tile_shapes
 
 
 def nvfp4_matmul_torch(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> Tensor:

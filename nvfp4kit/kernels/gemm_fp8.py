@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
-from nvfp4kit.fp8 import FP8Tensor
+from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.kernels.dense import matmul, matmul_torch
 from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op
 

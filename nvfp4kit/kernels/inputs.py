@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
-from nvfp4kit.grids import E2M1, E4M3, snap
+from nvfp4kit.formats.grids import E2M1, E4M3, snap
+from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.ops import as_rows, body, check, library_op, like_input
-from nvfp4kit.tensor import BLOCK
 
 
 def _on_grid(x: Tensor, scale: Tensor, fp8: bool) -> Tensor:

@@ -10,9 +10,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import CheckpointError, InputError
+from nvfp4kit.formats.nvfp4 import HIGHEST_SCALE_BYTE, NVFP4Tensor, global_scale_for
+from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.ops import FLOATS, body, check
-from nvfp4kit.tensor import BLOCK, HIGHEST_SCALE_BYTE, NVFP4Tensor
 
 Method = Literal["rtn", "search"]
 # The scales to try, in E4M3 steps from the one that maps a block's largest weight to 6. Eight
@@ -32,16 +33,14 @@ def largest_magnitude(w: Tensor) -> float:
     return torch.stack([(piece & 0x7FFF).amax() for piece in pieces]).amax().view(w.dtype).item()
 
 
-def global_scale_for(largest: float) -> float:
-    """The largest power of two that leaves the search room to map `largest` to 3."""
-    if not largest:
-        return 1.0
-    return 2.0 ** min(math.frexp(3 * 448 / largest)[1] - 1, 110)
+def finite_largest(key: str, tensor: Tensor) -> float:
+    largest = largest_magnitude(tensor)
+    if not math.isfinite(largest):
+        raise CheckpointError(f"{key} holds NaN or infinite values")
+    return largest
 
 
-def pack(
-    w: Tensor, global_scale: float, method: Method, importance: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def pack(w: Tensor, global_scale: float, method: Method) -> tuple[Tensor, Tensor]:
     """The codes [N, K / 2] and block scales [N, K / 16] of a finite weight, as stored on disk."""
     (n, k), w = w.shape, w.contiguous()
     packed = w.new_empty((n, k // 2), dtype=torch.uint8)
@@ -50,11 +49,7 @@ def pack(
     room = math.floor(math.log2(global_scale)) + 128
     highest = min(HIGHEST_SCALE_BYTE, (room + 4) * 8 + 2)
     if w.numel():
-        weights = torch.ones(k) if importance is None else importance
-        weights = weights.to(w.device, torch.float32).contiguous()
-        body("quantize", w).quantize(
-            w, weights, packed, scales, global_scale, SHIFTS[method], highest
-        )
+        body("quantize", w).quantize(w, packed, scales, global_scale, SHIFTS[method], highest)
     return packed, scales.view(torch.float8_e4m3fn)
 
 

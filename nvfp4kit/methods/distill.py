@@ -13,15 +13,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nvfp4kit.checkpoint import naming
+from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.stored import Decoded, decoded, parts_of
 from nvfp4kit.checkpoint.store import Store, Tensors
-from nvfp4kit.methods.hollow import Hollow
-from nvfp4kit.methods.stored import Decoded, decoded, parts_of
+from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
+from nvfp4kit.formats.spec import (
+    CODES,
+    DENSE,
+    NVFP4,
+)
 from nvfp4kit.methods.trained import TrainedCodes, TrainedNorm
 from nvfp4kit.models.head import head_input
 from nvfp4kit.models.layers import Group, Layer
-from nvfp4kit.recipe import Recipe
-from nvfp4kit.team import ALONE, Team
+from nvfp4kit.recipe.schema import Recipe
 
 BATCH, EPOCHS, MOST_STEPS, CHECKS = 16, 10, 600, 10
 # In units of a block's scale, and of a norm's own weight.
@@ -35,7 +39,7 @@ def default_steps(rows: int) -> int:
 
 
 class _Student:
-    def __init__(self, hollow: Hollow, store: Store, activations: bool) -> None:
+    def __init__(self, hollow: OffloadedModel, store: Store, activations: bool) -> None:
         self._hollow, self._layers = hollow, dict[str, Decoded]()
         self.trained = dict[str, TrainedCodes | TrainedNorm]()
         for group in dict.fromkeys(g.name for g in hollow.group_of.values()):
@@ -51,15 +55,15 @@ class _Student:
                 self.trained[key] = TrainedNorm(getattr(module, leaf), stored)
 
     def _add(self, group: Group, store: Store, activations: bool) -> None:
-        hollow, made = self._hollow, {} if group.format == "dense" else store[group.name]
+        hollow, made = self._hollow, {} if group.format is DENSE else store[group.name]
         for layer in group.layers:
             parts = parts_of(layer, made, hollow.device)
             found = (
                 decoded(parts, hollow.dtype, activations) if made else Decoded(hollow.weight(layer))
             )
             self._layers[layer.name] = found
-            if group.format == "nvfp4" and group is not hollow.head_group:
-                self.trained[f"{layer.name}.{naming.CODES}"] = TrainedCodes(found.weight, parts)
+            if group.format is NVFP4 and group is not hollow.head_group:
+                self.trained[f"{layer.name}.{CODES}"] = TrainedCodes(found.weight, parts)
 
     def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         found = self._layers[layer.name]
@@ -75,9 +79,9 @@ class _Student:
             guess = head.logits(own.rounded(ours), own.weight).log_softmax(-1, torch.float32)
             yield (truth.exp() * (truth - guess)).sum()
 
-    def learn(self, ids: Tensor, wanted: Tensor, pace: float, team: Team) -> None:
+    def learn(self, ids: Tensor, wanted: Tensor, pace: float, processes: ProcessGroup) -> None:
         for tensor in self.trained.values():
-            tensor.team = team
+            tensor.processes = processes
             tensor.rate = pace * (RATE if isinstance(tensor, TrainedCodes) else NORM_RATE)
         with self._hollow.differentiable():
             hidden = head_input(self._hollow.model, ids)
@@ -96,24 +100,28 @@ class _Student:
 
 
 @torch.no_grad()
-def _source_states(hollow: Hollow, rows: Tensor) -> Tensor:
+def _source_states(hollow: OffloadedModel, rows: Tensor) -> Tensor:
     """What the source's head is given. It stands in for the source, which is never held whole."""
     with hollow.running(hollow.as_source):
         own = [
             head_input(hollow.model, ids).cpu() for ids in hollow.chunks(rows, 2, 64) if len(ids)
         ]
-    return hollow.team.join(torch.cat(own))
+    return hollow.processes.join(torch.cat(own))
 
 
 def distill(
-    hollow: Hollow, rows: Tensor, held_out: Tensor, steps: int, recipe: Recipe,
+    hollow: OffloadedModel, rows: Tensor, held_out: Tensor, steps: int, recipe: Recipe,
     store: Store, report: Callable[[int], None],
 ) -> Tensors:  # fmt: skip
     """The stored tensors that changed, by key, and the held-out KL BEFORE and AFTER its STEP."""
     states = _source_states(hollow, torch.cat([rows, held_out]))
-    wanted, held_wanted, team = states[: len(rows)], states[len(rows) :], hollow.team
+    wanted, held_wanted, processes = states[: len(rows)], states[len(rows) :], hollow.processes
     # The processes share a batch, unless a router could leave them with gradients for other layers.
-    sharing = ALONE if hollow.mixtures or min(BATCH, len(rows)) < 2 * team.size else team
+    sharing = (
+        SINGLE_PROCESS
+        if hollow.mixtures or min(BATCH, len(rows)) < 2 * processes.size
+        else processes
+    )
     student, chance = (
         _Student(hollow, store, recipe.activations),
         torch.Generator().manual_seed(recipe.seed),
@@ -136,7 +144,7 @@ def distill(
                 if kl < best[AFTER]:
                     best |= {key: tensor.stored().cpu() for key, tensor in student.trained.items()}
                     best |= {AFTER: kl, STEP: torch.tensor(step)}
-            if team.gather(time.monotonic() - saved > SAVE_SECONDS)[0]:
+            if processes.gather(time.monotonic() - saved > SAVE_SECONDS)[0]:
                 _save(student, store, step, best)
                 saved = time.monotonic()
             report(step)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4kit.kernels.feedback import Rounded, round_with_feedback
+from nvfp4kit.calibration.hessian import Moments
+from nvfp4kit.distributed import ProcessGroup
+from nvfp4kit.formats.spec import BLOCK
+from nvfp4kit.kernels.gptq import Rounded, round_with_feedback
 from nvfp4kit.methods.factors import Factors, factor
-from nvfp4kit.methods.moments import Moments
-from nvfp4kit.team import Team
-from nvfp4kit.tensor import BLOCK
 
 # With plenty of tokens, the target moves this share of the way. All of it would fit their noise.
 # Where inputs are rounded, more would shrink the weights to hide that noise, which biases outputs.
@@ -37,7 +37,7 @@ def fit(
     outputs: Tensor | None,
     fp8: bool,
     share: float,
-    team: Team,
+    processes: ProcessGroup,
 ) -> Fitted:
     """Round `w * scale`. `outputs` holds two estimates of the curvature within each head.
 
@@ -53,9 +53,9 @@ def fit(
     rows, links = torch.arange(n, device=w.device), w.new_zeros(n, 1, 1)
     if outputs is not None:
         rows, links = _output_links(outputs)
-    own = target[team.share(rows.view(len(links), -1)).flatten()]
-    part = round_with_feedback(own, inputs.links, inputs.weights, team.share(links), fp8)
-    found = Rounded(*map(team.join, part))
+    own = target[processes.share(rows.view(len(links), -1)).flatten()]
+    part = round_with_feedback(own, inputs.links, inputs.weights, processes.share(links), fp8)
+    found = Rounded(*map(processes.join, part))
     back, left = rows.argsort()[:, None], columns.argsort()
     rounded = Rounded(
         found.points[back, left],

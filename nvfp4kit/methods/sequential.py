@@ -8,20 +8,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint import naming
+from nvfp4kit.calibration.hessian import Moments
+from nvfp4kit.calibration.model import OffloadedModel, check_finite
+from nvfp4kit.calibration.replay import Inputs, run_in_lockstep
+from nvfp4kit.calibration.stored import FALLBACK, OFFSET_STEPS, OFFSETS, Decoded, decoded, parts_of
 from nvfp4kit.checkpoint.store import Store, Tensors
+from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import InputError
-from nvfp4kit.fp8 import row_scales
-from nvfp4kit.grids import E2M1, E4M3, encode
+from nvfp4kit.formats.fp8 import FP8Tensor
+from nvfp4kit.formats.grids import E2M1, E4M3, pack_e2m1
+from nvfp4kit.formats.spec import (
+    DENSE,
+    FP8,
+    NVFP4,
+)
 from nvfp4kit.methods import gptq
-from nvfp4kit.methods.hollow import Hollow, check_finite
-from nvfp4kit.methods.lockstep import Inputs, run_in_lockstep
-from nvfp4kit.methods.moments import Moments
-from nvfp4kit.methods.nearest import round_nearest, tensor_scale
-from nvfp4kit.methods.stored import FALLBACK, OFFSET_STEPS, OFFSETS, Decoded, decoded, parts_of
+from nvfp4kit.methods.rtn import round_nearest, tensor_scale
 from nvfp4kit.models.layers import Group
-from nvfp4kit.recipe import Recipe
-from nvfp4kit.team import Team
+from nvfp4kit.recipe.schema import Recipe
 
 UNREACHED = "never reached by text, so rounded without data"
 SELDOM = "an expert seldom chosen, so calibrated on other tokens too"
@@ -30,7 +34,7 @@ HEADROOM = 4
 
 @dataclass(frozen=True)
 class Sequence:
-    hollow: Hollow
+    hollow: OffloadedModel
     recipe: Recipe
     importance: Tensors
     corrects: bool  # whether a layer makes up for the errors of earlier ones
@@ -42,11 +46,11 @@ class Sequence:
         hollow, activations = self.hollow, self.recipe.activations
 
         def solve(group: Group, inputs: list[Inputs]) -> dict[str, tuple[Tensor, Decoded]]:
-            if len(set(hollow.team.gather(group.name))) > 1:
+            if len(set(hollow.processes.gather(group.name))) > 1:
                 raise InputError(f"each row takes its own way to {group.name}. Use one process.")
             weights = [hollow.read(layer) for layer in group.layers]
             exact = {x.name: w.to(hollow.dtype) for x, w in zip(group.layers, weights, strict=True)}
-            if group.format == "dense":
+            if group.format is DENSE:
                 return {name: (weight, Decoded(weight)) for name, weight in exact.items()}
             if group.name in store:
                 made = store[group.name]
@@ -60,17 +64,17 @@ class Sequence:
         known = {unit: weights for unit, weights in tokens.items() if weights is not None}
         run_in_lockstep(hollow, rows, known, writers, solve)
         for group in hollow.groups:
-            if group.format != "dense" and group.name not in store:
+            if group.format is not DENSE and group.name not in store:
                 solve(group, [])
 
     def _quantize(self, group: Group, weights: list[Tensor], inputs: list[Inputs]) -> Tensors:
         recipe, inputs = self.recipe, [x for x in inputs if len(x.drifted)]
         made, fallbacks = dict[str, Tensor](), [] if inputs else [UNREACHED]
         rounding = Decoded(weights[0], None, recipe.activations)
-        if recipe.activations and group.format == "nvfp4":
-            scale = _input_scale(group, inputs, self.hollow.team).to(weights[0].device)
+        if recipe.activations and group.format is NVFP4:
+            scale = _input_scale(group, inputs, self.hollow.processes).to(weights[0].device)
             rounding = Decoded(weights[0], scale)
-            made = {f"{layer.name}.{naming.INPUT_SCALE}": scale for layer in group.layers}
+            made = {f"{layer.name}.{NVFP4.input_scale}": scale for layer in group.layers}
         if recipe.learns and inputs:
             fitted, fallbacks = self._fit(group, weights, inputs, rounding)
             made |= fitted
@@ -83,30 +87,30 @@ class Sequence:
     def _fit(
         self, group: Group, weights: list[Tensor], inputs: list[Inputs], rounding: Decoded
     ) -> tuple[Tensors, list[str]]:
-        fp8, w = group.format == "fp8", torch.cat([weight.float() for weight in weights])
+        fp8, w = group.format is FP8, torch.cat([weight.float() for weight in weights])
         scale = w.new_tensor([tensor_scale(group, weights)])
-        scale = 1 / row_scales(w) if fp8 else scale
+        scale = FP8Tensor.range_scale(w, 0) if fp8 else scale
         moments = Moments(w.to(self.hollow.dtype), inputs[0].stream is not None, self.corrects)
         for x in inputs:
             moments.add(rounding.rounded(x.drifted), x.exact, x.weights, x.stream)
-        moments.pool(self.hollow.team)
+        moments.pool(self.hollow.processes)
         check_finite(group.name, moments.loudness)
         heads = [self.importance.get(f"outputs/{layer.name}") for layer in group.layers]
         known = [x for x in heads if x is not None]
         outputs = torch.cat(known, 1).to(w.device) if len(known) == len(heads) else None
         share = gptq.CORRECTION_FOR_ROUNDED_INPUTS if self.recipe.activations else gptq.CORRECTION
         (points, targets, scales), fallbacks = gptq.fit(
-            w, scale, moments, outputs, fp8, share, self.hollow.team
+            w, scale, moments, outputs, fp8, share, self.hollow.processes
         )
         made, start = dict[str, Tensor](), 0
         for layer in group.layers:
             own = slice(start, start := start + layer.shape[0])
             if fp8:
                 stored = points[own].to(torch.float8_e4m3fn), 1 / scale[own]
-                parts = dict(zip(naming.FP8_PARTS, stored, strict=True))
+                parts = dict(zip(FP8.parts, stored, strict=True))
             else:
-                packed = encode(points[own]), scales[own].to(torch.float8_e4m3fn), scale
-                parts = dict(zip(naming.PARTS, packed, strict=True))
+                packed = pack_e2m1(points[own]), scales[own].to(torch.float8_e4m3fn), scale
+                parts = dict(zip(NVFP4.parts, packed, strict=True))
                 if self.recipe.method == "distill" and self.corrects:
                     offsets = (targets[own] - points[own]).clamp(-1, 1) * OFFSET_STEPS
                     parts[OFFSETS] = offsets.to(torch.int8)
@@ -114,12 +118,12 @@ class Sequence:
         return made, fallbacks
 
 
-def _input_scale(group: Group, inputs: list[Inputs], team: Team) -> Tensor:
+def _input_scale(group: Group, inputs: list[Inputs], processes: ProcessGroup) -> Tensor:
     """A power of two. It leaves room for inputs HEADROOM times any seen, unless that would make
     the scales of ordinary blocks subnormal."""
     if not inputs:
         return torch.tensor([16.0])  # which covers inputs up to 168
-    tops = team.join(torch.cat([x.drifted.abs().amax(1) for x in inputs]).float())
+    tops = processes.join(torch.cat([x.drifted.abs().amax(1) for x in inputs]).float())
     check_finite(group.name, tops)
     most = E2M1.top * E4M3.top / max(tops.max().item(), 2.0**-60)
     least = 64 * E2M1.top * E4M3.least_normal / max(tops.median().item(), 2.0**-60)

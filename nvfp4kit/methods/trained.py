@@ -5,11 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint import naming
-from nvfp4kit.grids import E2M1, decode, encode, snap
-from nvfp4kit.methods.stored import OFFSET_STEPS, OFFSETS, steps_of
-from nvfp4kit.team import ALONE
-from nvfp4kit.tensor import BLOCK
+from nvfp4kit.calibration.stored import OFFSET_STEPS, OFFSETS, steps_of
+from nvfp4kit.distributed import SINGLE_PROCESS
+from nvfp4kit.formats.grids import E2M1, pack_e2m1, snap, unpack_e2m1
+from nvfp4kit.formats.spec import (
+    BLOCK,
+    CODES,
+)
 
 MOMENTUM, MEMORY, REACH = 0.9, 0.99, 6.4
 
@@ -18,7 +20,7 @@ class _Trained:
     """`position` is [..., width], and the elements of its last axis share a second moment."""
 
     def __init__(self, parameter: Tensor, position: Tensor) -> None:
-        self._parameter, self.rate, self.team = parameter.requires_grad_(), 0.0, ALONE
+        self._parameter, self.rate, self.processes = parameter.requires_grad_(), 0.0, SINGLE_PROCESS
         self.state = {
             "position": position,
             "mean": torch.zeros_like(position, dtype=torch.bfloat16),
@@ -36,7 +38,7 @@ class _Trained:
     @torch.no_grad()
     def _step(self, parameter: Tensor) -> None:
         position, mean, square, steps = self.state.values()
-        slope, count = self._slope(self.team.sum(parameter.grad)), int(steps.add_(1))  # type: ignore[arg-type]
+        slope, count = self._slope(self.processes.sum(parameter.grad)), int(steps.add_(1))  # type: ignore[arg-type]
         parameter.grad = None
         mean.lerp_(slope.to(mean.dtype), 1 - MOMENTUM)
         length = torch.linalg.vector_norm(slope, dim=-1, keepdim=True, dtype=torch.float32)
@@ -56,7 +58,7 @@ class _Trained:
 
 class TrainedCodes(_Trained):
     def __init__(self, weight: Tensor, parts: Mapping[str, Tensor]) -> None:
-        position = decode(parts[naming.CODES]) + parts.get(OFFSETS, 0) / OFFSET_STEPS
+        position = unpack_e2m1(parts[CODES]) + parts.get(OFFSETS, 0) / OFFSET_STEPS
         self._steps = steps_of(parts).to(weight.dtype)
         super().__init__(weight, position.clamp_(-REACH, REACH).unflatten(1, (-1, BLOCK)))
 
@@ -64,7 +66,7 @@ class TrainedCodes(_Trained):
         return snap(self.state["position"], E2M1).mul_(self._steps)
 
     def stored(self) -> Tensor:
-        return encode(snap(self.state["position"], E2M1).flatten(1))
+        return pack_e2m1(snap(self.state["position"], E2M1).flatten(1))
 
 
 class TrainedNorm(_Trained):

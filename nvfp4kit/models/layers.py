@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from nvfp4kit.checkpoint.shards import Entry, Shards
 from nvfp4kit.errors import CheckpointError
+from nvfp4kit.formats.spec import Format
 from nvfp4kit.models.code import weights_read_by
-from nvfp4kit.recipe import Format
 
 _EXPERT = re.compile(r".*\.(\d+)\.(\w+)\.weight")
 ROLES = {

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint.naming import CACHE_SCALES, CODES, FP8_INPUT_SCALE, SCALES
 from nvfp4kit.checkpoint.quant_config import stated_in
 from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
 from nvfp4kit.errors import CheckpointError
+from nvfp4kit.formats.spec import CODES, FP8, KV_SCALES, SCALES
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.stacked import Slab, plain_names, unstack
 
@@ -86,7 +86,7 @@ def _decoded(source: Source, shards: Shards) -> Shards:
         return shards
     if isinstance(config, dict) and config.get("transform_config"):
         raise CheckpointError(f"{source.name} needs rotations at run time, which are not supported")
-    derived, hidden = {}, {key for key in entries if key.endswith((FP8_INPUT_SCALE, *CACHE_SCALES))}
+    derived, hidden = {}, {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
     for key in narrow:
         names = f"{key}_scale_inv", f"{key}_scale", re.sub(r"weight$", "scale", key)
         scale = next((name for name in names if name in entries and name != key), None)

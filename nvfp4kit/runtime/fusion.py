@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.gemm import can_join, joined_matmul
-from nvfp4kit.runtime.experts import NVFP4Experts
-from nvfp4kit.runtime.modules import NVFP4Linear, end_to_end
-from nvfp4kit.tensor import NVFP4Tensor
+from nvfp4kit.runtime.linear import NVFP4Linear, end_to_end
+from nvfp4kit.runtime.moe import NVFP4Experts
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 

@@ -27,7 +27,8 @@ def test_safetensors_reads_back_what_was_written(tmp_path_factory, listed, shard
         {f"é{i}.w": e for i, e in enumerate(listed)},
     )
     tensors = {key: torch.randint(2, e.shape).to(e.dtype) for key, e in entries.items()}
-    writer = ShardWriter(folder, entries, shard_bytes)
+    with mock.patch("nvfp4kit.checkpoint.writer.SHARD_BYTES", shard_bytes):
+        writer = ShardWriter(folder, entries)
     for key, tensor in tensors.items():
         for rows in tensor.split(2) if tensor.ndim else [tensor]:
             writer.append(key, rows)

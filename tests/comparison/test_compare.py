@@ -7,9 +7,9 @@ import nvfp4kit
 from nvfp4kit import NVFP4KitError
 from nvfp4kit.comparison.request import contenders, read_request
 from nvfp4kit.comparison.result import Comparison
-from nvfp4kit.data import read_text
+from nvfp4kit.data.text import read_text
 from nvfp4kit.evaluation.statistics import differ
-from nvfp4kit.settings import built_in
+from nvfp4kit.recipe.files import built_in
 from tiny_models import convert
 
 HOSTILE = "<img src=x onerror=document.title='ran'> $\\frac$ | [a](b) {{7*7}}"

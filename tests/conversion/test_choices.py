@@ -8,7 +8,7 @@ import transformers
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
-from nvfp4kit.runtime.modules import FP8Linear
+from nvfp4kit.runtime.linear import FP8Linear
 from tiny_models import build, convert, decoded_twin, quantization, save, stored_tensors
 
 IDS = torch.arange(40, 100).view(2, 30)

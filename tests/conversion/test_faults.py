@@ -11,7 +11,7 @@ import pytest
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
-from nvfp4kit.data import read_text
+from nvfp4kit.data.text import read_text
 from tiny_models import contents, convert, edit_tensors
 
 RECIPE = Recipe(method="gptq", calibration_rows=4, bits=5.5)

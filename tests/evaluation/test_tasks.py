@@ -8,7 +8,7 @@ import transformers
 import nvfp4kit
 from nvfp4kit import NVFP4KitError
 from nvfp4kit.checkpoint.folder import locate
-from nvfp4kit.data import read_text
+from nvfp4kit.data.text import read_text
 from tiny_models import convert
 
 lm_eval = pytest.importorskip("lm_eval")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from nvfp4kit import NVFP4KitError, kernels
-from nvfp4kit.fp8 import FP8Tensor
+from nvfp4kit.formats.fp8 import FP8Tensor
 from support import assert_rounded, assert_rows_alone_match, relative_error
 
 
@@ -35,5 +35,5 @@ def test_one_scale_empty_batches_gradients_and_a_wrong_shape():
 
 def test_rounding_keeps_three_bits_of_every_row():
     w = torch.randn(8, 512) * torch.logspace(-4, 4, 8)[:, None]
-    decoded = FP8Tensor.nearest(w).dequantize()
+    decoded = FP8Tensor.decode(FP8Tensor.nearest(w, 0))
     assert all(relative_error(*pair) < 0.03 for pair in zip(decoded, w, strict=True))

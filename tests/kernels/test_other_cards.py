@@ -55,7 +55,7 @@ def test_the_row_kernels_compile(arch):
             softmax.softmax(torch.empty(2, 32_000, dtype=dtype), log=True)
         mixing.token_mixing(short, short[0, 0], short[0, 0], 1e-7)
         packed = torch.empty(64, 32, dtype=torch.uint8)
-        quantize.quantize(short[0], short[0, 0], packed, packed[:, :4], 1.0, (-3, 8), 0x7E)
+        quantize.quantize(short[0], packed, packed[:, :4], 1.0, (-3, 8), 0x7E)
     assert_all_fit(compiled, arch)
 
 

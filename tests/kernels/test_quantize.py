@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvfp4kit import NVFP4KitError, quantize_tensor
-from nvfp4kit.tensor import MAGNITUDES
+from nvfp4kit.formats.nvfp4 import MAGNITUDES
 from support import needs_gpu, relative_error
 
 METHODS = ["rtn", "search"]

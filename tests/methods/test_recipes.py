@@ -9,8 +9,8 @@ import torch
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
-from nvfp4kit.data import read_text
-from nvfp4kit.methods import gptq, hollow, sequential
+from nvfp4kit.data.text import read_text
+from nvfp4kit.methods import gptq, sequential
 from tiny_models import contents, convert, decoded_twin, edit_tensors, quantization, stored_tensors
 
 CALIBRATED = Recipe(method="gptq", calibration_rows=32)
@@ -129,8 +129,8 @@ def test_a_model_too_large_to_hold_writes_with_packed_weights_and_redoes_blocks(
     short, run, monkeypatch
 ):
     kl = run(short(), CALIBRATED, text=None)[1]
-    monkeypatch.setattr("nvfp4kit.methods.own_text.total_bytes", lambda _: 1)
-    monkeypatch.setattr(hollow, "SMALL", 0)
+    monkeypatch.setattr("nvfp4kit.calibration.self_generated.total_bytes", lambda _: 1)
+    monkeypatch.setattr("nvfp4kit.calibration.model.SMALL", 0)
     assert run(short(), CALIBRATED, text=None)[1] == pytest.approx(kl, rel=0.3)
 
 

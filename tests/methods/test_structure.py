@@ -2,19 +2,19 @@ import pytest
 import torch
 
 from nvfp4kit import Recipe
+from nvfp4kit.calibration.fisher import measure_importance
+from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.structure import find_structure
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.conversion.plan import make_plan
-from nvfp4kit.methods.folding import find_folds
-from nvfp4kit.methods.hollow import Hollow
-from nvfp4kit.methods.importance import measure_importance
-from nvfp4kit.methods.structure import find_structure
+from nvfp4kit.methods.smoothing import find_folds
 from nvfp4kit.models.head import head_input
 from nvfp4kit.models.views import open_dense
 
 
 def hollow_of(folder):
     source = open_dense(folder)
-    return Hollow(source, make_plan(source, Recipe()).groups, CPU)
+    return OffloadedModel(source, make_plan(source, Recipe()).groups, CPU)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError
-from nvfp4kit.runtime.decoder import is_fusable
+from nvfp4kit.generation.decoder import is_fusable
 from support import needs_gpu
 
 IDS = torch.arange(40, 100).view(2, 30)

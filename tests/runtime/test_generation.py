@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, generate
-from nvfp4kit.runtime.decoder import Decoder, is_fusable
-from nvfp4kit.runtime.sampling import Sampler, uniform_draws
-from nvfp4kit.runtime.text import Detokenizer
+from nvfp4kit.generation.decoder import Decoder, is_fusable
+from nvfp4kit.generation.sampling import Sampler, uniform_draws
+from nvfp4kit.generation.text import Detokenizer
 from tiny_models import build, byte_tokenizer, convert, edit_tensors, save
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3"]
@@ -54,7 +54,7 @@ def test_cpu_steps_replay_from_a_tape_also_for_later_prompts(family, rounds_inpu
 
 
 def test_long_prompts_in_pieces_keep_their_bits(checkpoints, device, dtype, monkeypatch):
-    monkeypatch.setattr("nvfp4kit.runtime.routes.PREFILL_TOKENS", 200)
+    monkeypatch.setattr("nvfp4kit.generation.loop.PREFILL_TOKENS", 200)
     model = nvfp4kit.load(checkpoints()[1], device, dtype)
     assert_scored_like_generated(model, ["words " * 85, "ab"], max_new_tokens=8)
 

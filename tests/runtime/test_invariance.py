@@ -5,11 +5,11 @@ import torch
 import transformers
 
 import nvfp4kit
-from nvfp4kit.runtime.invariant_model import InvarianceWarning
+from nvfp4kit.invariance.model import InvarianceWarning
 from support import needs_gpu
 from tiny_models import FAMILIES, build, convert, save
 
-pytestmark = pytest.mark.filterwarnings("error::nvfp4kit.runtime.invariant_model.InvarianceWarning")
+pytestmark = pytest.mark.filterwarnings("error::nvfp4kit.invariance.model.InvarianceWarning")
 
 
 def failures(model, **options):

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from nvfp4kit import markup
+from nvfp4kit.reporting import markup
 from nvfp4kit_cli import display, options
 
 MOST_LINES = 12

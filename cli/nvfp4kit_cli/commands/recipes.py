@@ -10,7 +10,7 @@ from nvfp4kit_cli import display, options
 @options.as_json
 def recipes(name: str | None, as_json: bool) -> None:
     """List the built-in recipes, or print NAME to copy and change."""
-    from nvfp4kit.settings import built_in
+    from nvfp4kit.recipe.files import built_in
 
     texts = built_in(evaluations=False) | built_in(evaluations=True)
     if name is not None:

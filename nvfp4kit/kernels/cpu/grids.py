@@ -1,6 +1,6 @@
-"""Rounding to the grids of nvfp4kit.grids, for use inside kernels."""
+"""Rounding to the grids of nvfp4kit.formats.grids, for use inside kernels."""
 
-from nvfp4kit import grids
+from nvfp4kit.formats import grids
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.threads import helper
 

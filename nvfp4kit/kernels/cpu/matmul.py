@@ -8,6 +8,7 @@ once, and one row takes the same steps straight from w.
 import torch
 from torch import Tensor
 
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.cpu import dense, packed, simd
 from nvfp4kit.kernels.cpu.lanes import FP8, FP32, LANES
 from nvfp4kit.kernels.cpu.memory import output
@@ -32,7 +33,6 @@ from nvfp4kit.kernels.cpu.threads import (
     scratch,
     share,
 )
-from nvfp4kit.tensor import NVFP4Tensor
 
 # A job takes at most BAND rows of x. Its sums, and DEPTH columns of those rows, stay in L2.
 NARROW_SPAN = GROUPS * LANES

@@ -15,7 +15,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from nvfp4kit.kernels.cpu import lanes, simd, whole_numbers
+from nvfp4kit.formats.nvfp4 import VALUES
+from nvfp4kit.kernels.cpu import integer_dot, lanes, simd
 from nvfp4kit.kernels.cpu.lanes import (
     BYTES,
     F32,
@@ -30,7 +31,6 @@ from nvfp4kit.kernels.cpu.lanes import (
     Value,
 )
 from nvfp4kit.kernels.cpu.panels import DEPTH, FEW_ROWS, ROWS, WIDTH
-from nvfp4kit.tensor import VALUES
 
 _AVX512 = "avx512f" in FEATURES
 BYTE_TABLE = "avx2" in FEATURES and not _AVX512
@@ -137,7 +137,7 @@ def _float_sums(b: Builder, x: Value, tiles: list[Value]) -> list[Value]:
 def prepare_row(b: Builder, x: Value, blocks: Value) -> None:
     """Follow the floats of one row with what `add_row` needs to know of them, in twice the room."""
     if BYTE_TABLE:
-        whole_numbers.write_records(b, b.add(x, b.shl(blocks, I64(6))), x, blocks)
+        integer_dot.write_records(b, b.add(x, b.shl(blocks, I64(6))), x, blocks)
 
 
 @simd.primitive(types.void)
@@ -169,11 +169,11 @@ def add_row(
             add(_float_sums(b, factors, tiles))
         else:
             records = b.add(x, b.shl(blocks, I64(6)))
-            record = b.add(records, b.mul(loop.index, I64(whole_numbers.RECORD)))
-            for limbs in whole_numbers.each_case(b, record):
+            record = b.add(records, b.mul(loop.index, I64(integer_dot.RECORD)))
+            for limbs in integer_dot.each_case(b, record):
                 if limbs:
-                    sums = whole_numbers.block_sums(b, record, tiles, limbs)
-                    add(sums, whole_numbers.factor_of(b, record))
+                    sums = integer_dot.block_sums(b, record, tiles, limbs)
+                    add(sums, integer_dot.factor_of(b, record))
                 else:
                     add(_float_sums(b, factors, tiles))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.dense import transpose_into
 from nvfp4kit.kernels.cpu.grids import E2M1, E4M3, nearest, snap_size
-from nvfp4kit.kernels.cpu.lanes import FP32, LANES
+from nvfp4kit.kernels.cpu.lanes import LANES
 from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, helper, itemsize, release, scratch, share
 
 SMALLEST_SCALE = 2.0**-6
@@ -16,7 +16,7 @@ SCALE_STEP = 1 << 20
 
 
 @helper
-def _best_scale(sizes: int, weights: int, largest: simd.Vector, search: tuple) -> simd.Vector:
+def _best_scale(sizes: int, largest: simd.Vector, search: tuple) -> simd.Vector:
     first, last, highest = search
     # With the three mantissa bits of E4M3, but not yet held to a valid range.
     best = start = nearest(simd.maximum(largest / 6.0, 2.0**-20), 2.0**-20, E4M3[2])
@@ -30,7 +30,7 @@ def _best_scale(sizes: int, weights: int, largest: simd.Vector, search: tuple) -
         for at in range(0, 16 * LANES, LANES):
             u = simd.get(sizes, at) * inverse
             miss = u - snap_size(u, E2M1)
-            error = simd.fma(miss * simd.get(weights, at), miss, error)
+            error = simd.fma(miss, miss, error)
         error *= scale * scale
         best, least = simd.where_less(error, least, scale, best), simd.minimum(least, error)
     return best
@@ -38,11 +38,11 @@ def _best_scale(sizes: int, weights: int, largest: simd.Vector, search: tuple) -
 
 @Kernel
 def _blocks(
-    task: int, tasks: int, w: int, importance: int, packed: int, scales: int, blocks: int,
-    row_blocks: int, kind: int, global_scale: float, first: int, last: int, highest: float,
+    task: int, tasks: int, w: int, packed: int, scales: int, blocks: int, kind: int,
+    global_scale: float, first: int, last: int, highest: float,
 ) -> int:  # fmt: skip
-    owner, values = scratch(4 * 16 * LANES)
-    sizes, weights, results = values + 1024, values + 2048, values + 3072
+    owner, values = scratch(3 * 16 * LANES)
+    sizes, results = values + 1024, values + 2048
     found = numba.carray(simd.as_pointer(results), (5, LANES), np.float32)
     words = numba.carray(simd.as_pointer(packed), (blocks, 4), np.uint16)
     scale_bytes = numba.carray(simd.as_pointer(scales), blocks, np.uint8)
@@ -50,14 +50,12 @@ def _blocks(
     for block in range(begin, end, LANES):
         count, stride = min(LANES, end - block), 16 * itemsize(kind)
         transpose_into(values, 64, w + block * stride, stride, count, 16, kind)
-        if first != last:
-            transpose_into(weights, 64, importance + block % row_blocks * 64, 64, LANES, 16, FP32)
         largest = simd.vector(0.0)
         for at in range(0, 16 * LANES, LANES):
             size = simd.absolute(simd.get(values, at) * global_scale)
             largest = simd.maximum(largest, size)
             simd.put(sizes, at, size)
-        scale = _best_scale(sizes, weights, largest, (first, last, highest))
+        scale = _best_scale(sizes, largest, (first, last, highest))
         # Four codes make a 16-bit word, which a float holds exactly.
         for word in range(4):
             total = simd.vector(0.0)
@@ -78,13 +76,10 @@ def _blocks(
 
 
 def quantize(
-    w: Tensor, importance: Tensor, packed: Tensor, scales: Tensor, global_scale: float,
-    shifts: tuple[int, int], highest: int,
+    w: Tensor, packed: Tensor, scales: Tensor, global_scale: float, shifts: tuple[int, int],
+    highest: int,
 ) -> None:  # fmt: skip
-    # Sixteen blocks in a row may wrap round the end of a row of w, even several times.
-    wrapped = importance.repeat(2 + LANES // scales.shape[1])
     _blocks(
-        4 * w.numel(), *(x.data_ptr() for x in (w, wrapped, packed, scales)), scales.numel(),
-        scales.shape[1], KINDS[w.dtype], global_scale, *shifts,
-        (8 + highest % 8) * 2.0 ** (highest // 8 - 10),
+        4 * w.numel(), *(x.data_ptr() for x in (w, packed, scales)), scales.numel(),
+        KINDS[w.dtype], global_scale, *shifts, (8 + highest % 8) * 2.0 ** (highest // 8 - 10),
     )  # fmt: skip

@@ -15,7 +15,7 @@ from numba.extending import intrinsic, register_jitable
 
 from nvfp4kit.kernels.cpu import pools
 from nvfp4kit.kernels.cpu.lanes import BF16, FP8, FP16, FP32
-from nvfp4kit.kernels.tape import recorded_calls
+from nvfp4kit.kernels.cpu_graph import recorded_calls
 
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 # Waking a second thread costs about as much as passing over this many elements.

@@ -10,10 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.gpu import gemm_hopper, gemm_portable, tiles
 from nvfp4kit.kernels.gpu.decode import rescale
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, ceil_div, launch, touch
-from nvfp4kit.tensor import NVFP4Tensor
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -12,11 +12,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, rescale
 from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile, previous
 from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch, prefetch, touch
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile
-from nvfp4kit.tensor import NVFP4Tensor
 
 BK = gl.constexpr(STEP)
 # How much of the weight to ask into L2 while the kernel before this one still runs.

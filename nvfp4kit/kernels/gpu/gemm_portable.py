@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, rescale
 from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, drain_tensor_cores, launch
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile
-from nvfp4kit.tensor import NVFP4Tensor
 
 BK = tl.constexpr(STEP)
 

@@ -1,9 +1,9 @@
-"""Rounding to the grids of nvfp4kit.grids, for use inside kernels."""
+"""Rounding to the grids of nvfp4kit.formats.grids, for use inside kernels."""
 
 import triton
 import triton.language as tl
 
-from nvfp4kit import grids
+from nvfp4kit.formats import grids
 
 _E2M1, _E4M3 = tl.constexpr(grids.E2M1), tl.constexpr(grids.E4M3)
 

@@ -6,29 +6,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4kit.formats.nvfp4 import LOWEST_SCALE_BYTE
 from nvfp4kit.kernels.gpu.grids import scale_byte, scale_value, snap
 from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch
-from nvfp4kit.tensor import LOWEST_SCALE_BYTE
 
 LOWEST = tl.constexpr(LOWEST_SCALE_BYTE)
 
 
-@triton.jit(do_not_specialize=["blocks", "row_blocks", "first", "last", "highest"])
+@triton.jit(do_not_specialize=["blocks", "first", "last", "highest"])
 def _kernel(
-    W: tl.tensor, Importance: tl.tensor, Packed: tl.tensor, Scales: tl.tensor, blocks: tl.tensor,
-    row_blocks: tl.tensor, global_scale: tl.tensor, first: tl.tensor, last: tl.tensor,
-    highest: tl.tensor, BLOCKS: tl.constexpr, ARCH: tl.constexpr,
+    W: tl.tensor, Packed: tl.tensor, Scales: tl.tensor, blocks: tl.tensor, global_scale: tl.tensor,
+    first: tl.tensor, last: tl.tensor, highest: tl.tensor, BLOCKS: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     live = block < blocks
     await_inputs(ARCH)
     values: tl.tuple = ()
-    weights: tl.tuple = ()
     largest = tl.zeros((BLOCKS,), tl.float32)
     for i in tl.static_range(16):
         value = tl.load(W + block * 16 + i, mask=live, other=0.0).to(tl.float32) * global_scale
         values += (value,)
-        weights += (tl.load(Importance + block % row_blocks * 16 + i),)
         largest = tl.maximum(largest, tl.abs(value))
     nearest = scale_byte(largest)
     best, least = nearest, tl.full((BLOCKS,), float("inf"), tl.float32)
@@ -39,7 +36,7 @@ def _kernel(
         for i in tl.static_range(16):
             u = tl.abs(values[i]) * inverse
             miss = u - snap(u, False)
-            error = tl.fma(miss * weights[i], miss, error)
+            error = tl.fma(miss, miss, error)
         error *= scale * scale
         best, least = tl.where(error < least, byte, best), tl.minimum(error, least)
     scale, word = scale_value(best), tl.zeros((BLOCKS,), tl.int64)
@@ -52,11 +49,11 @@ def _kernel(
 
 
 def quantize(
-    w: Tensor, importance: Tensor, packed: Tensor, scales: Tensor, global_scale: float,
-    shifts: tuple[int, int], highest: int,
+    w: Tensor, packed: Tensor, scales: Tensor, global_scale: float, shifts: tuple[int, int],
+    highest: int,
 ) -> None:  # fmt: skip
     launch(
         _kernel, (ceil_div(scales.numel(), 128),), w.device,
-        w, importance, packed.view(torch.int64), scales, scales.numel(), scales.shape[1],
-        global_scale, *shifts, highest, BLOCKS=128,
+        w, packed.view(torch.int64), scales, scales.numel(), global_scale, *shifts, highest,
+        BLOCKS=128,
     )  # fmt: skip

@@ -1,0 +1,111 @@
+"""Calibration rows that the source model writes itself."""
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+
+from nvfp4kit.checkpoint.layers import Quantized
+from nvfp4kit.data.text import document_mark
+from nvfp4kit.distributed import ProcessGroup
+from nvfp4kit.errors import InputError
+from nvfp4kit.generation import loop
+from nvfp4kit.generation.sampling import Sampler, uniform_draws
+from nvfp4kit.invariance.model import no_invariance_warning
+from nvfp4kit.kernels.devices import free_bytes, total_bytes
+from nvfp4kit.kernels.quantize import finite_largest, quantize_tensor
+from nvfp4kit.loading.building import build, finish
+from nvfp4kit.models.layers import Group
+from nvfp4kit.models.source import Source
+
+_MARK = "\ue000"
+
+
+def write_rows(
+    source: Source, groups: list[Group], tokenizer: Any, shape: tuple[int, int], seed: int,
+    device: torch.device, processes: ProcessGroup, advance: Callable[[int], None],
+) -> Tensor:  # fmt: skip
+    """[rows, tokens]. The runtime is batch-invariant, so the size of a batch changes no token."""
+    (count, length), model = shape, _writer(source, groups, device)
+    prompts, rows = _openings(tokenizer, source, count, length, seed), list[Tensor]()
+    batch, own = _batch_size(model, length), processes.part(count)
+    for first in range(own.start, own.stop, batch):
+        taken, steps = prompts[first : min(first + batch, own.stop)], list[list[int]]()
+
+        def emit(tokens: list[int], _: Tensor | None, steps: list[list[int]] = steps) -> bool:
+            steps.append(tokens)
+            advance(len(tokens) * processes.size)
+            return False
+
+        wanted = length - max(map(len, prompts))
+        draws = uniform_draws([seed << 20 | first + row for row in range(len(taken))], wanted)
+        loop.run(model, loop.Job(taken, wanted, Sampler(1.0), draws, False, emit))
+        rows += [torch.cat(pair) for pair in zip(taken, torch.tensor(steps).T, strict=True)]
+    shortest = length - max(map(len, prompts)) + min(map(len, prompts))
+    return processes.join(torch.stack([row[:shortest] for row in rows]))
+
+
+def _writer(source: Source, groups: list[Group], device: torch.device) -> Any:
+    """The source itself. Where that would fill the device, it is rounded without data first."""
+    entries, layers = source.shards.entries, [x for group in groups for x in group.layers]
+    dtype = source.dtype if device.type == "cpu" else torch.bfloat16
+    needed: float = sum(entry.numel for entry in entries.values()) * dtype.itemsize
+    if needed < 0.4 * total_bytes(device):
+        layers = []
+    layers = [layer for layer in layers if not layer.tied_to]
+    needed -= sum(entries[layer.key].numel for layer in layers) * (dtype.itemsize - 9 / 16)
+    if needed > 0.9 * (free := free_bytes(device)):
+        raise InputError(
+            f"{source.name} needs {needed / 1e9:,.1f} GB on {device} to write its own calibration "
+            f"text, and {free / 1e9:,.1f} GB are free. Give some text with --calibration."
+        )
+    packed = {}
+    for layer in layers:
+        finite_largest(layer.key, weight := layer.read(source.shards, device))
+        packed[layer.name] = Quantized(quantize_tensor(weight))
+    dense = {
+        key: source.shards.read(key) for key in entries if key.removesuffix(".weight") not in packed
+    }
+    with no_invariance_warning():
+        return finish(build(source, packed, dense, dtype), device)
+
+
+def _openings(tokenizer: Any, source: Source, count: int, length: int, seed: int) -> list[Tensor]:
+    """Rows start a document, a document with a token picked by lot, or the user's turn of a chat.
+    The lot leads to code, other languages and other rare kinds of text."""
+    marks = document_mark(tokenizer)
+    chat, chance = _chat_opening(tokenizer), random.Random(seed)
+    known = min(len(tokenizer), source.config.get_text_config().vocab_size)
+    openings = []
+    for row in range(count):
+        if row % 3 == 2 and 0 < len(chat) < length // 4:
+            openings.append(chat)
+        else:
+            drawn = [chance.randrange(known)]
+            openings.append(marks + drawn if row % 2 or not marks else marks)
+    return [torch.tensor(opening) for opening in openings]
+
+
+def _chat_opening(tokenizer: Any) -> list[int]:
+    """All that the template puts before the user's first words."""
+    with suppress(TemplateError, TypeError, ValueError):
+        if tokenizer.chat_template:
+            turn = [{"role": "user", "content": _MARK}]
+            before = tokenizer.apply_chat_template(turn, tokenize=False).partition(_MARK)[0]
+            return tokenizer(before, add_special_tokens=False).input_ids
+    return []
+
+
+def _batch_size(model: Any, length: int) -> int:
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    share = (getattr(config, "num_key_value_heads", None) or heads) / heads
+    cache = 2 * config.num_hidden_layers * config.hidden_size * share * model.dtype.itemsize
+    # With room for wide heads and a rounded-up length, and for the integers that sampling takes.
+    row_bytes = 3 * length * cache + 64 * config.vocab_size
+    most = 64 if model.device.type == "cpu" else 1024
+    return max(min(int(0.6 * free_bytes(model.device) / row_bytes), most), 1)

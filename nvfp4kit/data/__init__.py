@@ -1,0 +1,1 @@
+"""Text and chat records, from files to seeded rows of tokens."""

@@ -1,0 +1,147 @@
+"""Reads text from a file, JSON Lines or the hub."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from importlib import resources
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from nvfp4kit.errors import InputError, first_line
+from nvfp4kit.recipe.schema import HUB_PREFIX, WIKITEXT, is_file
+
+MOST_BYTES = 64 << 20
+SAMPLE_NAME = "built-in sample"
+_MOST_RECORDS = 1 << 18
+_RECORDS = (".jsonl", ".ndjson")
+Document = str | list[dict[str, Any]]  # or chat messages
+
+
+@dataclass(frozen=True)
+class Text:
+    name: str
+    documents: list[Document]
+
+    @classmethod
+    def of(cls, name: str, documents: list[Document]) -> "Text":
+        if not (kept := [d for d in documents if not isinstance(d, str) or d.strip()]):
+            raise InputError(f"{name} holds no text")
+        return cls(name, kept)
+
+    @property
+    def content(self) -> str:
+        if not all(isinstance(document, str) for document in self.documents):
+            raise InputError(f"{self.name} holds chat messages, and only plain text can be scored")
+        return "\n\n".join(map(str, self.documents))
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.documents, sort_keys=True).encode()).hexdigest()
+
+
+def read_text(path: str | os.PathLike[str] | None, letters: int = MOST_BYTES) -> Text:
+    """A UTF-8 file, with or without a BOM and with any line ends. None is the built-in sample.
+
+    A .jsonl or .ndjson file holds a record on each line, with `text` or `messages`. A name in
+    WIKITEXT, or `hub:NAME[:CONFIG[:SPLIT]]`, is a data set, of which about `letters` are read.
+    """
+    if path is None:
+        sample = resources.files("nvfp4kit.data") / "sample.txt"
+        return Text(SAMPLE_NAME, [sample.read_text(encoding="utf-8")])
+    if not is_file(path):
+        return _data_set(str(path), letters)
+    content, name = _decoded(path), Path(path).name
+    if not name.lower().endswith(_RECORDS):
+        if name.lower().endswith(".json") or content.lstrip().startswith(
+            ('{"text"', '{"messages"')
+        ):
+            raise InputError(f"{path} looks like JSON. Save it with a record a line, as .jsonl.")
+        return Text.of(name, [content])
+    lines = enumerate(content.split("\n"), 1)
+    return Text.of(name, [_record(x, f"{path}, line {n}") for n, x in lines if x.strip()])
+
+
+def _data_set(given: str, letters: int) -> Text:
+    if split := WIKITEXT.get(given.lower()):
+        rows = _hub_records(given, "Salesforce/wikitext", "wikitext-2-raw-v1", split, MOST_BYTES)
+        # The test text is joined as papers on quantization join it, and the other line by line.
+        lines = [str(row) if split == "test" else str(row) or " \n" for row in rows]
+        return Text.of(given.lower(), [("\n\n" if split == "test" else "").join(lines)])
+    name, config, split, *_ = [*given.removeprefix(HUB_PREFIX).split(":"), "", ""]
+    return Text.of(given, _hub_records(given, name, config or None, split or "train", letters))
+
+
+def _hub_records(
+    given: str, name: str, config: str | None, split: str, room: int
+) -> list[Document]:
+    try:
+        import datasets
+    except ModuleNotFoundError:
+        raise InputError(f"{given} needs an extra: pip install 'nvfp4kit[datasets]'") from None
+    documents = []
+    try:
+        records = datasets.load_dataset(name, config, split=split, streaming=True)
+        for number, record in enumerate(islice(records, _MOST_RECORDS), 1):
+            documents.append(_document_of(record, f"record {number} of {given}"))
+            if (room := room - len(str(documents[-1]))) < 0:
+                break
+    except InputError:
+        raise
+    except Exception as error:  # The library raises its own, the hub client's and OS errors.
+        raise InputError(f"cannot read the data set {given}: {first_line(error)}") from error
+    return documents
+
+
+def _record(line: str, place: str) -> Document:
+    try:
+        return _document_of(json.loads(line), place)
+    except (json.JSONDecodeError, RecursionError) as error:
+        reason = getattr(error, "msg", "it is nested too deeply")
+        raise InputError(f"{place} is not valid JSON: {reason}") from error
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place} holds half of a Unicode surrogate pair") from error
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{place} is not valid JSON: {first_line(error)}") from error
+
+
+def _document_of(record: Any, place: str) -> Document:
+    fields = {key.lower(): x for key, x in record.items()} if isinstance(record, dict) else {}
+    found = fields.get("messages") or fields.get("text")
+    turns = isinstance(found, list) and all(isinstance(x, dict) and "role" in x for x in found)
+    if not (isinstance(found, str) or (turns and found)):
+        raise InputError(f"{place} needs `text`, or `messages` that each have a `role`")
+    json.dumps(found, ensure_ascii=False, default=str).encode()  # Tokenizers need valid Unicode.
+    if isinstance(found, str):
+        return found
+    return [turn | {"role": str(turn["role"]).strip().lower()} for turn in found]
+
+
+def _decoded(path: str | os.PathLike[str]) -> str:
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            too_long = os.fstat(file.fileno()).st_size > MOST_BYTES
+            content = "" if too_long else file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the text {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from error
+    if too_long or len(content) > MOST_BYTES:
+        raise InputError(f"{path} is over the limit of {MOST_BYTES >> 20} MB. Use a part of it.")
+    if "\0" in content:
+        raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    return content
+
+
+def leading_bos(tokenizer: Any) -> list[int]:
+    """BOS, if the tokenizer starts texts with it."""
+    bos = tokenizer.bos_token_id
+    return [bos] if bos is not None and tokenizer("a").input_ids[0] == bos else []
+
+
+def document_mark(tokenizer: Any) -> list[int]:
+    """What comes before a document: BOS, or else EOS, or nothing."""
+    return [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None][:1]

@@ -1,0 +1,1 @@
+"""The quantized tensor types, and the grids that they round to."""

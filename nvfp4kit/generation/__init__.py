@@ -1,0 +1,1 @@
+"""Prompts to tokens and text."""

@@ -1,0 +1,1 @@
+"""Builds a transformers model from a checkpoint."""

@@ -1,0 +1,1 @@
+"""Recipes, and the YAML files that hold them."""

@@ -1,0 +1,1 @@
+"""Progress callbacks, and figures and tables as people read them."""

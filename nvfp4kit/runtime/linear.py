@@ -1,0 +1,154 @@
+"""Linear layers that hold quantized weights. They keep no dense copy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from nvfp4kit import kernels
+from nvfp4kit.checkpoint.layers import from_parts
+from nvfp4kit.errors import InputError
+from nvfp4kit.formats.base import QuantizedTensor
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor
+from nvfp4kit.formats.spec import FP8, NVFP4, Format
+from nvfp4kit.kernels.dense import autocast
+from nvfp4kit.kernels.quantize import Method, quantize_tensor
+
+
+class QuantizedLinear(nn.Module):
+    """`nn.Linear` with a weight in any format, which it dequantizes for each call. Its subclasses
+    have kernels instead. Its `state_dict` is in the compressed-tensors layout."""
+
+    def __init__(
+        self, weight: QuantizedTensor, bias: Tensor | None = None,
+        input_scale: Tensor | None = None, rounds_inputs: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self._type, (self.out_features, self.in_features) = type(weight), weight.shape
+        self._take(weight)
+        self.register_buffer(weight.format.input_scale, input_scale)
+        self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+        self.rounds_inputs = rounds_inputs
+
+    def _take(self, weight: QuantizedTensor) -> None:
+        """Hold its tensors as buffers: in place, where this layer has them already."""
+        self._fields = {name: x for name, x in vars(weight).items() if not isinstance(x, Tensor)}
+        self._held = tuple(name for name in vars(weight) if name not in self._fields)
+        for name in self._held:
+            held, given = self._buffers.get(name), getattr(weight, name)
+            kept = given if held is None or held.is_meta else held.copy_(given)
+            self.register_buffer(name, kept, persistent=False)
+
+    @property
+    def weight(self) -> Any:
+        held = self._buffers
+        return self._type(**{name: held[name] for name in self._held}, **self._fields)
+
+    @staticmethod
+    def round_inputs(x: Tensor, scale: Tensor | None) -> Tensor:
+        """x as a server would quantize it for this format's tensor cores, dequantized again."""
+        raise InputError("this format has no activation quantization")
+
+    @staticmethod
+    def matmul(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        return kernels.linear(x, weight.dequantize(x.dtype), bias)
+
+    def rounded(self, x: Tensor) -> Tensor:
+        if not self.rounds_inputs:
+            return x
+        return self.round_inputs(x, self._buffers[self._type.format.input_scale])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matmul(self.rounded(autocast(x)), self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, rounds_inputs={self.rounds_inputs}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to()` to another device, but never to another type."""
+
+        def keeping_types(tensor: Tensor) -> Tensor:
+            if not any(tensor is held for held in self._buffers.values()):
+                return fn(tensor)
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        return super()._apply(keeping_types, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + part: x for part, x in self.weight.parts().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        _, _, missing_keys, _, error_messages = rest
+        format = self._type.format
+        stored = {p: state_dict.pop(prefix + p) for p in format.parts if prefix + p in state_dict}
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        missing_keys += [prefix + part for part in format.parts if part not in stored]
+        if len(stored) < len(format.parts):
+            return
+        weight = from_parts(prefix.rstrip("."), format, stored).weight
+        if weight.shape != (shape := (self.out_features, self.in_features)):
+            error_messages.append(f"{prefix}weight is {weight.shape}, not {shape}")
+            return
+        self._take(weight)
+
+
+class NVFP4Linear(QuantizedLinear):
+    """`nn.Linear` with an NVFP4 weight."""
+
+    code_tiles: Tensor
+    scale_tiles: Tensor
+    global_scale: Tensor
+    input_global_scale: Tensor
+    round_inputs = staticmethod(kernels.round_to_nvfp4)  # type: ignore[assignment]
+    matmul = staticmethod(kernels.nvfp4_matmul)
+
+    @classmethod
+    def from_linear(cls, layer: Any, method: Method = "search") -> Self:
+        """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, on its own device. It is not changed."""
+        if not (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"):
+            raise InputError(f"from_linear takes a Linear or Conv1D, not {type(layer).__name__}")
+        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+        bias = layer.bias
+        if bias is not None:
+            bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        return cls(quantize_tensor(weight, method), bias)
+
+    @property
+    def weight(self) -> NVFP4Tensor:
+        """Spelled out, since the general form costs a microsecond more on each call."""
+        held: Any = self._buffers
+        tiles = held["code_tiles"], held["scale_tiles"]
+        return NVFP4Tensor(*tiles, held["global_scale"], **self._fields)
+
+
+class FP8Linear(QuantizedLinear):
+    """`nn.Linear` with an FP8 weight. Without an input scale, each token is rounded on its own."""
+
+    round_inputs = staticmethod(kernels.round_to_fp8)
+    matmul = staticmethod(kernels.fp8_matmul)
+
+
+def linear_type(format: Format) -> type[QuantizedLinear]:
+    return {NVFP4: NVFP4Linear, FP8: FP8Linear}.get(format, QuantizedLinear)
+
+
+def end_to_end(layers: Sequence[NVFP4Linear], name: str) -> Tensor:
+    """The layers' buffers end to end. Each layer is left holding its own rows of the result."""
+    parts = [getattr(layer, name) for layer in layers]
+    whole = parts[0]._base
+    if whole is not None and whole.shape[0] == sum(map(len, parts)):
+        views = whole.split([len(part) for part in parts])
+        if all(
+            a.data_ptr() == b.data_ptr() and a.shape == b.shape
+            for a, b in zip(views, parts, strict=True)
+        ):
+            return whole
+    with torch.inference_mode(False):
+        whole, start = torch.cat(parts), 0
+        for layer, part in zip(layers, parts, strict=True):
+            setattr(layer, name, whole[start : (start := start + len(part))])
+    return whole

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from nvfp4kit.formats.grids import E2M1, E4M3, pack_e2m1, snap, unpack_e2m1
+from nvfp4kit.kernels import gptq
+from nvfp4kit.kernels.gptq import round_panel_torch, round_with_feedback
+from nvfp4kit.methods.factors import factor
+
+
+def curvature(*shape, device):
+    x = torch.randn(*shape, 6, device=device)
+    return x @ x.mT + 0.3 * torch.eye(shape[-1], device=device)
+
+
+def loss(w, found, h, g):
+    errors = w - found.points * found.scales.repeat_interleave(16, 1)
+    errors = errors.view(len(g), -1, len(h))
+    return (g @ errors @ h * errors).sum().item()
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("height", [1, 12])
+def test_the_kernel_rounds_as_its_twin_does(height, fp8, device, monkeypatch):
+    w, h = 50 * torch.randn(24, 112, device=device), curvature(112, device=device)
+    w[3, :16] = 0
+    outputs = factor(curvature(24 // height, height, device=device)).links
+    arguments = w, factor(h).links, factor(h).weights, outputs, fp8
+    ours = round_with_feedback(*arguments)
+    twin = type("Twin", (), {"round_panel": round_panel_torch})
+    monkeypatch.setattr(gptq, "body", lambda *_: twin)
+    wanted = round_with_feedback(*arguments)
+    # One rounding that falls the other way would change much of what follows it in its group.
+    assert (ours.points == wanted.points).float().mean() > 0.95
+    assert (ours.scales == wanted.scales).float().mean() > 0.95
+    assert (snap(ours.targets, E4M3 if fp8 else E2M1) == ours.points).float().mean() > 0.999
+
+
+def test_feedback_on_each_side_lowers_the_loss(device):
+    w, h = 50 * torch.randn(128, 256, device=device), curvature(256, device=device)
+    g, inputs = curvature(2, 64, device=device), factor(h)
+    plain, one_side, both = (
+        loss(w, round_with_feedback(w, m, inputs.weights, outputs, False), h, g)
+        for m, outputs in [(0 * h, None), (inputs.links, None), (inputs.links, factor(g).links)]
+    )
+    assert both < 0.5 * one_side < 0.1 * plain
+
+
+def test_snapping_agrees_with_torchs_own_e4m3_and_codes_survive_packing():
+    x = torch.cat([torch.randn(4096) * 10.0**power for power in range(-3, 3)])
+    assert torch.equal(snap(x, E4M3), x.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+    ties = torch.tensor([[0.25, 0.75, 1.25, -1.75, 2.5, 3.5, -5.0, 9.0]])
+    assert unpack_e2m1(pack_e2m1(snap(ties, E2M1))).tolist() == [[0, 1, 1, -2, 2, 4, -4, 6]]
