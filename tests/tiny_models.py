@@ -72,7 +72,8 @@ def save(model, folder, shard_size="1GB", adds_bos=False):
 
 
 def convert(source, output, **options):
-    nvfp4kit.quantize(source, output, **{"evaluate": False, "device": "cpu"} | options)
+    defaults = {"recipe": "fast", "evaluate": False, "device": "cpu"}
+    nvfp4kit.quantize(source, output, **defaults | options)
     return output
 
 

@@ -17,6 +17,7 @@ from nvfp4kit.comparison.request import as_list, contenders, read_request
 from nvfp4kit.comparison.result import ChangedToken, Comparison, Entry
 from nvfp4kit.comparison.work_directory import Given, Maker, claimed, digest, fresh_store
 from nvfp4kit.data.text import read_text
+from nvfp4kit.errors import check_arguments
 from nvfp4kit.evaluation.quality import Scorer
 from nvfp4kit.evaluation.scores import Scores
 from nvfp4kit.evaluation.statistics import differ
@@ -31,20 +32,21 @@ from nvfp4kit.reporting.progress import Progress, silent
 CHANGED_TOKENS, CONTEXT_TOKENS = 10, 12
 
 
+@check_arguments
 def compare(
     model: Given,
     output: Given,
     *,
-    recipes: Sequence[Recipe | Given | dict[str, Any]] = (),
-    checkpoints: Sequence[Given] = (),
+    recipes: Sequence[Recipe | Given | dict[str, Any]] | Recipe | Given | dict[str, Any] = (),
+    checkpoints: Sequence[Given] | Given = (),
     calibration: Given | None = None,
     calibration_rows: int | None = None,
     data: Given | None = None,
     window: int | None = None,
     windows: int | None = None,
     stride: int | None = None,
-    tasks: str | Sequence[str] = (),
-    device: torch.device | str | None = None,
+    tasks: str | Sequence[Given] = (),
+    device: torch.device | str | int | None = None,
     dtype: torch.dtype | str = torch.float32,
     progress: Progress = silent,
 ) -> Comparison:

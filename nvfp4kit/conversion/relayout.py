@@ -16,7 +16,7 @@ from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS, write_conf
 from nvfp4kit.checkpoint.shards import CPU, Entry
 from nvfp4kit.checkpoint.staging import check_output, staged
 from nvfp4kit.checkpoint.writer import ShardWriter
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import InputError, check_arguments
 from nvfp4kit.formats.spec import DENSE, GLOBAL_SCALE, KV_SCALES, NVFP4, SCALES
 from nvfp4kit.models.layers import match_quantized
 from nvfp4kit.models.source import Source
@@ -26,6 +26,7 @@ from nvfp4kit.reporting.progress import Progress, counter, silent
 Pieces = Iterator[tuple[str, Tensor]]
 
 
+@check_arguments
 def convert(
     checkpoint: str | os.PathLike[str],
     output: str | os.PathLike[str],

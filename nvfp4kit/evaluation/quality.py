@@ -14,7 +14,7 @@ from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.folder import is_hub_id
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.data.text import Text, read_text
-from nvfp4kit.errors import CheckpointError, InputError, OutputError
+from nvfp4kit.errors import CheckpointError, InputError, OutputError, check_arguments
 from nvfp4kit.evaluation.reference import Reference
 from nvfp4kit.evaluation.scores import Memory, Scores
 from nvfp4kit.evaluation.statistics import mean_and_error, quantile
@@ -29,6 +29,7 @@ from nvfp4kit.models.views import open_dense
 from nvfp4kit.reporting.progress import Progress, counter, silent
 
 
+@check_arguments
 def evaluate(
     checkpoint: str | os.PathLike[str],
     reference: str | os.PathLike[str] | None = None,
@@ -38,8 +39,8 @@ def evaluate(
     windows: int | None = None,
     stride: int | None = None,
     layers: bool = False,
-    tasks: str | Sequence[str] = (),
-    device: torch.device | str | None = None,
+    tasks: str | Sequence[str | os.PathLike[str]] = (),
+    device: torch.device | str | int | None = None,
     dtype: torch.dtype | str = torch.float32,
     quantize_activations: bool = True,
     progress: Progress = silent,
