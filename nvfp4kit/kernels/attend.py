@@ -1,21 +1,22 @@
 """softmax(q @ k.T * scale + mask) @ v, for prefill and decode.
 
 q  [batch, heads, queries, dk]
-k  [batch, key heads, keys, dk]    each key head serves heads / key heads heads in a row
+k  [batch, key heads, keys, dk]    GQA: consecutive query heads share a KV head
 v  [batch, key heads, keys, dv]
 
-The queries are the last of the keys' positions, as they are when decoding with a cache. A
+The queries are the last of the keys' positions, as they are when decoding with a KV cache. A
 query's result has the same bits whatever the batch, the other queries or the masked keys on
 either side of its own. One that sees no key gets zeros.
 """
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
-from nvfp4kit.kernels.ops import FLOATS, backward_of, body, check, library_op
+from nvfp4kit.kernels.ops import FLOATS, as_number, backward_of, body, check, library_op
 
 WIDEST_HEAD = 512
 
@@ -145,6 +146,8 @@ def attend_to_cache(
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if k is None or v is None:
+        raise InputError("attention takes tensors for k and v, not None")
     if not (q.dtype == k.dtype == v.dtype):
         raise InputError(f"attention needs one type, not {q.dtype}, {k.dtype} and {v.dtype}")
     if not (
@@ -159,6 +162,12 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
     if not 0 < max(q.shape[3], v.shape[3]) <= WIDEST_HEAD:
         widths = f"{q.shape[3]} and {v.shape[3]}"
         raise InputError(f"attention takes heads up to {WIDEST_HEAD} wide, not {widths}")
+
+
+def _positive(role: str, value: Any, kind: type) -> Any:
+    if not (value := as_number("attention", role, value, kind)) > 0:
+        raise InputError(f"attention's {role} must be above 0, not {value}")
+    return value
 
 
 def attention(
@@ -181,15 +190,18 @@ def attention(
     given = mask.mask if isinstance(mask, KeyMask) else mask
     check("attention", q, k, v, given)
     _check_shapes(q, k, v)
-    for name, value in (("window", window), ("scale", scale), ("softcap", softcap)):
-        if value is not None and not value > 0:
-            raise InputError(f"attention's {name} must be above 0, not {value}")
+    if not isinstance(causal, int | np.bool_ | None):
+        raise InputError(f"attention's causal must be True or False, not {causal!r}")
+    options = (
+        bool(causal),
+        0 if window is None else _positive("window", window, int),
+        q.shape[3] ** -0.5 if scale is None else _positive("scale", scale, float),
+        0.0 if softcap is None else _positive("softcap", softcap, float),
+    )
     if given is not None:
         whole = (*q.shape[:3], k.shape[2])
         if any(a != 1 and a != b for a, b in zip(given.shape[::-1], whole[::-1], strict=False)):
             raise InputError(f"a mask of shape {list(given.shape)} does not fit {list(whole)}")
         if not isinstance(mask, KeyMask):
             mask = prepare_mask(given.expand(*given.shape[:-1], k.shape[2]))
-    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
-    options = causal, window or 0, scale, float(softcap or 0)
     return _attention(q, k, v, *(mask or (None, None, None)), *options).transpose(1, 2)

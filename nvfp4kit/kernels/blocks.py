@@ -1,4 +1,7 @@
-"""Fused steps of a Llama-style block. Each rounds where transformers' separate steps round."""
+"""Fused SwiGLU (Shazeer, 2020), and RoPE (Su et al., 2021) with the KV cache write.
+
+Each rounds where transformers' separate ops round.
+"""
 
 import torch
 from torch import Tensor
@@ -13,7 +16,7 @@ def gated_silu_torch(x: Tensor) -> Tensor:
 
 
 def gated_silu(x: Tensor) -> Tensor:
-    """silu(gate) * up, for x [rows, 2 * width] that holds the two side by side."""
+    """SwiGLU, silu(gate) * up, for x [rows, 2 * width] that holds the two side by side."""
     return body("blocks", x).gated_silu(x)
 
 
@@ -35,7 +38,7 @@ def rotate_and_store_torch(
 def rotate_and_store(
     q: Tensor, k: Tensor, v: Tensor, angles: Tensor, slots: Tensor, cache: Tensor
 ) -> Tensor:
-    """Apply the rotary embedding, write k and v into the cache, and return q.
+    """Apply RoPE, write k and v into the KV cache, and return q.
 
     q, k, v    [batch * tokens, heads, depth], with each token's heads in one piece
     angles     [2, batch * tokens, depth]: cosines and sines

@@ -1,4 +1,4 @@
-"""The CPU's CUDA graph: a function's work, recorded once to run again without its Python.
+"""CPU graphs: as with a CUDA graph, a function's work is recorded and replayed without its Python.
 
 Kernels take plain addresses, so a replay needs only that their tensors stay alive. Views and
 allocations need no replay. Any other torch call runs again, into the tensors that it first gave.

@@ -37,7 +37,8 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a @ b + bias` with the broadcasting of `torch.matmul`, batch-invariant."""
     check("matmul", a, b, bias)
-    if b.dtype != a.dtype:
+    if b is None or b.dtype != a.dtype:
+        check("matmul", b)
         raise InputError(f"matmul needs one type, not {a.dtype} and {b.dtype}")
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise InputError(f"matmul cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
@@ -52,6 +53,8 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     m = a.shape[-2]
     batch = a.shape[:-2]
     if batch != b.shape[:-2]:
+        if any(1 != i != j != 1 for i, j in zip(batch[::-1], b.shape[-3::-1], strict=False)):
+            raise InputError(f"matmul cannot broadcast shapes {list(a.shape)} and {list(b.shape)}")
         batch = torch.broadcast_shapes(batch, b.shape[:-2])
     left = a.expand(*batch, m, k).reshape(batch.numel(), m, k)
     right = b.expand(*batch, k, n).reshape(batch.numel(), k, n)
@@ -60,10 +63,15 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def autocast(x: Tensor) -> Tensor:
     """x as an enclosing `torch.autocast` would hand it to one of torch's own products."""
+    if not isinstance(x, Tensor):
+        raise InputError(f"a matrix product takes a tensor, not {type(x).__name__}")
     kind = "cuda" if x.is_cuda else "cpu"
     return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, batch-invariant."""
-    return matmul(autocast(x), autocast(weight).t(), bias)
+    x, weight = autocast(x), autocast(weight)
+    if weight.ndim > 2:
+        raise InputError(f"linear needs a weight [N, K], not one of shape {list(weight.shape)}")
+    return matmul(x, weight.t(), bias)

@@ -1,7 +1,12 @@
 """Turns a user's choice of device and type into ones that the kernels run on."""
 
+import logging
+import os
+import shutil
+import sysconfig
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import torch
@@ -20,12 +25,39 @@ def _gpu_obstacle(index: int) -> str | None:
     return None if find_spec("triton") else "Triton is not installed"
 
 
+def check_toolchain() -> None:
+    """Triton builds its launchers in C. These are the places where it looks for the tools."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not any(map(shutil.which, compilers)):
+        missing = f"a C compiler, and {' or '.join(compilers)} was not found. Install gcc or set CC"
+    elif not Path(headers := sysconfig.get_path("include", scheme), "Python.h").exists():
+        missing = f"Python's C headers, and {headers} has no Python.h. Install python3-dev"
+    else:
+        return
+    raise InputError(f"on a GPU, Triton needs {missing}, or choose the device cpu")
+
+
+def _check_triton_starts() -> None:
+    try:
+        check_toolchain()
+    except InputError as missing:
+        from triton.runtime import driver
+
+        try:
+            driver.active.get_current_target()  # A cache filled elsewhere needs no compiler.
+        except Exception:
+            raise missing from None
+
+
 def choose_device(device: torch.device | str | int | None) -> torch.device:
     """None or "auto" is the GPU if the kernels can use one, and otherwise the CPU."""
     if isinstance(device, int):
         device = f"cuda:{device}"
     if device is None or str(device).lower() == "auto":
-        device = "cpu" if _gpu_obstacle(0) else "cuda"
+        device = "cpu" if (obstacle := _gpu_obstacle(0)) else "cuda"
+        if obstacle and torch.cuda.is_available():
+            logging.getLogger(__name__).warning("Using the CPU: %s.", obstacle)
     kind, _, index = str(device).lower().partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
         raise InputError(f"the device must be cpu, cuda or cuda:N, not {device!r}")
@@ -33,6 +65,7 @@ def choose_device(device: torch.device | str | int | None) -> torch.device:
         return torch.device("cpu")
     if obstacle := _gpu_obstacle(int(index or 0)):
         raise InputError(f"cannot use {device}: {obstacle}")
+    _check_triton_starts()
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 

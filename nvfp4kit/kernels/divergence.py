@@ -1,4 +1,4 @@
-"""Scores one row of logits against another in a single kernel, which writes no probabilities."""
+"""KL divergence between rows of logits in a single kernel, which writes no probabilities."""
 
 import torch
 from torch import Tensor

@@ -37,6 +37,8 @@ def _fp8_matmul(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) 
 
 def fp8_matmul(x: Tensor, weight: FP8Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.dequantize().T + bias` in x's type, without making the dense weight."""
+    if not isinstance(weight, FP8Tensor):
+        raise InputError(f"fp8_matmul takes an FP8Tensor, not {type(weight).__name__}")
     check("fp8_matmul", x, weight.values, weight.scales, bias)
     check_vector("fp8_matmul", "bias", bias, weight.shape[0])
     y = _fp8_matmul(as_rows(x), weight.values, weight.scales, bias)

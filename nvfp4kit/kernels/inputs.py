@@ -1,7 +1,7 @@
-"""Rounds a layer's input as a server with FP4 or FP8 tensor cores does, and widens it again.
+"""Fake quantization of activations: rounded as for FP4 or FP8 tensor cores, and widened again.
 
 A block's scale follows that block and a fixed tensor scale, and an FP8 scale follows its own row.
-So no row depends on another. Gradients pass straight through.
+So no row depends on another. Gradients use the straight-through estimator.
 """
 
 import torch
@@ -41,6 +41,8 @@ def _round_inputs(x: Tensor, scale: Tensor | None, fp8: bool) -> Tensor:
 
 def _checked(name: str, x: Tensor, scale: Tensor | None, by_row: bool = False) -> Tensor:
     check(name, x, scale)
+    if scale is None and by_row:
+        raise InputError(f"{name} takes a tensor for its scale, not None")
     if scale is not None and (
         scale.dtype != torch.float32
         or scale.numel() not in (1, x.shape[:-1].numel() if by_row else 1)

@@ -1,4 +1,4 @@
-"""The three steps of a mixture of experts. None waits for the GPU, so a CUDA graph can hold them.
+"""MoE: top-k routing, the grouped GEMM, and the weighted sum. All can be held in a CUDA graph.
 
 A pair is one token with one of its chosen experts. Its row of a product is summed over K in one
 order, whichever pairs share its tile.
@@ -125,9 +125,8 @@ def _shares(logits: Tensor, choices: Tensor, normalized: bool) -> Tensor:
 
 
 def _fake_route(logits: Tensor, k: int, _: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return logits.new_empty(len(logits), k, dtype=dtype), logits.new_empty(
-        len(logits), k, dtype=torch.long
-    )
+    shares = logits.new_empty(len(logits), k, dtype=dtype)
+    return shares, torch.empty_like(shares, dtype=torch.long)
 
 
 @library_op(_fake_route, None)
@@ -139,7 +138,7 @@ def _route(logits: Tensor, k: int, normalized: bool, dtype: torch.dtype) -> tupl
 
 
 def route(logits: Tensor, k: int, normalized: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The softmax shares of each row's k likeliest experts, and those. The first wins a tie."""
+    """The routing weights of each row's top-k experts, and their indices. The first wins a tie."""
     shares, choices = _route(logits.detach(), k, normalized, dtype)
     if logits.requires_grad:
         again = _shares(logits, choices, normalized).to(dtype)

@@ -1,4 +1,4 @@
-"""LayerNorm, RMSNorm and token mixing over the last axis.
+"""LayerNorm (Ba et al., 2016), RMSNorm (Zhang and Sennrich, 2019) and token mixing, by rows.
 
 Statistics, weight and bias are applied in FP32 and the result is rounded once. A sum that comes
 first, with a residual or with the transpose, is rounded to the input's type as `+` would round
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.ops import (
+    as_number,
     as_rows,
     backward_of,
     body,
@@ -110,7 +111,8 @@ def _checked_norm(
         raise InputError(f"{name} needs at least one axis")
     check_vector(name, "weight", weight, x.shape[-1])
     check_vector(name, "bias", bias, x.shape[-1])
-    rest = (weight, bias, float(eps), float(offset), name == "layer_norm")
+    eps, offset = as_number(name, "eps", eps), as_number(name, "offset", offset)
+    rest = (weight, bias, eps, offset, name == "layer_norm")
     if residual is None:
         return _norm(x, *rest)
     if residual.shape != x.shape or residual.dtype != x.dtype:
@@ -150,9 +152,11 @@ def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float = 1e-7) -> T
     check("token_mixing", x, gamma, beta)
     if x.ndim != 3 or x.shape[1] != x.shape[2]:
         raise InputError(f"token_mixing needs x of shape [B, S, S], not {list(x.shape)}")
+    if gamma is None or beta is None:
+        raise InputError("token_mixing takes tensors for gamma and beta, not None")
     check_vector("token_mixing", "gamma", gamma, x.shape[2])
     check_vector("token_mixing", "beta", beta, x.shape[2])
-    return _token_mixing(x, gamma, beta, float(eps))
+    return _token_mixing(x, gamma, beta, as_number("token_mixing", "eps", eps))
 
 
 class TokenMixing(nn.Module):
@@ -166,7 +170,9 @@ class TokenMixing(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.eps = eps
+        if (size := as_number("TokenMixing", "size", size, int)) < 0:
+            raise InputError(f"TokenMixing's size must be 0 or more, not {size}")
+        self.eps = as_number("TokenMixing", "eps", eps)
         self.gamma = nn.Parameter(torch.ones(size, device=device, dtype=dtype))
         self.beta = nn.Parameter(torch.zeros(size, device=device, dtype=dtype))
 

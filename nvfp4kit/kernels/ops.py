@@ -1,6 +1,9 @@
 """What the public kernels share: argument checks, the choice of device, and torch.library."""
 
+import operator
+import reprlib
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -15,17 +18,29 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def check(name: str, x: Tensor, *others: Tensor | None, types: Collection = FLOATS) -> None:
-    """Refuse a type that the kernels lack, and tensors that are not all on x's device."""
+def check(name: str, x: Tensor, *optional: Tensor | None, types: Collection = FLOATS) -> None:
+    """Refuse what is no tensor, a dtype that the kernels lack, and tensors not on x's device."""
     if not isinstance(x, Tensor):
         raise InputError(f"{name} takes a tensor, not {type(x).__name__}")
     if x.dtype not in types:
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in types)
         raise InputError(f"{name} takes {allowed}, not {x.dtype}")
     device = x.device
-    for other in others:
-        if other is not None and other.device != device:
+    for other in optional:
+        if other is not None and getattr(other, "device", None) != device:
+            check(name, other, types=(getattr(other, "dtype", None),))
             raise InputError(f"{name} got tensors on both {device} and {other.device}")
+
+
+def as_number(name: str, role: str, value: Any, kind: type = float) -> Any:
+    """`value` as a float or an int. NumPy scalars and one-element tensors count; text does not."""
+    if type(value) is kind:
+        return value
+    with suppress(TypeError, ValueError, RuntimeError):
+        if not isinstance(value, str | bytes):
+            return float(value) if kind is float else operator.index(value)
+    wanted = "a number" if kind is float else "an integer"
+    raise InputError(f"{name}'s {role} must be {wanted}, not {reprlib.repr(value)}")
 
 
 def check_vector(name: str, role: str, vector: Tensor | None, length: int) -> None:

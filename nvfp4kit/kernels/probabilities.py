@@ -6,7 +6,15 @@ weight, and a row of nothing else is NaN.
 
 from torch import Tensor
 
-from nvfp4kit.kernels.ops import as_rows, backward_of, body, check, library_op, like_input
+from nvfp4kit.kernels.ops import (
+    as_number,
+    as_rows,
+    backward_of,
+    body,
+    check,
+    library_op,
+    like_input,
+)
 
 
 def softmax_torch(x: Tensor, dim: int = -1) -> Tensor:
@@ -40,10 +48,10 @@ def _log_softmax(x: Tensor, dim: int) -> Tensor:
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """`torch.softmax`, batch-invariant."""
     check("softmax", x)
-    return _softmax(x, dim)
+    return _softmax(x, as_number("softmax", "dim", dim, int))
 
 
 def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
     """`torch.log_softmax`, batch-invariant."""
     check("log_softmax", x)
-    return _log_softmax(x, dim)
+    return _log_softmax(x, as_number("log_softmax", "dim", dim, int))

@@ -7,7 +7,7 @@ from support import random_weight
 
 
 def churn():
-    """Overwrite freed memory, where a tape that let its tensors go would still point."""
+    """Overwrite freed memory, where a graph that let its tensors go would still point."""
     return [torch.full((size,), torch.nan) for size in (32, 64, 96, 128, 192) * 20]
 
 
@@ -22,14 +22,14 @@ def test_a_replay_follows_its_inputs_through_kernels_views_and_torch_calls(route
         values[:, 0] = count
         return kernels.softmax(torch.cat([values, order.float()], 1))
 
-    tape = CPUGraph()
+    graph = CPUGraph()
     with torch.no_grad(), set_batch_invariant_mode(routed):
-        y = tape.record(lambda: work(x, count))
-        assert tape.replayable
+        y = graph.record(lambda: work(x, count))
+        assert graph.replayable
         for _ in range(3):
             wanted, litter = work(x.normal_(), count.clone()), churn()
             assert not torch.equal(y, wanted)
-            tape.replay()
+            graph.replay()
             assert torch.equal(y, wanted)
             assert all(piece.isnan().all() for piece in litter)
     assert count == 4
@@ -39,6 +39,6 @@ def test_a_replay_follows_its_inputs_through_kernels_views_and_torch_calls(route
     "look", [torch.Tensor.tolist, lambda x: x[0].item(), lambda x: bool(x[0]), lambda x: x[x[0]]]
 )
 def test_work_that_looks_at_values_is_not_replayable(look):
-    tape = CPUGraph()
-    tape.record(lambda: look(torch.arange(3)))
-    assert not tape.replayable
+    graph = CPUGraph()
+    graph.record(lambda: look(torch.arange(3)))
+    assert not graph.replayable

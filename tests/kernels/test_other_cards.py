@@ -1,5 +1,9 @@
 """Every GPU kernel compiles for every supported card, and fits its shared memory. Needs no GPU."""
 
+import pkgutil
+from importlib import import_module
+from types import ModuleType
+
 import pytest
 import torch
 
@@ -7,66 +11,100 @@ from support import random_weight
 
 pytest.importorskip("triton", reason="Triton is only published for Linux")
 
-from nvfp4kit.kernels.gpu import (
-    attention,
-    gemm,
-    largest,
-    masks,
-    matmul,
-    mixing,
-    norms,
-    quantize,
-    reduce,
-    softmax,
-)
+import triton
+
+from nvfp4kit.kernels import gpu
+from nvfp4kit.kernels.moe import Stack
 from offline_gpu import SHARED_KB, compiling_for
 
-
-@pytest.fixture(params=SHARED_KB)
-def arch(request):
-    return request.param
+MODULES = [import_module(f"{gpu.__name__}.{m.name}") for m in pkgutil.iter_modules(gpu.__path__)]
 
 
-def assert_all_fit(compiled, arch):
-    assert compiled
+def entry_points():
+    """The JIT functions that no other one calls. Each is a kernel, or else dead code."""
+    functions = {
+        f for module in MODULES for f in vars(module).values() if isinstance(f, triton.JITFunction)
+    }
+    called = set()
+    for function in functions:
+        names = function.fn.__code__.co_names
+        found = [function.fn.__globals__.get(name) for name in names]
+        modules = [module for module in found if isinstance(module, ModuleType)]
+        found += [vars(module).get(name) for module in modules for name in names]
+        called |= {f.fn for f in found if isinstance(f, triton.JITFunction)}
+    return {function.fn for function in functions} - called
+
+
+def halves(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def launch_packed_matmuls():
+    weight = random_weight(4096, 1024)
+    for dtype, rows in [(torch.bfloat16, 4096), (torch.float16, 1), (torch.float32, 1)]:
+        gpu.gemm.nvfp4_matmul(torch.empty(rows, 1024, dtype=dtype), weight, None, 4096)
+    stack = Stack(weight.code_tiles, weight.scale_tiles, torch.ones(8, 2))
+    for pairs in (2, 1024):
+        gpu.moe.grouped_matmul(halves(pairs, 1024), stack, torch.zeros(pairs, dtype=torch.long))
+
+
+def launch_dense_matmuls():
+    x, fp8 = halves(1, 4096, 128), torch.empty(1, 4096, 128, dtype=torch.uint8)
+    gpu.matmul.matmul(x, x.mT, None)
+    gpu.matmul.matmul(x[:, :1].float(), x.float().mT, None)
+    gpu.matmul.matmul(x[:, :1], fp8.mT, None, torch.empty(4096))
+
+
+def launch_attention():
+    x, mask = halves(1, 2, 4096, 128), torch.empty(1, 2, 1, 4096, dtype=torch.bool)
+    spans = gpu.masks.mask_spans(mask)
+    gpu.attention.attention(x[:, :, :1], x, x, mask, spans, spans[:, 0, 0], False, 0, 1.0, 30.0)
+    for like in (x, x.float()):
+        gpu.attention.attention(like, like, like, None, None, None, True, 0, 1.0, 0.0)
+
+
+def launch_row_kernels():
+    short = torch.empty(64, 64)
+    for x in (short, halves(2, 50_000)):
+        gpu.norms.normalize(x, x, x[0], x[0], 1e-5, 0.0, center=True)
+        gpu.largest.first_largest(x)
+        gpu.reduce.reduce_rows(x, product=True, divisor=1.0)
+    for x in (short, halves(200, 50_000), halves(2, 32_000), halves(2, 32_000).half()):
+        gpu.softmax.softmax(x, log=True)
+    gpu.mixing.token_mixing(short[None], short[0], short[0], 1e-7)
+    gpu.divergence.divergence(short, short, short)
+    weights, _ = gpu.moe.route(short, 2, True, torch.float32)
+    gpu.moe.combine(halves(128, 64), weights)
+
+
+def launch_fused_ops():
+    x = halves(4, 2, 64)
+    gpu.blocks.gated_silu(x[0])
+    slots = torch.empty(1, 4, dtype=torch.long)
+    gpu.blocks.rotate_and_store(x, x, x, halves(2, 4, 64), slots, halves(2, 1, 2, 16, 64))
+
+
+def launch_rounding():
+    w, packed = torch.empty(64, 64), torch.empty(64, 32, dtype=torch.uint8)
+    gpu.quantize.quantize(w, packed, packed[:, :4], 1.0, (-3, 8), 0x7E)
+    gpu.inputs.round_to_nvfp4(w, torch.ones(1))
+    gpu.inputs.round_to_fp8(w, None)
+    gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, False)
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_every_kernel_compiles_and_fits(arch):
+    with compiling_for(arch) as compiled:
+        launch_packed_matmuls()
+        assert "mma" in compiled[0].asm["ptx"]
+        launch_dense_matmuls()
+        launch_attention()
+        launch_row_kernels()
+        launch_fused_ops()
+        launch_rounding()
     for kernel in compiled:
         assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_KB[arch] * 1024
-
-
-def test_the_packed_matmul_compiles_to_tensor_core_code(arch, dtype):
-    weight = random_weight(4096, 1024)
-    for rows in (1, 4096):
-        with compiling_for(arch) as compiled:
-            gemm.nvfp4_matmul(torch.empty(rows, 1024, dtype=dtype), weight, None, 4096)
-        assert_all_fit(compiled, arch)
-        assert "mma" in compiled[0].asm["ptx"]
-
-
-def test_the_row_kernels_compile(arch):
-    short, long = torch.empty(2, 64, 64), torch.empty(2, 50_000, dtype=torch.bfloat16)
-    with compiling_for(arch) as compiled:
-        for x in (short[0], long):
-            softmax.softmax(x, log=False)
-            norms.normalize(x, x, x[0], x[0], 1e-5, 0.0, center=True)
-            largest.first_largest(x)
-            reduce.reduce_rows(x, product=True, divisor=1.0)
-        for dtype in (torch.bfloat16, torch.float16):
-            softmax.softmax(torch.empty(2, 32_000, dtype=dtype), log=True)
-        mixing.token_mixing(short, short[0, 0], short[0, 0], 1e-7)
-        packed = torch.empty(64, 32, dtype=torch.uint8)
-        quantize.quantize(short[0], packed, packed[:, :4], 1.0, (-3, 8), 0x7E)
-    assert_all_fit(compiled, arch)
-
-
-@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 128), (torch.float32, 128)], ids=str)
-def test_attention_and_the_dense_matmul_compile(arch, dtype, width):
-    x = torch.empty(1, 2, 4096, width, dtype=dtype)
-    mask = torch.empty(1, 2, 1, 4096, dtype=torch.bool)
-    with compiling_for(arch) as compiled:
-        spans = masks.mask_spans(mask)
-        attention.attention(x[:, :, :1], x, x, mask, spans, spans[:, 0, 0], False, 0, 1.0, 30.0)
-        attention.attention(x, x, x, None, None, None, True, 0, 1.0, 0.0)
-        for rows in (1, 4096):
-            matmul.matmul(x[0, :, :rows], x[0].mT, None)
-    assert_all_fit(compiled, arch)
+        assert kernel.metadata.shared <= SHARED_KB[arch] * 1024, kernel.name
+    wanted = {f for f in entry_points() if arch == 90 or "hopper" not in f.__module__}
+    missed = wanted - {kernel.src.fn.fn for kernel in compiled}
+    assert not missed, f"launch these above: {[f'{f.__module__}.{f.__name__}' for f in missed]}"

@@ -1,9 +1,9 @@
-"""Attention as two panel products around a softmax.
+"""Attention as two panel products around a two-pass softmax.
 
 A query's maximum is taken over all its keys before any exponential, values are added key by
 key, and the sum of weights is folded in a way that rotation cannot change. A masked key adds an
-exact zero to each, so padding, chunking and neighbours change no bit. The rows of a job are the
-(query, head) pairs that share one key head.
+exact zero to each, so padding, chunking and neighbours change no bit. For GQA, the rows of a job
+are the (query, head) pairs that share one KV head.
 """
 
 import numba

@@ -1,4 +1,4 @@
-"""The fused steps of a Llama-style block."""
+"""SwiGLU, and RoPE with the KV cache write."""
 
 import numba
 import numpy as np

@@ -1,4 +1,4 @@
-"""Two passes over each pair of rows, the second from the cache."""
+"""KL divergence in two passes over each pair of rows, the second from the cache."""
 
 import math
 

@@ -51,13 +51,8 @@ def _rows(
 
 def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
     y = output(x, x.shape)
-    _blocks(
-        x.numel(),
-        *map(address, (x, y, global_scale)),
-        x.numel(),
-        x.numel() // global_scale.numel(),
-        KINDS[x.dtype],
-    )
+    run = x.numel() // global_scale.numel()
+    _blocks(x.numel(), *map(address, (x, y, global_scale)), x.numel(), run, KINDS[x.dtype])
     return y
 
 

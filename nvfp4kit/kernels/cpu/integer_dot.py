@@ -1,4 +1,4 @@
-"""A shortcut for one row of x on AVX2, which multiplies bytes four times as fast as floats.
+"""Integer dot products for one row of x on AVX2, where bytes multiply faster than floats.
 
 Most blocks of a BF16 row are small whole multiples of one power of two. If their 16 products with
 the codes add up to less than 2^24 such units, no step of the float sum rounds, and an integer sum

@@ -7,14 +7,7 @@ from torch import Tensor
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.lanes import LANES
 from nvfp4kit.kernels.cpu.memory import output
-from nvfp4kit.kernels.cpu.threads import (
-    KINDS,
-    Kernel,
-    address,
-    helper,
-    itemsize,
-    share,
-)
+from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, helper, itemsize, share
 
 # Lanes add in FP32 for this many elements, and those sums add in FP64.
 RUN = 512

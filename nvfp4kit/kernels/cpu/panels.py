@@ -1,4 +1,4 @@
-"""The core of every CPU matrix product: rows of floats times a panel of floats.
+"""The GEMM microkernel: rows of floats times a packed panel (Goto and van de Geijn, 2008).
 
 Lanes run across the output's columns, and each output adds its terms one by one in the order
 of k. So neither the number of rows nor the width of the CPU's vectors changes a bit.
@@ -68,11 +68,7 @@ def padded_rows(rows: int) -> int:
 @helper
 def wide_rows(rows: int) -> int:
     """How many rows go ROWS at a time. The rest go FEW_ROWS at a time, where that is less work."""
-    return (
-        rows // ROWS * ROWS
-        if rows % ROWS <= (ROWS - 1) // FEW_ROWS * FEW_ROWS
-        else padded_rows(rows)
-    )
+    return rows // ROWS * ROWS if rows % ROWS <= FEW_ROWS else padded_rows(rows)
 
 
 @helper

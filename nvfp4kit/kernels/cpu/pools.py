@@ -5,8 +5,10 @@ microseconds sooner than a `prange` does. Numba's pool serves elsewhere.
 """
 
 import ctypes
+import logging
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -16,12 +18,47 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from nvfp4kit.kernels.cpu.lanes import I32, I64, Builder, Value, smaller
 
 # Numba's fallback pool, which it uses without OpenMP, cannot be entered twice at once.
 _pool_lock = threading.Lock()
+
+
+class _DiskCache(FunctionCache):
+    """Numba's cache, but damaged files are a miss and a full disk is no error."""
+
+    def load_overload(self, *args: Any) -> Any:
+        try:
+            return super().load_overload(*args)
+        except Exception:  # Unpickling damaged data can raise anything.
+            with suppress(OSError):
+                self.flush()
+
+    def save_overload(self, *args: Any) -> None:
+        try:
+            super().save_overload(*args)
+        except Exception:  # Saving reads the index too, which a full disk leaves damaged.
+            _warn_uncached()
+
+
+@cache
+def _warn_uncached() -> None:
+    logging.getLogger(__name__).warning(
+        "The CPU kernels cannot be cached, so each process compiles them again. Set "
+        "NUMBA_CACHE_DIR to a folder that can be written."
+    )
+
+
+def cached_on_disk(function: Any) -> Any:
+    """Numba's `cache=True`, which on its own raises where no folder can be written."""
+    try:
+        function._cache = _DiskCache(function.__wrapped__)
+    except (RuntimeError, OSError, ValueError):
+        _warn_uncached()
+    return function
 
 
 def _call_at(b: Builder, function: Value, result: ir.Type, *args: Value) -> Value:
@@ -66,17 +103,20 @@ def _fork(_: Any, openmp: Any, function: types.Type, tasks: types.Type, args: An
     return types.int64(openmp, types.int64, types.int64, args), emit
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_on_disk
+@numba.njit(nogil=True)
 def _run_alone(function: int, args: tuple) -> int:
     return _call(function, 0, 1, args)
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_on_disk
+@numba.njit(nogil=True)
 def _run_on_team(openmp: tuple, function: int, tasks: int, args: tuple) -> int:
     return _fork(openmp, function, tasks, args)
 
 
-@numba.njit(cache=True, nogil=True, parallel=True)
+@cached_on_disk
+@numba.njit(nogil=True, parallel=True)
 def _run_on_pool(function: int, tasks: int, args: tuple) -> int:
     finished = np.empty(tasks, np.int64)
     for task in numba.prange(tasks):

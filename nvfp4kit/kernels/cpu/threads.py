@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numba import types
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic, register_jitable
 
 from nvfp4kit.kernels.cpu import pools
@@ -69,9 +69,10 @@ class Kernel:
     def _runner(self) -> pools.Runner:
         kinds = {int: types.int64, float: types.float64}
         params = inspect.signature(self._body).parameters.values()
-        signature = types.int64(*(kinds[param.annotation] for param in params))
-        compiled = numba.cfunc(signature, cache=True, error_model="numpy")(self._body)
-        return pools.Runner(compiled, signature.args[2:])
+        args = tuple(kinds[param.annotation] for param in params)
+        function = CFunc(self._body, (args, types.int64), {}, {"error_model": "numpy"})
+        pools.cached_on_disk(function).compile()
+        return pools.Runner(function, args[2:])
 
     def __call__(self, work: int, *args: float) -> None:
         """Run it. `work` counts the elements that it passes over, or their like in time."""

@@ -1,11 +1,11 @@
-"""Flash attention whose bits depend on a query's own keys alone.
+"""FlashAttention-2 (Dao, 2023) whose bits depend on a query's own keys alone.
 
 Keys are cut into blocks, and blocks into segments, at fixed distances from the sequence's first
-token (`origin`), so padding and dropped cache entries move no boundary. Each segment gets an
-online softmax of its own, and segments are merged in order. Prefill merges as it goes; decode
-gives each segment a program and merges in a second kernel. A masked key adds an exact zero, so
-it does not matter how many of them a tile happens to visit. The rows of a tile are the
-(query, head) pairs that share one key head.
+token (`origin`), so padding and evicted keys move no boundary. Each segment gets its own online
+softmax (Milakov and Gimelshein, 2018), and segments are merged in order. Prefill merges as it goes.
+Decode is Flash-Decoding (Dao et al., 2023) with a fixed split size: a program for each segment, and
+a second kernel to merge. A masked key adds an exact zero, so it does not matter how many of them a
+tile visits. For GQA, the rows of a tile are the (query, head) pairs that share one KV head.
 """
 
 from typing import Any, NamedTuple

@@ -1,7 +1,7 @@
-"""Flash attention for sm_90 and 16-bit inputs, in Gluon.
+"""Warp-specialized FlashAttention-3 (Shah et al., 2024) for sm_90 and 16-bit inputs, in Gluon.
 
-One warp feeds blocks of keys and of values, in turn, into a ring of shared memory by TMA. One
-or two groups of four warps take 64 rows each and run at their own pace, so that the softmax of
+A producer warp loads blocks of keys and of values, in turn, into a ring of shared memory by TMA.
+One or two warpgroups take 64 rows each and run at their own pace, so that the softmax of
 one overlaps the products of the other. Programs are persistent: a job's first loads overlap the
 output of the job before it.
 """
@@ -32,7 +32,7 @@ def _row_sums(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _job(turn: gl.tensor) -> gl.tensor:
-    """Programs take jobs in one order and then in the reverse, which evens out long and short."""
+    """Snake order: programs take jobs forwards and then backwards, which balances the load."""
     own = gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
     return turn * gl.num_programs(0) + own
 

@@ -1,4 +1,4 @@
-"""Flash attention in plain Triton: for every card but sm_90, and for FP32 and odd heads on all."""
+"""FlashAttention in plain Triton: for every card but sm_90, and for FP32 and odd heads on all."""
 
 import triton
 import triton.language as tl

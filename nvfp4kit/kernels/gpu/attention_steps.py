@@ -1,4 +1,4 @@
-"""The arithmetic of flash attention, shared by its Triton and Gluon kernels.
+"""FlashAttention's tiling, masking and online softmax, shared by its Triton and Gluon kernels.
 
 A run of keys is summed up as (maximum score, sum of weights, weighted values). Gluon holds the
 values in a layout of their own, so `COLUMN(vector, values)` turns a vector into a column for them.
@@ -20,10 +20,10 @@ SIZES = ["origin_stride", "q_length", "k_length", "window", "sequences", "segmen
 @dataclass(frozen=True, eq=False)
 class Constants:
     KEY_HEADS: tl.constexpr
-    GROUP: tl.constexpr  # heads for each key head
+    GROUP: tl.constexpr  # GQA: query heads for each KV head
     CAUSAL: tl.constexpr
     CAPPED: tl.constexpr
-    SPLIT: tl.constexpr  # one job for each segment
+    SPLIT: tl.constexpr  # Flash-Decoding: one job for each segment
     SINGLE: tl.constexpr  # no job spans two segments
     ROWS: tl.constexpr
     KEYS: tl.constexpr

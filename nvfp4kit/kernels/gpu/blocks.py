@@ -1,4 +1,4 @@
-"""The fused steps of a Llama-style block. Arithmetic in the input's type rounds as torch's does."""
+"""SwiGLU, and RoPE with the KV cache write. Arithmetic in x's type rounds as torch's does."""
 
 import triton
 import triton.language as tl

@@ -72,7 +72,7 @@ def decode(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
     )  # fmt: skip
     upper = tl.join(tl.join(a0, a1), tl.join(b0, b1))
     lower = tl.join(tl.join(c0, c1), tl.join(d0, d1))
-    # In the letters of tensor.py, (group, block, t, g, e, u, h) becomes row-major order.
+    # In the letters of formats/nvfp4.py, (group, block, t, g, e, u, h) becomes row-major order.
     tile = tl.join(upper, lower).permute(0, 6, 3, 1, 5, 2, 4)
     return tile.reshape(words.shape[0] * 16, words.shape[1] * 16)
 

@@ -1,4 +1,4 @@
-"""Two passes over each pair of rows, the second from L2."""
+"""KL divergence in two passes over each pair of rows, the second from L2."""
 
 import triton
 import triton.language as tl

@@ -1,8 +1,8 @@
-"""Chooses the route and tile for an NVFP4 matmul, and adds up the parts of K.
+"""Chooses the kernel and tile for an NVFP4 matmul, and does its split-K reduction.
 
-K is cut into parts by the weight's shape alone. Few rows compute the parts side by side, and a
-second kernel adds them in order; many rows add them in that same order inside one program.
-The parts live in an ordinary tensor of the call's own, so streams and threads share nothing.
+The split follows the weight's shape alone. Few rows compute the parts in parallel, and a second
+kernel adds them in order; many rows add them in that same order inside one program. The partial
+sums live in a tensor of the call's own, so streams and threads share no workspace.
 """
 
 import torch

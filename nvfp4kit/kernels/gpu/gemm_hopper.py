@@ -1,7 +1,7 @@
-"""The NVFP4 matmul for sm_90, in Gluon.
+"""The warp-specialized NVFP4 matmul for sm_90, in Gluon.
 
 It computes W @ x.T, so decoded weights are the tensor core's register operand and eight rows
-of x fill a tile. One warp feeds a ring of shared-memory stages by TMA, which also pads every
+of x fill a tile. A producer warp fills a ring of shared-memory stages by TMA, which pads every
 edge with zeros. The other warps decode half a stage while the tensor cores multiply the half
 before it. Programs are persistent: loads for the next tile overlap the output of this one.
 """

@@ -1,4 +1,4 @@
-"""What the Gluon kernels share: tensor descriptors, and rings of shared memory with barriers."""
+"""What the Gluon kernels share: TMA descriptors, and shared-memory rings with mbarriers."""
 
 from functools import cache
 
@@ -32,9 +32,8 @@ def describe(x: Tensor, box: list[int]) -> TensorDescriptor:
     """For TMA loads of `box` from x, whose rows start on 16-byte boundaries."""
     shape, strides = list(x.shape), list(x.stride())
     if 1 in shape:  # torch keeps any stride for such an axis, but TMA checks them all.
-        strides = [
-            *(s if size > 1 else 16 for s, size in zip(strides[:-1], shape, strict=False)),
-            1,
+        strides[:-1] = [
+            16 if size == 1 else s for s, size in zip(strides[:-1], shape, strict=False)
         ]
     return _Descriptor(x, shape, strides, box, _layout(x.itemsize, len(box)))
 

@@ -18,13 +18,9 @@ def _on_grid(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["blocks", "run"])
 def _blocks(
-    X: tl.tensor,
-    Y: tl.tensor,
-    GlobalScale: tl.tensor,
-    blocks: tl.tensor,
-    run: tl.tensor,
+    X: tl.tensor, Y: tl.tensor, GlobalScale: tl.tensor, blocks: tl.tensor, run: tl.tensor,
     ARCH: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """Each `run` of blocks has a tensor scale."""
     block = (tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS))[:, None]
     at = block * 16 + tl.arange(0, 16)[None, :]
@@ -56,16 +52,8 @@ def _rows(
 
 def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
     y, blocks = torch.empty_like(x), x.numel() // 16
-    launch(
-        _blocks,
-        (ceil_div(blocks, BLOCKS.value),),
-        x.device,
-        x,
-        y,
-        global_scale,
-        blocks,
-        blocks // global_scale.numel(),
-    )
+    run = blocks // global_scale.numel()
+    launch(_blocks, (ceil_div(blocks, BLOCKS.value),), x.device, x, y, global_scale, blocks, run)
     return y
 
 

@@ -26,10 +26,8 @@ def _kernel(
 ) -> None:  # fmt: skip
     """The best key in each block of floats or of keys, or if LAST the place that it names."""
     blocks = tl.cdiv(length, BLOCK)
-    row, places = (
-        tl.program_id(0) // blocks,
-        tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK),
-    )
+    row = tl.program_id(0) // blocks
+    places = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     await_inputs(ARCH)
     x = tl.load(X + row.to(tl.int64) * length + places, places < length)
     if x.dtype.is_floating():

@@ -1,7 +1,10 @@
-"""What every GPU kernel shares: facts about the card, the launch, and overlap between launches."""
+"""What every GPU kernel shares: the card, the launch, and programmatic dependent launch (PDL)."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.kernels.devices import check_toolchain
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,30 @@ def _traits(value: Any) -> Any:
     return value.base.dtype, *value.block_shape  # A tensor descriptor.
 
 
+def _compile_and_run(kernel: Any, run: Callable[[], Any]) -> Any:
+    """Triton raises if its cache is read-only, full or damaged. Then use an empty one."""
+    try:
+        return run()
+    except triton.TritonError:
+        raise
+    except Exception:
+        check_toolchain()
+    kernel.device_caches.clear()
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        compiled = run()
+    _warn_uncached(triton.knobs.cache.dir)
+    return compiled
+
+
+@cache
+def _warn_uncached(folder: str) -> None:
+    logging.getLogger(__name__).warning(
+        "Triton's cache in %s is read-only, full or damaged, so each process compiles the GPU "
+        "kernels again. Empty it, or set TRITON_CACHE_DIR.", folder,
+    )  # fmt: skip
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any
 ) -> None:
@@ -69,7 +97,8 @@ def launch(
         stream = torch._C._cuda_getCurrentRawStream(device.index)
         return known[0][(*grid, 1, 1)](*args, *known[1], stream=stream)
     constants["ARCH"] = arch = card(device).arch
-    compiled = kernel[grid](*args, **constants, launch_pdl=arch >= 90, enable_fp_fusion=False)
+    run = partial(kernel[grid], *args, **constants, launch_pdl=arch >= 90, enable_fp_fusion=False)
+    compiled = _compile_and_run(kernel, run)
     if compiled is not None:
         _compiled[key] = compiled, tuple(constants[name] for name in kernel.arg_names[len(args) :])
 
@@ -102,7 +131,7 @@ def execute(INSTRUCTION: tl.constexpr) -> None:
 
 @triton.jit
 def await_inputs(ARCH: tl.constexpr) -> None:
-    """Let the next kernel start up, and wait until the kernels before this one have finished."""
+    """Programmatic dependent launch: let the next kernel start, and wait for the earlier ones."""
     if ARCH >= 90:
         execute("griddepcontrol.launch_dependents; griddepcontrol.wait;")
 

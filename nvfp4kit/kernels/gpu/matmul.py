@@ -1,4 +1,4 @@
-"""Dense a @ b, batched. K is never split, so a row's sum has one order whatever the tile.
+"""Dense a @ b, batched. There is no split-K, so a row's sum has one order whatever the tile.
 
 Like the packed matmul it computes the transposed product: the tile of b is always at least 64
 wide, so one kind of tensor-core instruction serves every row count.

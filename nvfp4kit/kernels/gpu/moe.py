@@ -1,4 +1,4 @@
-"""One launch multiplies every routed token by its experts. K is never split."""
+"""MoE routing, and a grouped GEMM of every routed token with its experts, without split-K."""
 
 import torch
 import triton
@@ -48,12 +48,8 @@ def _kernel(
 
 
 def grouped_matmul(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:
-    x, pairs, n, (experts, parts) = (
-        aligned(x),
-        len(choices),
-        stack.outputs,
-        stack.global_scales.shape,
-    )
+    x, pairs, n = aligned(x), len(choices), stack.outputs
+    experts, parts = stack.global_scales.shape
     y, tile = x.new_empty(pairs, n), grouped_tile(pairs, experts, x.itemsize == 4)
     order, starts, tiles = None, None, pairs
     if pairs > max(experts // 2, 8):  # Enough of them share experts to be worth sorting.
@@ -110,10 +106,8 @@ def _route(
         top = tl.max(keys, 0)
         first = tl.min(tl.where(keys == top, each, SLOTS), 0)
         keys = tl.where(each == first, -(1 << 31), keys)
-        choices, found = (
-            tl.where(ranks == rank, first, choices),
-            tl.where(ranks == rank, top, found),
-        )
+        choices = tl.where(ranks == rank, first, choices)
+        found = tl.where(ranks == rank, top, found)
     chosen = (found ^ (found >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
     shares = tl.where(ranks < K, tl.exp(chosen - tl.max(x, 0)), 0.0)
     total = tl.sum(shares, 0) if NORMALIZED else tl.sum(powers, 0)

@@ -1,4 +1,4 @@
-"""Two 16-bit floats in one int32: FP16, or with BRAIN, BF16."""
+"""Two 16-bit floats in one int32: FP16, or with IS_BF16, BF16."""
 
 import triton
 import triton.language as tl
@@ -10,14 +10,14 @@ _WIDEN_FP16 = tl.constexpr(
 
 
 @triton.jit
-def unpair(words: tl.tensor, BRAIN: tl.constexpr) -> tuple:
-    CODE: tl.constexpr = _WIDEN_BF16 if BRAIN else _WIDEN_FP16
+def unpair(words: tl.tensor, IS_BF16: tl.constexpr) -> tuple:
+    CODE: tl.constexpr = _WIDEN_BF16 if IS_BF16 else _WIDEN_FP16
     return tl.inline_asm_elementwise(CODE, "=&f,=f,r", [words], (tl.float32, tl.float32), True, 1)
 
 
 @triton.jit
-def pair(low: tl.tensor, high: tl.tensor, BRAIN: tl.constexpr) -> tl.tensor:
-    CODE: tl.constexpr = "cvt.rn." + ("bf16x2" if BRAIN else "f16x2") + ".f32 $0, $2, $1;"
+def pair(low: tl.tensor, high: tl.tensor, IS_BF16: tl.constexpr) -> tl.tensor:
+    CODE: tl.constexpr = "cvt.rn." + ("bf16x2" if IS_BF16 else "f16x2") + ".f32 $0, $2, $1;"
     return tl.inline_asm_elementwise(CODE, "=r,f,f", [low, high], tl.int32, True, 1)
 
 
@@ -32,6 +32,8 @@ def _larger_fp16(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def largest(words: tl.tensor, BRAIN: tl.constexpr) -> tl.tensor:
+def largest(words: tl.tensor, IS_BF16: tl.constexpr) -> tl.tensor:
     """The largest number in a vector of pairs, NaN aside, in FP32."""
-    return tl.maximum(*unpair(tl.reduce(words, 0, _larger_bf16 if BRAIN else _larger_fp16), BRAIN))
+    return tl.maximum(
+        *unpair(tl.reduce(words, 0, _larger_bf16 if IS_BF16 else _larger_fp16), IS_BF16)
+    )

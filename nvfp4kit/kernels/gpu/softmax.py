@@ -68,20 +68,18 @@ def _post(X: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, LONG: tl.constexpr
         for start in range(BLOCK, size, BLOCK):
             _, _, more_top, more = _summarize(X + start + columns, start + columns < size)
             raised = tl.maximum(top, more_top)
-            top, total = (
-                raised,
-                total * _exp_below(top, raised) + more * _exp_below(more_top, raised),
-            )
+            total = total * _exp_below(top, raised) + more * _exp_below(more_top, raised)
+            top = raised
     return _as_word(top, total)
 
 
 @triton.jit
-def _row_summary(Board: tl.tensor, pieces: tl.tensor, SLOTS: tl.constexpr) -> tuple:
+def _row_summary(Sums: tl.tensor, pieces: tl.tensor, SLOTS: tl.constexpr) -> tuple:
     """Waits only for programs with lower numbers, which the card has started already."""
     slots = tl.arange(0, SLOTS)
-    words = tl.load(Board + slots, mask=slots < pieces, other=NOTHING, volatile=True)
+    words = tl.load(Sums + slots, mask=slots < pieces, other=NOTHING, volatile=True)
     while tl.max((words == UNPOSTED).to(tl.int32), 0) == 1:
-        words = tl.load(Board + slots, mask=slots < pieces, other=NOTHING, volatile=True)
+        words = tl.load(Sums + slots, mask=slots < pieces, other=NOTHING, volatile=True)
     tops = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
     top = tl.max(tops, 0)
     return top, tl.sum(words.to(tl.int32).to(tl.float32, bitcast=True) * _exp_below(tops, top), 0)
@@ -96,22 +94,21 @@ def _finish(x: tl.tensor, top: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -
 @triton.jit
 def _locate(piece: tl.tensor, pieces: tl.tensor, length: tl.tensor, span: tl.tensor) -> tuple:
     start = (piece % pieces).to(tl.int64) * span
-    return (piece // pieces).to(tl.int64) * length + start, tl.minimum(length - start, span).to(
-        tl.int32
-    )
+    at = (piece // pieces).to(tl.int64) * length + start
+    return at, tl.minimum(length - start, span).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _clear(Board: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, ARCH: tl.constexpr) -> None:
+def _clear(Sums: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, ARCH: tl.constexpr) -> None:
     """Unlike torch's fill, this lets the kernel after it start early."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(ARCH)
-    tl.store(Board + at, UNPOSTED, at < count)
+    tl.store(Sums + at, UNPOSTED, at < count)
 
 
 @triton.jit(do_not_specialize=["length", "pieces", "count", "lag"])
 def _long_rows(
-    X: tl.tensor, Y: tl.tensor, Board: tl.tensor, length: tl.tensor, span: tl.tensor,
+    X: tl.tensor, Y: tl.tensor, Sums: tl.tensor, length: tl.tensor, span: tl.tensor,
     pieces: tl.tensor, count: tl.tensor, lag: tl.tensor, LOG: tl.constexpr, LONG: tl.constexpr,
     SLOTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, ALIGN: tl.constexpr,
     ARCH: tl.constexpr,
@@ -128,9 +125,9 @@ def _long_rows(
     x = tl.load(X + at + columns, mask=live, eviction_policy="evict_first")
     if ahead < count:
         word = _post(X + ahead_at, ahead_size, BLOCK, LONG)
-        tl.store(Board + ahead + tl.arange(0, 1), word, cache_modifier=".cg")
+        tl.store(Sums + ahead + tl.arange(0, 1), word, cache_modifier=".cg")
     if behind >= 0:
-        top, total = _row_summary(Board + behind // pieces * pieces, pieces, SLOTS)
+        top, total = _row_summary(Sums + behind // pieces * pieces, pieces, SLOTS)
         tl.store(Y + at + columns, _finish(x, top, total, LOG), live, eviction_policy="evict_first")
         if LONG:
             for start in range(BLOCK, size, BLOCK):
@@ -146,19 +143,19 @@ def _paired_row(
 ) -> None:  # fmt: skip
     """Holds a 16-bit row two elements to a register. Widened, one such row would fill a
     processor, which would then either load or store but never both."""
-    BRAIN: tl.constexpr = X.dtype.element_ty == tl.bfloat16
+    IS_BF16: tl.constexpr = X.dtype.element_ty == tl.bfloat16
     X, Y = X.to(tl.pointer_type(tl.int32)), Y.to(tl.pointer_type(tl.int32))
     pairs, columns = hinted(pairs, 4), tl.arange(0, BLOCK)
     at, live = tl.program_id(0).to(tl.int64) * pairs, columns < pairs
     head_start(X, at, pairs, ARCH)
     await_inputs(ARCH)
-    words = tl.load(X + at + columns, live, pair(NEGATIVE_INF, NEGATIVE_INF, BRAIN))
-    top = largest(words, BRAIN)
-    low, high = unpair(words, BRAIN)
+    words = tl.load(X + at + columns, live, pair(NEGATIVE_INF, NEGATIVE_INF, IS_BF16))
+    top = largest(words, IS_BF16)
+    low, high = unpair(words, IS_BF16)
     total = tl.sum(_exp_below(low, top) + _exp_below(high, top), 0)
     # The compiler cannot see that this changes nothing, so it does not keep the floats above.
-    low, high = unpair(words ^ (pairs >> 31), BRAIN)
-    y = pair(_finish(low, top, total, LOG), _finish(high, top, total, LOG), BRAIN)
+    low, high = unpair(words ^ (pairs >> 31), IS_BF16)
+    y = pair(_finish(low, top, total, LOG), _finish(high, top, total, LOG), IS_BF16)
     tl.store(Y + at + columns, y, live)
 
 
@@ -177,20 +174,18 @@ def softmax(x: Tensor, log: bool) -> Tensor:
     # Rows of odd length load element by element, and do better in small programs.
     block, warps = (PIECE // 2, 2) if length * x.itemsize % 4 else (PIECE, 4)
     span = block * ceil_div(length, block * MOST_PIECES)
-    pieces, tile = (
-        ceil_div(length, span),
-        row_tile(length, x.itemsize, block) | {"num_warps": warps},
-    )
+    pieces = ceil_div(length, span)
+    tile = row_tile(length, x.itemsize, block) | {"num_warps": warps}
     total, lag = count * pieces, max(LAG_BYTES // (span * x.itemsize), pieces)
-    board = torch.empty(total, dtype=torch.int64, device=x.device)
+    sums = torch.empty(total, dtype=torch.int64, device=x.device)
     if total > lag:
-        launch(_clear, (ceil_div(total, 1024),), x.device, board, total, BLOCK=1024)
+        launch(_clear, (ceil_div(total, 1024),), x.device, sums, total, BLOCK=1024)
         passes = [(total + lag, total, lag)]
-    else:  # A second launch is quicker than clearing the board.
+    else:  # A second launch is quicker than clearing the sums.
         passes = [(total, total, total), (total, 0, 0)]
     for programs, posting, behind in passes:
         launch(
-            _long_rows, (programs,), x.device, x, y, board, length, span, pieces, posting, behind,
+            _long_rows, (programs,), x.device, x, y, sums, length, span, pieces, posting, behind,
             LOG=log, LONG=span > block, SLOTS=power_of_two(pieces), **tile,
         )  # fmt: skip
     return y

@@ -1,4 +1,4 @@
-"""How the NVFP4 matmul divides its work. Rules, not timings, decide it.
+"""Tile sizes and split-K for the matmuls. Rules decide them; autotuning would change the bits.
 
 `steps_per_part` fixes the order of the sum, so it sees only the weight's shape. A `Tile` may
 follow the row count, because no tile changes a bit of the result.
@@ -17,14 +17,14 @@ class Tile(NamedTuple):
     columns: int  # of the result
     warps: int
     stages: int
-    partial: bool = False  # one program for each part of K, and a second kernel to add them
+    partial: bool = False  # split-K: a program for each part, and a second kernel to add them
     resident: int = 1  # programs on one multiprocessor
     registers: int | None = None
     blocks: int = 4  # of 16 columns, decoded and multiplied together
 
 
 def steps_per_part(n: int, k: int) -> int:
-    """Cut K until even one row of x gives a few hundred programs some work.
+    """Split K until even one row of x gives a few hundred programs some work.
 
     Below the first limit N plays no part, so that q, k and v can be joined.
     """
