@@ -1,8 +1,7 @@
-"""Activations whose bits do not depend on where in a tensor an element lies.
+"""Activations whose bits do not depend on where in a tensor an element lies, and their GLUs.
 
 On a CPU, torch computes the last few elements of each thread's share with scalar code that
-rounds differently from its vector code. On a GPU every element takes the same path already, and
-only silu is ours, so that it has the bits of the fused `gated_silu`.
+rounds differently from its vector code. On a GPU these are ours so that a fused GLU has their bits.
 """
 
 from collections.abc import Callable
@@ -26,20 +25,43 @@ def activation_torch(x: Tensor, name: str) -> Tensor:
     return TWINS[name](x)
 
 
-@library_op(like_input, backward_of(activation_torch))
-def _activation(x: Tensor, name: str) -> Tensor:
-    if x.is_cuda and name == "silu" and x.numel():
-        return body("blocks", x).silu(as_rows(x.contiguous())).view(x.shape)
-    if not (x.is_cpu and x.numel()):
-        return activation_torch(x, name).contiguous()
-    if name == "gelu":
+def gated_activation_torch(gate: Tensor, up: Tensor, name: str) -> Tensor:
+    return activation_torch(gate, name) * up
+
+
+def _run(x: Tensor, up: Tensor | None, name: str) -> Tensor:
+    if not x.numel():
+        return like_input(x)
+    if x.is_cpu and name == "gelu":
         # torch's erf, unlike its gelu, runs a tail through its vector code.
         wide = x.float().contiguous()
-        return (wide * 0.5**0.5).erf_().add_(1).mul_(wide).mul_(0.5).to(x.dtype)
-    return body("activations", x).activation(x, name)
+        y = (wide * 0.5**0.5).erf_().add_(1).mul_(wide).mul_(0.5).to(x.dtype)
+        return y if up is None else y.mul_(up)
+    if up is None:
+        return (
+            body("activations", x).activation(x.contiguous().view(1, -1), None, name).view(x.shape)
+        )
+    rows = (t if t.stride(1) == 1 else t.contiguous() for t in map(as_rows, (x, up)))
+    return body("activations", x).activation(*rows, name).view(x.shape)
+
+
+@library_op(like_input, backward_of(activation_torch))
+def _activation(x: Tensor, name: str) -> Tensor:
+    return _run(x, None, name)
+
+
+@library_op(like_input, backward_of(gated_activation_torch))
+def _gated_activation(gate: Tensor, up: Tensor, name: str) -> Tensor:
+    return _run(gate, up, name)
 
 
 def activation(x: Tensor, name: str) -> Tensor:
     """The function of that name in `TWINS`, batch-invariant."""
     check(name, x)
     return _activation(x, name)
+
+
+def gated_activation(gate: Tensor, up: Tensor, name: str) -> Tensor:
+    """`activation(gate, name) * up` in one kernel, as in SwiGLU and GeGLU (Shazeer, 2020). The two
+    have one shape and type, and may be halves of one tensor."""
+    return _gated_activation(gate, up, name)

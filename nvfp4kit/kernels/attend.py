@@ -139,10 +139,11 @@ def _attention(
 
 
 def attend_to_cache(
-    q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, origin: Tensor | None, scale: float
-) -> Tensor:
+    q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, origin: Tensor | None, scale: float,
+    softcap: float | None = None,
+) -> Tensor:  # fmt: skip
     """[batch, queries, heads, dv], with `spans` and `origin` as in a KeyMask that needs no mask."""
-    return _attention(q, keys, values, None, spans, origin, False, 0, scale, 0.0)
+    return _attention(q, keys, values, None, spans, origin, False, 0, scale, softcap or 0.0)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -1,9 +1,10 @@
 """Dense matrix products with FP32 accumulation and no TF32.
 
 The order of the sum over K depends on K alone: not on the row count, the batch or the strides.
+Only `linear` on a GPU also looks at its weight's shape, to use split-K for one with few outputs.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,30 +13,67 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op
 
 
+class Epilogue(NamedTuple):
+    """What a GPU matmul applies to its FP32 sums before it rounds them."""
+
+    global_scale: Tensor | None  # of an NVFP4 weight
+    scales: Tensor | None  # [N], of an FP8 weight
+    bias: Tensor | None
+
+
+class SplitSum(NamedTuple):
+    """A split-K matmul's result, whose parts the next kernel adds as it loads. That saves a launch."""
+
+    parts: Tensor  # FP32 [parts, *shape]
+    epilogue: Epilogue
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.parts.shape[1:]
+
+    def heads(self, start: int, count: int, depth: int) -> "SplitSum":
+        """The columns from `start` on, as [rows, count, depth]."""
+        own = slice(start, start + count * depth)
+        scale, *vectors = self.epilogue
+        epilogue = Epilogue(scale, *(x if x is None else x[own] for x in vectors))
+        return SplitSum(self.parts[:, :, own].unflatten(2, (count, depth)), epilogue, self.dtype)
+
+
 def matmul_torch(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     y = a.float() @ b.float()
     return (y if bias is None else y + bias.float()).to(a.dtype)
 
 
-def _backward(needed: Any, gradients: Any, a: Tensor, b: Tensor, bias: Tensor | None) -> Any:
+def _backward(
+    needed: Any, gradients: Any, a: Tensor, b: Tensor, bias: Tensor | None, *_: bool
+) -> Any:
     (gradient,) = gradients
     return (
         _matmul(gradient, b.mT, None) if needed[0] else None,
         _matmul(a.mT, gradient, None) if needed[1] else None,
         gradient.sum((0, 1)) if bias is not None and needed[2] else None,
-    )
+        None,
+    )[: len(needed)]
 
 
-@library_op(lambda a, b, _: a.new_empty(*a.shape[:2], b.shape[2]), _backward)
-def _matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+@library_op(lambda a, b, *_: a.new_empty(*a.shape[:2], b.shape[2]), _backward)
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, is_weight: bool = False) -> Tensor:
     """[batch, M, K] times [batch, K, N]."""
     if not (a.numel() and b.numel()):
         return matmul_torch(a, b, bias)
-    return body("matmul", a).matmul(a, b, bias if bias is None else bias.contiguous())
+    bias = bias if bias is None else bias.contiguous()
+    if is_weight and a.is_cuda:
+        return body("matmul", a).linear(a[0], b[0], bias)[None]
+    return body("matmul", a).matmul(a, b, bias)
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a @ b + bias` with the broadcasting of `torch.matmul`, batch-invariant."""
+    return _product(a, b, bias, False)
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None, is_weight: bool) -> Tensor:
     check("matmul", a, b, bias)
     if b is None or b.dtype != a.dtype:
         check("matmul", b)
@@ -47,7 +85,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     k, n = b.shape[-2:]
     check_vector("matmul", "bias", bias, n)
     if b.ndim == 2:
-        return _matmul(as_rows(a)[None], b[None], bias).view(*a.shape[:-1], n)
+        return _matmul(as_rows(a)[None], b[None], bias, is_weight).view(*a.shape[:-1], n)
     if a.ndim == 1:
         return matmul(a[None], b, bias).squeeze(-2)
     m = a.shape[-2]
@@ -74,4 +112,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x, weight = autocast(x), autocast(weight)
     if weight.ndim > 2:
         raise InputError(f"linear needs a weight [N, K], not one of shape {list(weight.shape)}")
-    return matmul(x, weight.t(), bias)
+    return _product(x, weight.t(), bias, True)

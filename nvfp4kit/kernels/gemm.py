@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
 from nvfp4kit.kernels.dense import matmul, matmul_torch
 from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op, needs_dispatcher
@@ -57,11 +58,17 @@ def _multiply(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
     return joined_matmul(x, weight, bias if bias is None else bias.contiguous(), n)
 
 
-def joined_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, width: int) -> Tensor:
-    """x [M, K] times weights laid end to end, summed in the order of one with `width` outputs."""
+def joined_matmul(
+    x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int, defer: bool = False
+) -> Any:
+    """x [M, K] times weights laid end to end, summed in the order of one with `width` outputs.
+
+    An FP8 weight is contiguous, with a scale for each row. With `defer` the result may be a
+    SplitSum, for a fused kernel to take.
+    """
     if x.is_cpu:
-        return body("matmul", x).nvfp4_matmul(x, weight, bias)
-    return body("gemm", x).nvfp4_matmul(x, weight, bias, width)
+        return body("matmul", x).quantized_matmul(x, weight, bias)
+    return body("gemm", x).quantized_matmul(x, weight, bias, width, defer)
 
 
 def can_join(widths: tuple[int, ...], k: int, x: Tensor) -> bool:

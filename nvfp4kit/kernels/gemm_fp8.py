@@ -1,5 +1,7 @@
-"""y = x @ W.T + bias, with W kept in FP8. It is the dense matmul with one more type to read, so the
-order of the sum depends on K alone. Each row's scale multiplies the FP32 sum."""
+"""y = x @ W.T + bias, with W kept in FP8. Each row's scale multiplies the FP32 sum.
+
+As in the NVFP4 matmul, the order of the sum over K depends on the weight's shape alone.
+"""
 
 from typing import Any
 
@@ -9,7 +11,8 @@ from torch import Tensor
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.kernels.dense import matmul, matmul_torch
-from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op
+from nvfp4kit.kernels.gemm import joined_matmul
+from nvfp4kit.kernels.ops import as_rows, check, check_vector, library_op
 
 
 def fp8_matmul_torch(x: Tensor, weight: FP8Tensor, bias: Tensor | None = None) -> Tensor:
@@ -26,13 +29,13 @@ def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
 
 @library_op(lambda x, values, *_: x.new_empty(x.shape[0], values.shape[0]), _backward)
 def _fp8_matmul(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    (n, k), one_each = values.shape, scales.reshape(-1).float()
+    (n, k), one_each = values.shape, scales.reshape(-1)
     if values.dtype != torch.float8_e4m3fn or len(one_each) not in (1, n) or x.shape[1] != k:
         raise InputError(f"x of shape {list(x.shape)} does not fit an FP8 weight of shape {[n, k]}")
     if not (x.numel() and n):
         return fp8_matmul_torch(x, FP8Tensor(values, scales), bias)
-    b, bias = values.contiguous().view(torch.uint8).T, bias if bias is None else bias.contiguous()
-    return body("matmul", x).matmul(x[None], b[None], bias, one_each.expand(n).contiguous())[0]
+    weight = FP8Tensor(values.contiguous(), one_each.expand(n).contiguous())
+    return joined_matmul(x, weight, bias if bias is None else bias.contiguous(), n)
 
 
 def fp8_matmul(x: Tensor, weight: FP8Tensor, bias: Tensor | None = None) -> Tensor:

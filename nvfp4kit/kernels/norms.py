@@ -5,12 +5,13 @@ first, with a residual or with the transpose, is rounded to the input's type as 
 it. The order of a row's sums depends on its length and type alone.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.ops import (
     as_number,
     as_rows,
@@ -145,6 +146,26 @@ def rms_norm(
 ) -> Any:
     """RMSNorm of x, times `offset + weight`. With a residual, a pair as from `layer_norm`."""
     return _checked_norm("rms_norm", x, residual, weight, None, eps, offset)
+
+
+class Norm(NamedTuple):
+    """An RMSNorm, as the fused kernels take it."""
+
+    weight: Tensor | None
+    eps: float
+    offset: float = 0.0
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        return rms_norm(x, self.weight, self.eps, residual=residual, offset=self.offset)
+
+
+def norm_add_norm(
+    x: Tensor | SplitSum, first: Norm | None, residual: Tensor, second: Norm
+) -> tuple[Tensor, Tensor]:
+    """`second(first(x), residual)` for [rows, length], as in Gemma's blocks, in one GPU kernel."""
+    if isinstance(x, Tensor) and (x.is_cpu or first is None):
+        return second(first(x) if first else x, residual)
+    return body("norms", residual).norm_add_norm(x, first, residual, second)
 
 
 def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float = 1e-7) -> Tensor:

@@ -16,6 +16,9 @@ from nvfp4kit.errors import InputError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN = (Tensor, torch.nn.Parameter)
+# For each op in torch.ops.nvfp4kit, its function and its fake, for those who skip the dispatcher.
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+FAKES: dict[Any, Callable[..., Any]] = {}
 
 
 def check(name: str, x: Tensor, *optional: Tensor | None, types: Collection = FLOATS) -> None:
@@ -101,7 +104,10 @@ def library_op(
     """
 
     def register(run: Callable[..., Any]) -> Callable[..., Any]:
-        op = torch.library.custom_op(f"nvfp4kit::{run.__name__.lstrip('_')}", run, mutates_args=())
+        name = run.__name__.lstrip("_")
+        op = torch.library.custom_op(f"nvfp4kit::{name}", run, mutates_args=())
+        overload = getattr(torch.ops.nvfp4kit, name).default
+        IMPLEMENTATIONS[overload], FAKES[overload] = run, fake
         op.register_fake(fake)
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -13,8 +13,12 @@ pytest.importorskip("triton", reason="Triton is only published for Linux")
 
 import triton
 
+from nvfp4kit.formats.fp8 import FP8Tensor
+from nvfp4kit.formats.spec import FP8, NVFP4
 from nvfp4kit.kernels import gpu
 from nvfp4kit.kernels.moe import Stack
+from nvfp4kit.kernels.norms import Norm
+from nvfp4kit.kernels.paged import Sequences, new_cache
 from offline_gpu import SHARED_KB, compiling_for
 
 MODULES = [import_module(f"{gpu.__name__}.{m.name}") for m in pkgutil.iter_modules(gpu.__path__)]
@@ -42,17 +46,27 @@ def halves(*shape):
 def launch_packed_matmuls():
     weight = random_weight(4096, 1024)
     for dtype, rows in [(torch.bfloat16, 4096), (torch.float16, 1), (torch.float32, 1)]:
-        gpu.gemm.nvfp4_matmul(torch.empty(rows, 1024, dtype=dtype), weight, None, 4096)
+        gpu.gemm.quantized_matmul(torch.empty(rows, 1024, dtype=dtype), weight, None, 4096)
     stack = Stack(weight.code_tiles, weight.scale_tiles, torch.ones(8, 2))
     for pairs in (2, 1024):
         gpu.moe.grouped_matmul(halves(pairs, 1024), stack, torch.zeros(pairs, dtype=torch.long))
 
 
 def launch_dense_matmuls():
-    x, fp8 = halves(1, 4096, 128), torch.empty(1, 4096, 128, dtype=torch.uint8)
+    x = halves(1, 4096, 128)
     gpu.matmul.matmul(x, x.mT, None)
-    gpu.matmul.matmul(x[:, :1].float(), x.float().mT, None)
-    gpu.matmul.matmul(x[:, :1], fp8.mT, None, torch.empty(4096))
+    fp8 = FP8Tensor(torch.empty(4096, 1024, dtype=torch.float8_e4m3fn), torch.empty(4096))
+    for rows in (1, 4096):
+        gpu.gemm.quantized_matmul(halves(rows, 1024), fp8, None, 4096)
+    gpu.matmul.add_lora(x[0, :1], halves(1, 2048), torch.empty(16, 2048), torch.empty(128, 16), 2.0)
+
+
+def launch_paged_attention():
+    for format, count, tokens in [(None, 1, 1), (None, 64, 512), (FP8, 64, 1), (NVFP4, 1, 1)]:
+        cache = new_cache(2, 8, 128, 128, torch.bfloat16, "cpu", format)
+        table = torch.empty(count, 16, dtype=torch.int32)
+        sequences = Sequences(table[0], table.flatten()[:count], table, tokens)
+        gpu.attention.paged_attention(halves(tokens, 32, 128), cache, sequences, 2048, 1.0, 0.0)
 
 
 def launch_attention():
@@ -78,10 +92,17 @@ def launch_row_kernels():
 
 
 def launch_fused_ops():
-    x = halves(4, 2, 64)
-    gpu.blocks.gated_silu(x[0])
-    slots = torch.empty(1, 4, dtype=torch.long)
-    gpu.blocks.rotate_and_store(x, x, x, halves(2, 4, 64), slots, halves(2, 1, 2, 16, 64))
+    x, slots, norm = halves(4, 2, 64), torch.empty(4, dtype=torch.int32), Norm(halves(64), 1e-6)
+    for name in ("silu", "gelu", "gelu_tanh"):
+        gpu.activations.activation(x[0], x[1], name)
+    split = gpu.gemm.quantized_matmul(halves(4, 1024), random_weight(128, 1024), None, 128, True)
+    gpu.norms.norm_add_norm(split, Norm(None, 1e-6), halves(4, 128), Norm(halves(128), 1e-6))
+    for format, heads in [(None, split.heads(0, 2, 64)), (FP8, x), (NVFP4, x)]:
+        cache, angles = new_cache(1, 2, 64, 64, x.dtype, "cpu", format), halves(4, 32)
+        gpu.rope.rope_and_cache(
+            heads, heads, heads, angles, angles, cache, slots, (norm, norm, None)
+        )
+    gpu.sampling.sample(halves(2, 50_000), torch.empty(2, 4), torch.empty(2, dtype=torch.float64))
 
 
 def launch_rounding():
@@ -99,6 +120,7 @@ def test_every_kernel_compiles_and_fits(arch):
         assert "mma" in compiled[0].asm["ptx"]
         launch_dense_matmuls()
         launch_attention()
+        launch_paged_attention()
         launch_row_kernels()
         launch_fused_ops()
         launch_rounding()

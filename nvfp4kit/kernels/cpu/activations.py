@@ -5,33 +5,42 @@ from torch import Tensor
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.lanes import LANES
 from nvfp4kit.kernels.cpu.memory import output
-from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, helper, share
+from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, helper, itemsize, share
 
 SIGMOID, SILU, GELU_TANH = range(3)
 FUNCTIONS = {"sigmoid": SIGMOID, "silu": SILU, "gelu_tanh": GELU_TANH}
 
 
 @helper
-def sigmoid(x: simd.Vector) -> simd.Vector:
+def _sigmoid(x: simd.Vector) -> simd.Vector:
     small = simd.exp(0.0 - simd.absolute(x))
     return simd.where_less(x, 0.0, small, 1.0) / (small + 1.0)
 
 
 @Kernel
-def _elements(task: int, tasks: int, x: int, y: int, length: int, kind: int, function: int) -> int:
-    first, last = share(task, tasks, length)
-    for at in range(first, last, LANES):
-        gate = value = simd.load(x, at, last, kind, 0.0)
-        if function == GELU_TANH:
-            # (1 + tanh(z)) / 2 is sigmoid(2z).
-            gate = value * simd.fma(value * value, 0.0713548162726009, 1.5957691216057308)
-        gate = sigmoid(gate)
-        simd.store(y, at, last, kind, gate if function == SIGMOID else value * gate)
+def _elements(
+    task: int, tasks: int, x: int, up: int, y: int, rows: int, width: int, x_stride: int,
+    up_stride: int, kind: int, function: int,
+) -> int:  # fmt: skip
+    first, last = share(task, tasks, rows * width)
+    size = itemsize(kind)
+    for row in range(first // width, -(-last // width)):
+        end = min(last - row * width, width)
+        for at in range(max(first - row * width, 0), end, LANES):
+            gate = value = simd.load(x + row * x_stride * size, at, end, kind, 0.0)
+            if function == GELU_TANH:
+                # (1 + tanh(z)) / 2 is sigmoid(2z).
+                gate = value * simd.fma(value * value, 0.0713548162726009, 1.5957691216057308)
+            value = _sigmoid(gate) if function == SIGMOID else value * _sigmoid(gate)
+            if up:
+                factor = simd.load(up + row * up_stride * size, at, end, kind, 0.0)
+                value = simd.rounded_to(value, kind) * factor
+            simd.store(y + row * width * size, at, end, kind, value)
     return 1
 
 
-def activation(x: Tensor, name: str) -> Tensor:
-    x = x.contiguous()
-    y = output(x, x.shape)
-    _elements(2 * x.numel(), x.data_ptr(), y.data_ptr(), x.numel(), KINDS[x.dtype], FUNCTIONS[name])
+def activation(x: Tensor, up: Tensor | None, name: str) -> Tensor:
+    y, strides = output(x, x.shape), (x.stride(0), 0 if up is None else up.stride(0))
+    addresses = map(address, (x, up, y))
+    _elements(2 * x.numel(), *addresses, *x.shape, *strides, KINDS[x.dtype], FUNCTIONS[name])
     return y

@@ -39,7 +39,7 @@ def _transposed(b: Builder, four: list[Value]) -> list[Value]:
     return [mix(x, y, picks) for x, y in (low, high) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def _from_fp8(b: Builder, top_bytes: Value) -> Value:
+def from_fp8(b: Builder, top_bytes: Value) -> Value:
     """The E4M3 number in the top byte of each word. Moved down so, it reads as 2^-120 of itself."""
     bits = b.and_(b.ashr(top_bytes, lanes.ints(4)), lanes.ints(0x87F00000))
     return b.fmul(b.bitcast(bits, FLOATS), lanes.floats(2.0**120))
@@ -62,7 +62,7 @@ def next_columns(b: Builder, rows: list[Value], kind: int) -> Iterator[Value]:
                 yield b.bitcast(b.shl(words, lanes.ints(16)), FLOATS)
                 yield b.bitcast(b.and_(words, lanes.ints(0xFFFF0000)), FLOATS)
             elif kind == FP8:
-                yield from (_from_fp8(b, b.shl(words, lanes.ints(up))) for up in (24, 16))
+                yield from (from_fp8(b, b.shl(words, lanes.ints(up))) for up in (24, 16))
             else:
                 yield column
 
@@ -125,9 +125,9 @@ def dot_columns(
 
 
 @simd.primitive(types.float32)
-def _fp8_at(b: Builder, address: Value) -> Value:
+def fp8_at(b: Builder, address: Value) -> Value:
     word = b.shl(b.zext(lanes.read(b, address, lanes.I8), I32), I32(24))
-    return b.extract_element(_from_fp8(b, lanes.splat(b, word)), I32(0))
+    return b.extract_element(from_fp8(b, lanes.splat(b, word)), I32(0))
 
 
 @helper
@@ -142,4 +142,4 @@ def transpose_into(
         column = numba.carray(simd.as_pointer(target + k * pitch), 16, np.float32)
         for row in range(rows):
             at = source + row * stride + k * itemsize(kind)
-            column[row] = _fp8_at(at) if kind == FP8 else simd.element(at, 0, kind)
+            column[row] = fp8_at(at) if kind == FP8 else simd.element(at, 0, kind)

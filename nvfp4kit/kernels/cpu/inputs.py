@@ -1,18 +1,12 @@
 """Rounds activations to NVFP4 or FP8 and back in one pass. A vector holds one block."""
 
-import numpy as np
 from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd
-from nvfp4kit.kernels.cpu.grids import E2M1, E4M3, snap, snap_size
+from nvfp4kit.kernels.cpu.grids import E2M1, E4M3, block_scale, to_grid
 from nvfp4kit.kernels.cpu.lanes import FP32, LANES
 from nvfp4kit.kernels.cpu.memory import output
-from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, helper, itemsize, share
-
-
-@helper
-def _on_grid(x: simd.Vector, scale: simd.Vector, grid: tuple) -> simd.Vector:
-    return snap(x / simd.where_less(0.0, scale, scale, np.inf), grid) * scale
+from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, itemsize, share
 
 
 @Kernel
@@ -24,8 +18,8 @@ def _blocks(
     for at in range(first * LANES, last * LANES, LANES):
         factor = simd.element(global_scales, at // run, FP32)
         block = simd.load(x, at, size, kind, 0.0) * factor
-        scale = snap_size(simd.vector(simd.lane_max(simd.absolute(block))) / E2M1[0], E4M3)
-        simd.store(y, at, size, kind, _on_grid(block, scale, E2M1) / factor)
+        scale = block_scale(block)
+        simd.store(y, at, size, kind, to_grid(block, scale, E2M1) * scale / factor)
     return 1
 
 
@@ -45,7 +39,7 @@ def _rows(
             scale = simd.vector(simd.lane_max(largest)) / E4M3[0]
         for at in range(0, length, LANES):
             value = simd.load(x + skip, at, length, kind, 0.0)
-            simd.store(y + skip, at, length, kind, _on_grid(value, scale, E4M3))
+            simd.store(y + skip, at, length, kind, to_grid(value, scale, E4M3) * scale)
     return 1
 
 

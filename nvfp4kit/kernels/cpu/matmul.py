@@ -8,6 +8,7 @@ once, and one row takes the same steps straight from w.
 import torch
 from torch import Tensor
 
+from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.cpu import dense, packed, simd
 from nvfp4kit.kernels.cpu.lanes import FP8, FP32, LANES
@@ -159,7 +160,7 @@ def _product(
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> Tensor:
-    """With FP32 `scales` for its columns, b holds the bytes of E4M3 numbers, K fastest."""
+    """With FP32 `scales` for its columns, b holds E4M3 numbers, K fastest."""
     a = a if a.stride(-1) == 1 else a.clone(memory_format=torch.contiguous_format)
     b = b if 1 in b.stride()[1:] else b.clone(memory_format=torch.contiguous_format)
     (batch, m, k), n = a.shape, b.shape[2]
@@ -172,7 +173,9 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scales: Tensor | None = No
     return y
 
 
-def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
+def quantized_matmul(x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, FP8Tensor):
+        return matmul(x[None], weight.values.T[None], bias, weight.scales.float())[0]
     (m, k), (pitch, step), n = x.shape, x.stride(), weight.shape[0]
     if step != 1:
         x, pitch = x.contiguous(), k

@@ -14,7 +14,7 @@ RUN = 512
 
 
 @helper
-def _normalize(x: int, y: int, kind: int, length: int, recipe: tuple) -> None:
+def normalize_row(x: int, y: int, kind: int, length: int, recipe: tuple) -> None:
     weight, weight_kind, bias, bias_kind, eps, offset, center = recipe
     mean = squares = 0.0
     if center:
@@ -58,11 +58,11 @@ def _rows(
                 value = simd.load(x + skip, at, length, kind, 0.0)
                 value += simd.load(residual + skip, at, length, kind, 0.0)
                 simd.store(total + skip, at, length, kind, value)
-        _normalize((total if residual else x) + skip, y + skip, kind, length, recipe)
+        normalize_row((total if residual else x) + skip, y + skip, kind, length, recipe)
     return 1
 
 
-def _operand(x: Tensor | None) -> tuple[int, int]:
+def operand(x: Tensor | None) -> tuple[int, int]:
     return (0, 0) if x is None else (x.data_ptr(), KINDS[x.dtype])
 
 
@@ -75,6 +75,6 @@ def normalize(
     y, total = output(x, x.shape), None if residual is None else output(x, x.shape)
     _rows(
         (count - 1) * length, x.data_ptr(), address(residual), y.data_ptr(), address(total),
-        count, length, KINDS[x.dtype], *_operand(weight), *_operand(bias), eps, offset, int(center),
+        count, length, KINDS[x.dtype], *operand(weight), *operand(bias), eps, offset, int(center),
     )  # fmt: skip
     return y, total

@@ -19,14 +19,17 @@ from nvfp4kit.kernels.gpu import attention_hopper, attention_portable
 from nvfp4kit.kernels.gpu.attention_portable import no_keys
 from nvfp4kit.kernels.gpu.attention_steps import (
     FLOOR,
+    MOST_SPLIT,
     SEGMENT,
     constants,
+    live_segments,
     merge,
     normalized,
     plain_column,
 )
 from nvfp4kit.kernels.gpu.hopper import describe
 from nvfp4kit.kernels.gpu.launch import await_inputs, card, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.paged import PAGE, KVCache, Sequences
 
 LOG2E = 1.4426950408889634
 # Short sequences go in bands that fit L2. Long ones are limited by compute, and by an even load.
@@ -45,21 +48,59 @@ class Route(NamedTuple):
     most_programs: int = 1 << 30
 
 
-@triton.jit(do_not_specialize=["segments"])
+@triton.jit(do_not_specialize=["segments", "count"])
 def _merge_segments(
-    Parts: tl.tensor, Out: tl.tensor, segments: tl.tensor, DV: tl.constexpr, WV: tl.constexpr,
-    ARCH: tl.constexpr,
+    Parts: tl.tensor, Out: tl.tensor, Starts: tl.tensor, Lengths: tl.tensor, segments: tl.tensor,
+    count: tl.tensor, HEADS: tl.constexpr, DV: tl.constexpr, WV: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, wv = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, WV)[None, :]
     await_inputs(ARCH)
-    done = no_keys(1, WV)
-    # Eight at a time, so that their loads are in flight together.
-    for start in range(0, segments, 8):
+    written = segments
+    if Lengths is not None:
+        written = live_segments(Lengths, tl.arange(0, MOST_SPLIT), count, segments)
+        written *= tl.program_id(0) // HEADS < tl.load(Starts + count)
+    done, start, end = no_keys(1, WV), 0, 1
+    # Eight at a time, so that their loads are in flight together, and with those of the lengths.
+    while start < end:
         for step in tl.static_range(8):
-            at, live = Parts + (row * segments + start + step) * (WV + 4), start + step < segments
-            top, total = tl.load(at + WV, live, FLOOR), tl.load(at + WV + 1, live, 0.0)
-            done = merge(done, (top, total, tl.load(at[:, None] + wv, live, 0.0)), plain_column)
+            at, exists = Parts + (row * segments + start + step) * (WV + 4), start + step < segments
+            top, total = tl.load(at + WV, exists), tl.load(at + WV + 1, exists)
+            values, live = tl.load(at[:, None] + wv, exists), start + step < written
+            run = (
+                tl.where(live, top, FLOOR),
+                tl.where(live, total, 0.0),
+                tl.where(live, values, 0.0),
+            )
+            done = merge(done, run, plain_column)
+        start, end = start + 8, written
     tl.store(Out + row[:, None] * DV + wv, normalized(done, plain_column), mask=wv < DV)
+
+
+@triton.jit(do_not_specialize=["count", "group"])
+def _list_tiles(
+    Starts: tl.tensor, Lengths: tl.tensor, Tiles: tl.tensor, count: tl.tensor, group: tl.tensor,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the number of tiles, and then (sequence, tile) for each. Long sequences and late tiles
+    come first, which balances the load. A program places one sequence."""
+    own, each = tl.program_id(0), tl.arange(0, BLOCK)
+    await_inputs(ARCH)
+    length, before = tl.load(Lengths + own), 0
+    tiles = tl.cdiv((tl.load(Starts + own + 1) - tl.load(Starts + own)) * group, ROWS)
+    total = 0
+    for start in range(0, count, BLOCK):
+        at, live = start + each, start + each < count
+        others = tl.cdiv(
+            (tl.load(Starts + at + 1, live, 0) - tl.load(Starts + at, live, 0)) * group, ROWS
+        )
+        lengths = tl.load(Lengths + at, live, 0)
+        ahead = (lengths > length) | ((lengths == length) & (at < own))
+        before, total = before + tl.sum(tl.where(ahead, others, 0)), total + tl.sum(others)
+    tl.store(Tiles, total, own == 0)
+    for start in range(0, tiles, BLOCK):
+        entry, live = Tiles + 2 * (before + start + each), start + each < tiles
+        tl.store(entry + 1, own, live)
+        tl.store(entry + 2, tiles - 1 - start - each, live)
 
 
 def _rows_aligned(x: Tensor) -> Tensor:
@@ -71,40 +112,58 @@ def _rows_aligned(x: Tensor) -> Tensor:
     )
 
 
-def uses_hopper_route(k: Tensor, v: Tensor) -> bool:
-    depth = k.shape[3]
-    fits = k.itemsize == 2 and depth == v.shape[3] and depth % 8 == 0 and depth <= 256
-    return fits and card(k.device).arch == 90
+def uses_hopper_route(q: Tensor, dv: int) -> bool:
+    fits = q.itemsize == 2 and q.shape[-1] == dv and dv % 8 == 0 and dv <= 256
+    return fits and card(q.device).arch == 90
 
 
-def _hopper_route(k: Tensor, v: Tensor, rows: int, sequences: int) -> Route:
-    width, processors = max(power_of_two(k.shape[3]), 64), card(k.device).processors
-    keys = 128 if width <= 128 else 64
+def _hopper_route(k: Tensor, v: Tensor, depth: int, rows: int, sequences: int) -> Route:
+    width, processors = max(power_of_two(depth), 64), card(k.device).processors
+    keys, resident = (128, 2) if width <= 128 else (64, 1)
+    kernel = attention_hopper.kernel
+    if k.itemsize == 1:
+        return Route(kernel, (k, v), {}, 64, keys, width, resident * processors)
     operands = describe(k, [1, 1, keys, width]), describe(v, [1, 1, keys, width])
     if rows > 64 and sequences * ceil_div(rows, 64) > processors:
-        return Route(
-            attention_hopper.kernel, operands, {"maxnreg": 168}, 128, keys, width, processors
-        )
-    resident = 2 if width <= 128 else 1
+        return Route(kernel, operands, {"maxnreg": 168}, 128, keys, width, processors)
     registers = {"maxnreg": 128 if resident == 2 else 168}
-    return Route(
-        attention_hopper.kernel, operands, registers, 64, keys, width, resident * processors
-    )
+    return Route(kernel, operands, registers, 64, keys, width, resident * processors)
 
 
-def _portable_route(k: Tensor, v: Tensor) -> Route:
-    dk, dv = k.shape[3], v.shape[3]
+def _route(q: Tensor, k: Tensor, v: Tensor, dv: int, rows: int, sequences: int) -> Route:
+    if uses_hopper_route(q, dv):
+        return _hopper_route(k, v, dv, rows, sequences)
+    dk = q.shape[-1]
     wk, wv = max(power_of_two(dk), 16), max(power_of_two(dv), 16)
-    row_bytes = max(wk, wv) * k.itemsize
-    if k.itemsize == 2 and row_bytes <= 256:
+    row_bytes = max(wk, wv) * q.itemsize
+    if q.itemsize == 2 and row_bytes <= 256:
         rows, keys, warps, stages = 64, 64, 4, 2
-    elif k.itemsize == 2 and row_bytes <= 512 and card(k.device).shared_bytes > 160_000:
+    elif q.itemsize == 2 and row_bytes <= 512 and card(k.device).shared_bytes > 160_000:
         rows, keys, warps, stages = 64, 32, 4, 2
     else:  # FP32 takes three products for each, and spills from any larger tile.
         rows, keys, warps, stages = (16, 32, 2, 2) if row_bytes <= 512 else (16, 16, 4, 1)
     operands = k, v, k.stride()[:3], v.stride()[:3]
     options = {"DK": dk, "WK": wk, "num_warps": warps, "num_stages": stages}
     return Route(attention_portable.kernel, operands, options, rows, keys, wv)
+
+
+def _factors(scale: float, softcap: float, *cache_scales: float) -> tuple[float, ...]:
+    """Scores stay in the units of the product, or of its tanh, until the exponential."""
+    unit = softcap or scale
+    return scale / unit, 1 / unit, unit * LOG2E, *cache_scales
+
+
+def _parts_for(y: Tensor, segments: int, route: Route) -> Tensor:
+    return y.new_empty((y.shape[:-1].numel(), segments, route.width + 4), dtype=torch.float32)
+
+
+def _merge(parts: Tensor, y: Tensor, starts: Tensor | None, lengths: Tensor | None) -> None:
+    rows, segments, width = parts.shape
+    count, heads = (0, 0) if lengths is None else (len(lengths), y.shape[1])
+    launch(
+        _merge_segments, (rows,), y.device, parts, y, starts, lengths, segments, count,
+        HEADS=heads, DV=y.shape[-1], WV=width - 4, num_warps=1,
+    )  # fmt: skip
 
 
 def attention(
@@ -114,41 +173,64 @@ def attention(
     q, k, v = map(_rows_aligned, (q, k, v))
     (batch, heads, q_length, _), (_, key_heads, k_length, dv) = q.shape, v.shape
     rows, sequences = q_length * heads // key_heads, batch * key_heads
-    hopper = uses_hopper_route(k, v)
-    route = _hopper_route(k, v, rows, sequences) if hopper else _portable_route(k, v)
+    route = _route(q, k, v, dv, rows, sequences)
     jobs = sequences * ceil_div(rows, route.rows)
     # Half the processors can keep memory busy, if no mask leaves some of them short of keys.
-    streams = hopper and spans is None and rows <= 64
+    streams = route.kernel is attention_hopper.kernel and spans is None and rows <= 64
     enough = card(q.device).processors * (0.45 if streams else 1)
     split = jobs < enough and rows <= 256 and k_length > SEGMENT.value
     segments = ceil_div(k_length, SEGMENT.value) + (origin is not None) if split else 1
-    out = y = q.new_empty(batch, q_length, heads, dv)
-    if split:
-        out = q.new_empty((y.numel() // dv, segments, route.width + 4), dtype=torch.float32)
+    y = q.new_empty(batch, q_length, heads, dv)
+    out = _parts_for(y, segments, route) if split else y
     single = split or (origin is None and k_length <= SEGMENT.value)
     shape = key_heads, heads // key_heads, causal, softcap > 0, split, single
     bands = ceil_div(k.nbytes + v.nbytes, BAND_BYTES) if k_length <= BANDED_KEYS else 1
-    band = ceil_div(sequences, bands)
-    # Scores stay in the units of the product, or of its tanh, until the exponential.
-    unit = softcap or scale
     launch(
         route.kernel, (min(jobs * segments, route.most_programs),), q.device,
         *route.operands, q, mask, spans, origin, out, q.stride()[:3],
         (0, 0, 0) if mask is None else mask.stride()[:3], 0 if origin is None else origin.stride(0),
-        q_length, k_length, window or k_length, sequences, segments, band,
-        (scale / unit, 1 / unit, unit * LOG2E),
-        C=constants(*shape, route.rows, route.keys, dv, route.width), **route.options,
+        q_length, k_length, window or k_length, sequences, segments, ceil_div(sequences, bands),
+        (None,) * 4, 0, 0, _factors(scale, softcap, 1.0, 1.0),
+        C=constants(*shape, route.rows, route.keys, dv, route.width, False, 16), **route.options,
     )  # fmt: skip
     if split:
+        _merge(out, y, None, None)
+    return y
+
+
+def paged_attention(
+    q: Tensor, cache: KVCache, sequences: Sequences, window: int, scale: float, softcap: float
+) -> Tensor:
+    q, (starts, lengths, table, most_queries) = _rows_aligned(q), sequences
+    (tokens, heads, _), key_heads, dv = q.shape, cache.keys.shape[1], cache.value_depth
+    count, most_keys, group = len(table), table.shape[1] * PAGE, heads // key_heads
+    rows = most_queries * group
+    route = _route(q, cache.keys, cache.values, dv, rows, count * key_heads)
+    tiles, processors = count * ceil_div(rows, route.rows), card(q.device).processors
+    long = most_keys > SEGMENT.value
+    split = long and tiles * key_heads < processors and rows <= 256 and count <= MOST_SPLIT.value
+    reach = min(most_keys, window + most_queries + SEGMENT.value - 2)
+    segments, listed = ceil_div(reach, SEGMENT.value) if split else 1, None
+    # A list costs a launch. It pays where jobs queue up, and differ in length or may be empty.
+    if tiles * key_heads > 2 * processors and (long or rows > route.rows):
+        tiles = min(tiles, count + tokens * group // route.rows)
+        listed = starts.new_empty(1 + 2 * tiles)
         launch(
-            _merge_segments,
-            (len(out),),
-            q.device,
-            out,
-            y,
-            segments,
-            DV=dv,
-            WV=route.width,
-            num_warps=1,
-        )
+            _list_tiles, (count,), q.device, starts, lengths, listed, count, group,
+            ROWS=route.rows, BLOCK=512,
+        )  # fmt: skip
+    y = q.new_empty(tokens, heads, dv)
+    out = _parts_for(y, segments, route) if split else y
+    shape = key_heads, group, True, softcap > 0, split, split or not long
+    launch(
+        route.kernel, (min(tiles * key_heads * segments, route.most_programs),), q.device,
+        *route.operands, q, None, None, None, out, (q.stride(0), q.stride(1), q.stride(0)),
+        (0, 0, 0), 0, most_queries, most_keys, window, count * key_heads, segments, 0,
+        (starts, lengths, table, listed), table.stride(0), tokens,
+        _factors(scale, softcap, cache.key_scale, cache.value_scale),
+        C=constants(*shape, route.rows, route.keys, dv, route.width, True, cache.bits),
+        **route.options,
+    )  # fmt: skip
+    if split:
+        _merge(out, y, starts, lengths)
     return y

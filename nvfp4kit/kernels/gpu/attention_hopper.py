@@ -4,6 +4,9 @@ A producer warp loads blocks of keys and of values, in turn, into a ring of shar
 One or two warpgroups take 64 rows each and run at their own pace, so that the softmax of
 one overlaps the products of the other. Programs are persistent: a job's first loads overlap the
 output of the job before it.
+
+A quantized cache has no producer. The warpgroup dequantizes each block into shared memory, and
+asks L2 for the next.
 """
 
 from triton.experimental import gluon
@@ -13,8 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from nvfp4kit.kernels.gpu import attention_steps as steps
 from nvfp4kit.kernels.gpu.attention_steps import FLOOR
-from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_rows, load_tile
+from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_rows, load_tile, sync
+from nvfp4kit.kernels.gpu.kv_formats import load_heads
 from nvfp4kit.kernels.gpu.launch import await_inputs
+from nvfp4kit.kernels.gpu.rows import request
 
 # Four threads to a row leave each with only two rows to work out the addresses of.
 LINES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
@@ -39,7 +44,16 @@ def _job(turn: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _turns(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
-    jobs = gl.cdiv(sizes[0] * C.GROUP, C.ROWS) * sizes[3] * sizes[4]
+    jobs, segments = gl.cdiv(sizes[0] * C.GROUP, C.ROWS) * sizes[3], sizes[4]
+    if C.PAGED and C.SPLIT:
+        EVERY: gl.constexpr = gl.BlockedLayout(
+            [steps.MOST_SPLIT // 32], [32], [gl.num_warps()], [0]
+        )
+        each = gl.arange(0, steps.MOST_SPLIT, EVERY)
+        segments = steps.live_segments(sizes[6][1], each, sizes[3] // C.KEY_HEADS, segments)
+    if sizes[6][3] is not None:
+        jobs = steps.fresh(sizes[6][3]) * C.KEY_HEADS
+    jobs *= segments
     laps = jobs // gl.num_programs(0)
     return laps + (_job(laps) < jobs)
 
@@ -50,55 +64,100 @@ def _plan(problem: gl.tuple, first_row: gl.tensor, masking: gl.tuple, C: gl.cons
     EVERY: gl.constexpr = gl.BlockedLayout([C.ROWS // 32], [32], [gl.num_warps()], [0])
     query = steps.identify(first_row + gl.arange(0, C.ROWS, EVERY), problem, C.GROUP)[0]
     ranges = steps.key_ranges(query, problem, masking[2], C.CAUSAL)
-    return steps.plan(ranges, problem, masking[3], masking[4], C.SPLIT, C.KEYS)
+    return steps.plan(ranges, problem, masking[3], masking[4], C)
 
 
 @gluon.jit
 def _feed(
     K: tma.tensor_descriptor, V: tma.tensor_descriptor, ring: gl.tuple,
-    trial: gl.shared_memory_descriptor, sizes: gl.tuple, masking: gl.tuple, C: gl.constexpr,
+    trial: gl.shared_memory_descriptor, sizes: gl.tuple, masking: gl.tuple, Out: gl.tensor,
+    C: gl.constexpr,
 ) -> None:  # fmt: skip
     slots, full, empty = ring
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    if C.ROWS == 64 and sizes[6][3] is None:
+        # These loads may see stale data and are thrown away. They fetch the descriptors and the
+        # likely first blocks while the kernel before still runs.
+        guess = steps.place(gl.program_id(0), sizes, C)[0]
+        likely = steps.locate(guess[5] * steps.SEGMENT, guess, sizes, C)
+        mbarrier.expect(trial, 2 * K.block_type.nbytes)
+        load_tile(K, [likely[0], likely[1], likely[2], 0], trial, slots.index(0))
+        load_tile(V, [likely[0], likely[1], likely[2], 0], trial, slots.index(1))
+        mbarrier.wait(trial, 0)
+    await_inputs(90)
+    problem, first_row = steps.place(gl.program_id(0), sizes, C)
     for turn in range(_turns(sizes, C)):
-        problem, first_row = steps.place(_job(turn), sizes, C)
-        if C.ROWS == 64 and turn == 0:
-            # These loads may see stale data and are thrown away. They fetch the descriptors and
-            # the likely first blocks while the kernel before still runs.
-            likely = [problem[0], problem[1], problem[5] * steps.SEGMENT, 0]
-            mbarrier.expect(trial, 2 * K.block_type.nbytes)
-            load_tile(K, likely, trial, slots.index(0))
-            load_tile(V, likely, trial, slots.index(1))
-            mbarrier.wait(trial, 0)
-        await_inputs(90)
         blocks = _plan(problem, first_row, masking, C)
         for start in range(blocks[0], blocks[1], C.KEYS):
+            page, head, row = steps.locate(start, problem, sizes, C)
             for second in gl.static_range(2):
                 mbarrier.wait(empty.index(slot), phase)
                 mbarrier.expect(full.index(slot), K.block_type.nbytes)
-                corner = [problem[0], problem[1], start, 0]
-                load_tile(V if second else K, corner, full.index(slot), slots.index(slot))
+                load_tile(
+                    V if second else K, [page, head, row, 0], full.index(slot), slots.index(slot)
+                )
                 slot, phase = advance(slot, phase, slots)
+        problem, first_row = steps.place(_job(turn + 1), sizes, C)
+    _zero_padding(Out, sizes, C)
+
+
+@gluon.jit
+def _zero_padding(Out: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> None:
+    if C.PAGED and not C.SPLIT:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([8], [32], [gl.num_warps()], [0])
+        steps.zero_padding(Out, gl.arange(0, 256 * gl.num_warps(), LAYOUT), sizes, C)
+
+
+@gluon.jit
+def _block_at(X: gl.tensor, corner: gl.tuple, C: gl.constexpr) -> tuple:
+    """The address of a block in a quantized cache, and the bytes of one of its rows."""
+    SIZE: gl.constexpr = C.DEPTH if C.BITS == 8 else (C.DEPTH // 16 * 9 + 7) // 8 * 8
+    row = (corner[0].to(gl.int64) * C.KEY_HEADS + corner[1]) * steps.PAGE + corner[2]
+    return X + row * SIZE, SIZE
+
+
+@gluon.jit
+def _dequantize(
+    b: gl.shared_memory_descriptor, cache: gl.tuple, corners: gl.tuple, C: gl.constexpr
+) -> None:
+    """The barrier here also keeps the other slot from being refilled while a warp still reads it."""
+    GROUPS: gl.constexpr = C.WIDTH // 16
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 1, 2 * C.BITS], [32 // GROUPS, GROUPS, 1], [4, 1, 1], [2, 1, 0]
+    )
+    rows = gl.arange(0, C.KEYS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
+    groups = gl.arange(0, GROUPS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+    inner = gl.arange(0, 2 * C.BITS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
+    Block, size = _block_at(cache[0], corners[0], C)
+    b.store(
+        load_heads(Block + rows * size, groups, inner, True, cache[1], C.DEPTH, C.BITS, b.dtype)
+    )
+    request(_block_at(cache[0], corners[1], C)[0], C.KEYS * size, 90)
+    hopper.fence_async_shared()
+    sync()
 
 
 @gluon.jit
 def _product(
     a: gl.tensor, total: gl.tensor, ring: gl.tuple, slot: gl.tensor, phase: gl.tensor,
-    OF_KEYS: gl.constexpr,
+    corners: gl.tuple, OF_KEYS: gl.constexpr, C: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Multiply by the next block in the ring, and hand its slot back."""
-    slots, full, empty = ring
-    KEYS: gl.constexpr = slots.shape[3]
-    WIDTH: gl.constexpr = slots.shape[4]
-    b = slots.index(slot).reshape([KEYS, WIDTH])
-    mbarrier.wait(full.index(slot), phase)
+    if C.BITS == 16:
+        slots, full, empty = ring
+        b = slots.index(slot).reshape([C.KEYS, C.WIDTH])
+        mbarrier.wait(full.index(slot), phase)
+    else:
+        b = ring[0].index(0 if OF_KEYS else 1)
+        _dequantize(b, ring[1] if OF_KEYS else ring[2], corners, C)
     if OF_KEYS:
         total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=False, is_async=True)
     else:
         total = hopper.warpgroup_mma(a, b, total, is_async=True)
     total = hopper.warpgroup_mma_wait(0, deps=[total])
-    mbarrier.arrive(empty.index(slot))
-    slot, phase = advance(slot, phase, slots)
+    if C.BITS == 16:
+        mbarrier.arrive(empty.index(slot))
+        slot, phase = advance(slot, phase, slots)
     return total, slot, phase
 
 
@@ -127,9 +186,13 @@ def _attend(
     along = gl.arange(0, C.KEYS, gl.SliceLayout(0, SCORES))
     zeros = gl.zeros([64], gl.float32, gl.SliceLayout(1, SCORES))
     nothing = (zeros + FLOOR, zeros, gl.zeros([64, C.WIDTH], gl.float32, VALUES))
-    slot, phase, turns, q = gl.to_tensor(0), gl.to_tensor(0), _turns(sizes, C), queries[0]
-    problem, first_row = steps.place(_job(gl.to_tensor(0)), sizes, C)
-    await_inputs(90)
+    slot, phase, q = gl.to_tensor(0), gl.to_tensor(0), queries[0]
+    if C.PAGED:
+        await_inputs(90)
+    problem, first_row = steps.place(gl.program_id(0), sizes, C)
+    turns = _turns(sizes, C)
+    if not C.PAGED:
+        await_inputs(90)
     _fetch_queries(problem, first_row + skip, queries, C)
     for turn in range(turns):
         blocks = _plan(problem, first_row, masking, C)
@@ -148,8 +211,15 @@ def _attend(
             end = steps.segment_end(start, blocks)
             top, total, values = nothing
             for at in range(start, end, C.KEYS):
+                corners = None
+                if C.BITS < 16:
+                    after = gl.where(at + C.KEYS < blocks[1], at + C.KEYS, at)
+                    corners = (
+                        steps.locate(at, problem, sizes, C),
+                        steps.locate(after, problem, sizes, C),
+                    )
                 scores = gl.zeros([64, C.KEYS], gl.float32, SCORES)
-                scores, slot, phase = _product(q, scores, ring, slot, phase, True)
+                scores, slot, phase = _product(q, scores, ring, slot, phase, corners, True, C)
                 scores = steps.adjusted(
                     scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED
                 )
@@ -157,7 +227,9 @@ def _attend(
                     (top, total, values), scores, factors[2], _column, _row_sums
                 )
                 weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, VALUES, 2))
-                values, slot, phase = _product(weights, values, ring, slot, phase, False)
+                values, slot, phase = _product(
+                    weights, values, ring, slot, phase, corners, False, C
+                )
             # Merging one segment with nothing would change no bit.
             if C.SINGLE:
                 done = (top, total, values)
@@ -169,6 +241,7 @@ def _attend(
             _fetch_queries(next_problem, next_row + skip, queries, C)
         _write(Out, done, problem, first_row + skip, C)
         problem, first_row = next_problem, next_row
+    async_copy.wait_group(0)  # A program with no job still has its first queries in flight.
 
 
 @gluon.jit
@@ -177,14 +250,14 @@ def _write(
 ) -> None:
     if C.SPLIT:
         rows = first_row + gl.arange(0, 64, done[0].type.layout)
-        out, live = steps.output_rows(Out, rows, problem, C.KEY_HEADS, C.GROUP, C.WIDTH + 4)
+        out, live = steps.output_rows(Out, rows, problem, C, C.WIDTH + 4)
         across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, done[2].type.layout))[None, :]
         gl.store(_column(out, done[2]) + across, done[2], mask=_column(live, done[2]))
         gl.store(out + C.WIDTH, done[0], mask=live)
         gl.store(out + C.WIDTH + 1, done[1], mask=live)
     else:
         rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LINES))
-        out, live = steps.output_rows(Out, rows, problem, C.KEY_HEADS, C.GROUP, C.DEPTH)
+        out, live = steps.output_rows(Out, rows, problem, C, C.DEPTH)
         across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LINES))[None, :]
         y = gl.convert_layout(steps.normalized(done, _column).to(Out.dtype.element_ty), LINES)
         gl.store(out[:, None] + across, y, mask=live[:, None] & (across < C.DEPTH))
@@ -196,33 +269,44 @@ def kernel(
     Spans: gl.tensor, Origin: gl.tensor, Out: gl.tensor, q_strides: gl.tuple,
     mask_strides: gl.tuple, origin_stride: gl.tensor, q_length: gl.tensor, k_length: gl.tensor,
     window: gl.tensor, sequences: gl.tensor, segments: gl.tensor, band: gl.tensor,
-    factors: gl.tuple, C: gl.constexpr, ARCH: gl.constexpr,
+    paging: gl.tuple, table_stride: gl.tensor, tokens: gl.tensor, factors: gl.tuple,
+    C: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
-    SLOTS: gl.constexpr = 3 if C.ROWS == 64 else 4
-    slots = gl.allocate_shared_memory(K.dtype, [SLOTS, 1, 1, C.KEYS, C.WIDTH], K.layout)
-    ring = (slots, barriers(SLOTS, 1), barriers(SLOTS, C.ROWS // 64))
-    trial = barriers(1, 1).index(0)
-    q = gl.allocate_shared_memory(
-        K.dtype, [C.ROWS // 64, 64, C.WIDTH], gl.NVMMASharedLayout(128, 16)
-    )
-    sizes = (q_length, k_length, window, sequences, segments, band)
+    DTYPE: gl.constexpr = Q.dtype.element_ty
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    q = gl.allocate_shared_memory(DTYPE, [C.ROWS // 64, 64, C.WIDTH], SWIZZLED)
+    sizes = (q_length, k_length, window, sequences, segments, band, paging + (table_stride, tokens))
     masking = (Mask, mask_strides, Spans, Origin, origin_stride)
-    if C.ROWS == 64:
-        gl.warp_specialize(
-            [
-                (_attend, (0, (q.index(0), Q, q_strides), ring, sizes, masking, Out, factors, C)),
-                (_feed, (K, V, ring, trial, sizes, masking, C)),
-            ],
-            [1],
-            [24],
-        )
+    queries = (q.index(0), Q, q_strides)
+    if C.BITS < 16:
+        slots = gl.allocate_shared_memory(DTYPE, [2, C.KEYS, C.WIDTH], SWIZZLED)
+        ring = (slots, (K, factors[3]), (V, factors[4]))
+        _attend(0, queries, ring, sizes, masking, Out, factors, C)
+        _zero_padding(Out, sizes, C)
     else:
-        gl.warp_specialize(
-            [
-                (_attend, (0, (q.index(0), Q, q_strides), ring, sizes, masking, Out, factors, C)),
-                (_attend, (64, (q.index(1), Q, q_strides), ring, sizes, masking, Out, factors, C)),
-                (_feed, (K, V, ring, trial, sizes, masking, C)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
+        SLOTS: gl.constexpr = 3 if C.ROWS == 64 else 4
+        slots = gl.allocate_shared_memory(DTYPE, [SLOTS, 1, 1, C.KEYS, C.WIDTH], K.layout)
+        ring = (slots, barriers(SLOTS, 1), barriers(SLOTS, C.ROWS // 64))
+        trial = barriers(1, 1).index(0)
+        if C.ROWS == 64:
+            gl.warp_specialize(
+                [
+                    (_attend, (0, queries, ring, sizes, masking, Out, factors, C)),
+                    (_feed, (K, V, ring, trial, sizes, masking, Out, C)),
+                ],
+                [1],
+                [24],
+            )
+        else:
+            gl.warp_specialize(
+                [
+                    (_attend, (0, queries, ring, sizes, masking, Out, factors, C)),
+                    (
+                        _attend,
+                        (64, (q.index(1), Q, q_strides), ring, sizes, masking, Out, factors, C),
+                    ),
+                    (_feed, (K, V, ring, trial, sizes, masking, Out, C)),
+                ],
+                [4, 1],
+                [240, 24],
+            )

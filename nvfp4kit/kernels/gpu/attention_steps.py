@@ -2,6 +2,10 @@
 
 A run of keys is summed up as (maximum score, sum of weights, weighted values). Gluon holds the
 values in a layout of their own, so `COLUMN(vector, values)` turns a vector into a column for them.
+
+A job's problem is (batch index, KV head, queries, keys, window, segment, segments, sequence). With
+a paged cache the batch index is the sequence's first token in the flat row, and `sizes` ends in
+(Starts, Lengths, Table, Tiles, the table's stride, tokens). Its own lengths are then only bounds.
 """
 
 from dataclasses import dataclass
@@ -11,10 +15,16 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-SEGMENT = tl.constexpr(512)
+from nvfp4kit.kernels import paged
+
+SEGMENT, PAGE = tl.constexpr(512), tl.constexpr(paged.PAGE)
+MOST_SPLIT = tl.constexpr(128)  # paged sequences, whose lengths one load must cover
 # Stands in for the maximum of no scores. Unlike -inf it makes no NaN when subtracted from itself.
 FLOOR = tl.constexpr(-1e38)
-SIZES = ["origin_stride", "q_length", "k_length", "window", "sequences", "segments", "band"]
+SIZES = [
+    "origin_stride", "q_length", "k_length", "window", "sequences", "segments", "band",
+    "table_stride", "tokens",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +39,8 @@ class Constants:
     KEYS: tl.constexpr
     DEPTH: tl.constexpr  # of a value
     WIDTH: tl.constexpr  # of the tile that holds one
+    PAGED: tl.constexpr
+    BITS: tl.constexpr  # 8 or 4 for a quantized cache, and otherwise 16
 
 
 @cache
@@ -42,13 +54,10 @@ def plain_column(vector: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def place(job: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tuple:
-    """A job's problem and first row.
-
-    Jobs take `band` sequences at a time, whose keys stay in L2. Late rows see the most keys, so in
-    a band they come first.
-    """
-    q_length, k_length, window, sequences, segments, band = sizes
+def _place_dense(job: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tuple:
+    """Jobs take `band` sequences at a time, whose keys stay in L2. Late rows see the most keys, so
+    in a band they come first."""
+    q_length, k_length, window, sequences, segments, band, _ = sizes
     if not C.SPLIT:
         segments = segments * 0 + 1
     tiles = tl.cdiv(q_length * C.GROUP, C.ROWS)
@@ -57,7 +66,74 @@ def place(job: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tuple:
     rest, sequence = job // band, first + job % band
     tile = tiles - 1 - rest // segments
     batch, key_head = sequence // C.KEY_HEADS, sequence % C.KEY_HEADS
-    return (batch, key_head, q_length, k_length, window, rest % segments, segments), tile * C.ROWS
+    problem = batch, key_head, q_length, k_length, window, rest % segments, segments, batch
+    return problem, tile * C.ROWS
+
+
+@triton.jit
+def fresh(address: tl.tensor, live: tl.tensor = True) -> tl.tensor:
+    """A load that skips L1, where a trial from before `await_inputs` may have left stale data."""
+    return tl.load(address, live, 0, cache_modifier=".cg")
+
+
+@triton.jit
+def _place_paged(job: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tuple:
+    """Without a list of `Tiles`, each sequence is given as many as the longest could need. Late
+    segments come last, so that those past every sequence's end can be left off."""
+    most_queries, _, window, sequences, segments, _, paging = sizes
+    Starts, Lengths, _, Tiles, _, _ = paging
+    rest, count = job // C.KEY_HEADS, sequences // C.KEY_HEADS
+    if Tiles is None:
+        tiles = tl.cdiv(most_queries * C.GROUP, C.ROWS)
+        sequence, tile = rest % count, tiles - 1 - rest // count % tiles
+        segment, listed = rest // (count * tiles), True
+    else:
+        segment, listed = rest * 0, rest < fresh(Tiles)
+        sequence, tile = fresh(Tiles + 2 * rest + 1, listed), fresh(Tiles + 2 * rest + 2, listed)
+    token, k_length = fresh(Starts + sequence), fresh(Lengths + sequence)
+    q_length = fresh(Starts + sequence + 1) - token
+    # A tile with no rows has no keys. Its query is -1, which from token 1 is still inside q.
+    live = (tile * C.ROWS < q_length * C.GROUP) & listed
+    token, q_length, k_length = tl.where(live, token, 1), q_length * live, k_length * live
+    problem = token, job % C.KEY_HEADS, q_length, k_length, window, segment, segments, sequence
+    return problem, tile * C.ROWS
+
+
+@triton.jit
+def place(job: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tuple:
+    """A job's problem and first row."""
+    return _place_paged(job, sizes, C) if C.PAGED else _place_dense(job, sizes, C)
+
+
+@triton.jit
+def live_segments(
+    Lengths: tl.tensor, each: tl.tensor, count: tl.tensor, segments: tl.tensor
+) -> tl.tensor:
+    return tl.minimum(tl.cdiv(tl.max(fresh(Lengths + each, each < count), 0), SEGMENT), segments)
+
+
+@triton.jit
+def locate(start: tl.tensor, problem: tl.tuple, sizes: tl.tuple, C: tl.constexpr) -> tuple:
+    """The block of keys from `start`, as indices on the cache's first three axes."""
+    if C.PAGED:
+        row = sizes[6][2] + problem[7].to(tl.int64) * sizes[6][4]
+        corner = fresh(row + start // PAGE, start < sizes[1]), problem[1], start % PAGE
+    else:
+        corner = problem[0], problem[1], start
+    return corner
+
+
+@triton.jit
+def zero_padding(Out: tl.tensor, lanes: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> None:
+    """Programs share out the tokens past the last sequence."""
+    Starts, _, _, _, _, tokens = sizes[6]
+    SIZE: tl.constexpr = C.KEY_HEADS * C.GROUP * C.DEPTH
+    first = fresh(Starts + sizes[3] // C.KEY_HEADS) + tl.program_id(0)
+    for token in range(first, tokens, tl.num_programs(0)):
+        for start in range(0, SIZE, lanes.shape[0]):
+            tl.store(
+                Out + tl.cast(token, tl.int64) * SIZE + start + lanes, 0.0, start + lanes < SIZE
+            )
 
 
 @triton.jit
@@ -79,7 +155,7 @@ def key_ranges(
     query: tl.tensor, problem: tl.tuple, Spans: tl.tensor, CAUSAL: tl.constexpr
 ) -> tuple:
     """Each query's first key and end, and whether the mask matters in between."""
-    batch, _, q_length, k_length, window, _, _ = problem
+    batch, _, q_length, k_length, window, _, _, _ = problem
     own = query + k_length - q_length
     first, end, gaps = tl.maximum(own + 1 - window, 0), own + 1, own * 0
     if not CAUSAL:
@@ -94,7 +170,7 @@ def key_ranges(
 @triton.jit
 def plan(
     ranges: tl.tuple, problem: tl.tuple, Origin: tl.tensor, origin_stride: tl.tensor,
-    SPLIT: tl.constexpr, KEYS: tl.constexpr,
+    C: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """Where the tile's blocks start and end, where segments count from, and which keys need no
     masking because every row sees them."""
@@ -104,10 +180,12 @@ def plan(
     base = low * 0
     if Origin is not None:
         base = -(-tl.load(Origin + problem[0] * origin_stride) & (SEGMENT - 1))
-    if SPLIT:
+    if C.SPLIT:
+        if C.PAGED:  # Segments before the window get no job.
+            base = tl.maximum(problem[3] - problem[2] + 1 - problem[4], 0) & -SEGMENT
         low = tl.maximum(low, base + problem[5] * SEGMENT)
         high = tl.minimum(high, base + (problem[5] + 1) * SEGMENT)
-    start = tl.where(low < high, low - ((low - base) & (KEYS - 1)), high)
+    start = tl.where(low < high, low - ((low - base) & (C.KEYS - 1)), high)
     return start, high, base, tl.max(first, 0), tl.min(tl.where(gaps == 0, end, 0), 0)
 
 
@@ -172,10 +250,10 @@ def normalized(run: tl.tuple, COLUMN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def output_rows(
-    Out: tl.tensor, rows: tl.tensor, problem: tl.tuple, KEY_HEADS: tl.constexpr,
-    GROUP: tl.constexpr, WIDTH: tl.constexpr,
-) -> tuple:  # fmt: skip
+    Out: tl.tensor, rows: tl.tensor, problem: tl.tuple, C: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple:
     """Where each row goes in an output of [batch, queries, heads, segments, WIDTH]."""
-    query, head, live = identify(rows, problem, GROUP)
-    at = (problem[0].to(tl.int64) * problem[2] + query) * KEY_HEADS * GROUP + head
+    query, head, live = identify(rows, problem, C.GROUP)
+    token = problem[0].to(tl.int64) * (1 if C.PAGED else problem[2]) + query
+    at = token * C.KEY_HEADS * C.GROUP + head
     return Out + (at * problem[6] + problem[5]) * WIDTH, live

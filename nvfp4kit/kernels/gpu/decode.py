@@ -38,6 +38,19 @@ def _code_ptx(kind: str, keep: int, factors: tuple[int, int], addend: int) -> st
     return f"{{.reg .b32 t, w0, w1, s0, s1, z; .reg .b16 l, h; mov.b32 z, 0x80008000; {body}}}"
 
 
+def _byte_ptx(kind: str, mantissa: int, factor: int) -> str:
+    """Four E4M3 bytes to two registers. `prmt` extends each byte's sign over its half."""
+    mask = (0x8000 | 0x7F << mantissa - 3) * 0x10001
+    body = " ".join(
+        f"prmt.b32 {r}, $2, 0, {picks:#x}; shl.b32 {r}, {r}, {mantissa - 3}; "
+        f"and.b32 {r}, {r}, {mask:#x}; fma.rn.{kind}x2 {r}, {r}, f, z;"
+        for r, picks in (("$0", 0x9180), ("$1", 0xB3A2))
+    )
+    return f"{{.reg .b32 f, z; mov.b32 f, {factor * 0x10001:#x}; mov.b32 z, 0x80008000; {body}}}"
+
+
+BF16_BYTES = tl.constexpr(_byte_ptx("bf16", 7, 0x7B80))  # 2^120
+FP16_BYTES = tl.constexpr(_byte_ptx("f16", 10, 0x5C00))  # 2^8
 # BF16 reads code / 2^126 and scale / 2^120; the factors are 2^120 and 2^119.
 # FP16 reads code / 2^14 and scale / 2^8; the factor is 2^15.
 BF16_SCALES = tl.constexpr(_scale_ptx("bf16", 7, (0x7B80, 0x7B00)))
@@ -78,12 +91,7 @@ def decode(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def rescale(
-    total: tl.tensor, columns: tl.tensor, N: tl.tensor, GlobalScale: tl.tensor, Bias: tl.tensor
-) -> tl.tensor:
-    """A sum over decoded tiles to the layer's FP32 output. `columns` broadcasts against it."""
-    factor = tl.div_rn(128.0, tl.load(GlobalScale))
-    total = total * factor
-    if Bias is not None:
-        total += tl.load(Bias + columns, mask=columns < N, other=0.0).to(tl.float32)
-    return total
+def widen_fp8(raw: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """E4M3 bytes to their values in BF16 or FP16."""
+    CODE: tl.constexpr = FP16_BYTES if tl.float16 == DTYPE else BF16_BYTES
+    return tl.inline_asm_elementwise(CODE, "=&r,=&r,r", [raw], DTYPE.value, True, 4)

@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4kit.formats.nvfp4 import NVFP4Tensor
-from nvfp4kit.kernels.gpu.decode import decode, expand_scales, rescale
+from nvfp4kit.kernels.dense import Epilogue
+from nvfp4kit.kernels.gpu.decode import decode, expand_scales
 from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, drain_tensor_cores, launch
+from nvfp4kit.kernels.gpu.split_k import finish
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile
 
 BK = tl.constexpr(STEP)
@@ -50,8 +51,8 @@ def sum_part(
 
 @triton.jit(do_not_specialize=["M", "part_steps"])
 def _kernel(
-    X: tl.tensor, Codes: tl.tensor, Scales: tl.tensor, Y: tl.tensor, GlobalScale: tl.tensor,
-    Bias: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor, part_steps: tl.tensor,
+    X: tl.tensor, Codes: tl.tensor, Scales: tl.tensor, Y: tl.tensor, epilogue: tl.tuple,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, part_steps: tl.tensor,
     PARTIAL: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles_m, steps = tl.cdiv(M, BM), tl.cdiv(K, BK)
@@ -70,19 +71,20 @@ def _kernel(
         for start in range(0, steps, part_steps):
             end = tl.minimum(start + part_steps, steps)
             total += sum_part(xs, rows < M, codes, scales, start, end, K, ARCH)
-        total = rescale(total, columns, N, GlobalScale, Bias)
+        total = finish(total, columns, columns < N, epilogue)
     tl.store(Y + (part * M + rows) * N + columns, total, mask=(rows < M) & (columns < N))
 
 
 def multiply(
-    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, out: Tensor, part_steps: int, tile: Tile
-) -> None:
+    x: Tensor, stored: tuple[Tensor, ...], epilogue: Epilogue, out: Tensor, part_steps: int,
+    tile: Tile,
+) -> None:  # fmt: skip
     """Fill `out`: the result [M, N], or with `tile.partial` its FP32 parts [parts, M, N]."""
-    m, (n, k) = len(x), weight.shape
+    (m, k), n = x.shape, out.shape[-1]
     tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
     launch(
         _kernel, (tiles, len(out) if tile.partial else 1), x.device,
-        x, weight.code_tiles, weight.scale_tiles, out, weight.global_scale, bias, m, n, k,
-        part_steps, PARTIAL=tile.partial, BM=tile.rows, BN=tile.columns,
+        x, *stored, out, tuple(epilogue), m, n, k, part_steps,
+        PARTIAL=tile.partial, BM=tile.rows, BN=tile.columns,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

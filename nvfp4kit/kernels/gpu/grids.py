@@ -28,3 +28,14 @@ def scale_byte(largest: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_value(byte: tl.tensor) -> tl.tensor:
     return (byte + (120 << 3) << 20).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def to_grid(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    return snap(tl.div_rn(x, tl.where(scale > 0, scale, float("inf"))), FP8)
+
+
+@triton.jit
+def block_scale(blocks: tl.tensor) -> tl.tensor:
+    """The E4M3 number that maps the largest element along the last axis to 6."""
+    return snap(tl.div_rn(tl.max(tl.abs(blocks), -1, keep_dims=True), 6.0), True)

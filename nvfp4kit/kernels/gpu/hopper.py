@@ -12,12 +12,13 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 # Triton 3.9 has only the first name, and 3.6 only the second.
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 load_rows = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+sync = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @cache
 def _layout(itemsize: int, rank: int) -> gl.NVMMASharedLayout:
-    """16-bit tiles go to the tensor cores, which want them swizzled. Packed words do not."""
-    swizzle = 128 if itemsize == 2 else 0
+    """16-bit and FP8 tiles are swizzled against bank conflicts. Packed words need not be."""
+    swizzle = 128 if itemsize <= 2 else 0
     return gl.NVMMASharedLayout(
         swizzle_byte_width=swizzle, element_bitwidth=8 * itemsize, rank=rank
     )

@@ -5,15 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4kit.kernels.gpu.grids import snap
+from nvfp4kit.kernels.gpu.grids import block_scale, to_grid
 from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch
 
 BLOCKS, PIECE = tl.constexpr(64), tl.constexpr(2048)
-
-
-@triton.jit
-def _on_grid(x: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    return snap(tl.div_rn(x, tl.where(scale > 0, scale, float("inf"))), FP8) * scale
 
 
 @triton.jit(do_not_specialize=["blocks", "run"])
@@ -27,8 +22,8 @@ def _blocks(
     await_inputs(ARCH)
     factor = tl.load(GlobalScale + tl.minimum(block, blocks - 1) // run)
     x = tl.load(X + at, mask=block < blocks, other=0.0).to(tl.float32) * factor
-    scale = snap(tl.div_rn(tl.max(tl.abs(x), 1, keep_dims=True), 6.0), True)
-    tl.store(Y + at, tl.div_rn(_on_grid(x, scale, False), factor), mask=block < blocks)
+    scale = block_scale(x)
+    tl.store(Y + at, tl.div_rn(to_grid(x, scale, False) * scale, factor), mask=block < blocks)
 
 
 @triton.jit
@@ -47,7 +42,7 @@ def _rows(
         scale = tl.div_rn(tl.max(largest, 0), 448.0)
     for start in range(0, length, PIECE):
         at, live = skip + start + columns, start + columns < length
-        tl.store(Y + at, _on_grid(tl.load(X + at, live).to(tl.float32), scale, True), live)
+        tl.store(Y + at, to_grid(tl.load(X + at, live).to(tl.float32), scale, True) * scale, live)
 
 
 def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:

@@ -21,8 +21,8 @@ def _keys(x: tl.tensor, places: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["length"])
 def _kernel(
-    X: tl.tensor, Y: tl.tensor, length: tl.tensor, LAST: tl.constexpr, BLOCK: tl.constexpr,
-    ARCH: tl.constexpr,
+    X: tl.tensor, Y: tl.tensor, length: tl.tensor, LAST: tl.constexpr, FINITE: tl.constexpr,
+    BLOCK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """The best key in each block of floats or of keys, or if LAST the place that it names."""
     blocks = tl.cdiv(length, BLOCK)
@@ -33,15 +33,28 @@ def _kernel(
     if x.dtype.is_floating():
         x = _keys(x, places)
     best = tl.max(tl.where(places < length, x, LOWEST), 0)
-    tl.store(Y + tl.program_id(0), 0x7FFFFFFF - (best & 0x7FFFFFFF) if LAST else best)
+    if LAST:
+        finite = tl.abs(best >> 32) < 0x7F800000 if FINITE else True
+        best = tl.where(finite, 0x7FFFFFFF - (best & 0x7FFFFFFF), -1)
+    tl.store(Y + tl.program_id(0), best)
 
 
-def first_largest(x: Tensor) -> Tensor:
+def first_largest(x: Tensor, only_finite: bool = False) -> Tensor:
     while True:
         x, (count, length) = x.contiguous(), x.shape
         blocks = ceil_div(length, 1024)
         y = x.new_empty((count, blocks), dtype=torch.int64)
-        launch(_kernel, (count * blocks,), x.device, x, y, length, LAST=blocks == 1, BLOCK=1024)
+        launch(
+            _kernel,
+            (count * blocks,),
+            x.device,
+            x,
+            y,
+            length,
+            LAST=blocks == 1,
+            FINITE=only_finite,
+            BLOCK=1024,
+        )
         if blocks == 1:
             return y
         x = y

@@ -15,6 +15,8 @@ from torch import Tensor
 from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.devices import check_toolchain
 
+DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
 
 @dataclass(frozen=True)
 class Card:

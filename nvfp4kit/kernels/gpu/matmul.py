@@ -1,6 +1,6 @@
-"""Dense a @ b, batched. There is no split-K, so a row's sum has one order whatever the tile.
+"""Dense a @ b, batched, where b may be in FP8. No tile changes the order of a row's sum.
 
-Like the packed matmul it computes the transposed product: the tile of b is always at least 64
+Like the packed matmul it computes the transposed product: a 16-bit tile of b is always at least 64
 wide, so one kind of tensor-core instruction serves every row count.
 """
 
@@ -9,51 +9,77 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4kit.kernels.gpu.launch import await_inputs, card, ceil_div, drain_tensor_cores, launch
-from nvfp4kit.kernels.gpu.tiles import dense_tile
+from nvfp4kit.kernels.dense import Epilogue, SplitSum
+from nvfp4kit.kernels.gpu.decode import widen_fp8
+from nvfp4kit.kernels.gpu.launch import (
+    await_inputs,
+    card,
+    ceil_div,
+    drain_tensor_cores,
+    launch,
+    power_of_two,
+)
+from nvfp4kit.kernels.gpu.split_k import NO_EPILOGUE, finish, operand, read, summed
+from nvfp4kit.kernels.gpu.tiles import STEP, Tile, dense_part, dense_tile
 
 
 @triton.jit
-def _widen(raw: tl.tensor) -> tl.tensor:
-    """E4M3 bytes to FP16 numbers, each 1 / 256 of its value. Triton's own E4M3 needs sm_89."""
-    bits = raw.to(tl.uint16)
-    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+def _sum_part(
+    left: tl.tuple, right: tl.tuple, first: tl.tensor, end: tl.tensor, DTYPE: tl.constexpr,
+    PARTS: tl.constexpr, DRAIN: tl.constexpr, BK: tl.constexpr, ARCH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    source, a, a_stride, live_rows = left
+    b, b_stride, live_columns = right
+    inner = tl.arange(0, BK)
+    a += (first + inner).to(tl.int64)[:, None] * a_stride
+    b += (first + inner).to(tl.int64)[None, :] * b_stride
+    total = tl.zeros((b.shape[0], a.shape[1]), tl.float32)
+    for start in range(first, end, BK):
+        x = read(source, a, inner, live_rows & (inner[:, None] < end - start), PARTS, DTYPE)
+        w = tl.load(b, mask=live_columns & (inner[None, :] < end - start), other=0)
+        if w.dtype == tl.uint8:
+            w = widen_fp8(w, tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16).to(DTYPE)
+        total = tl.dot(w, x, total, input_precision="ieee")
+        if DRAIN:
+            drain_tensor_cores(ARCH)
+        a += tl.cast(a_stride, tl.int64) * BK
+        b += tl.cast(b_stride, tl.int64) * BK
+    return total
 
 
 @triton.jit(do_not_specialize=["M"])
 def _kernel(
-    A: tl.tensor, B: tl.tensor, Scales: tl.tensor, Bias: tl.tensor, Y: tl.tensor, M: tl.tensor,
-    N: tl.tensor, K: tl.tensor, a_strides: tl.tuple, b_strides: tl.tuple, DRAIN: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, ARCH: tl.constexpr,
+    source: tl.tuple, B: tl.tensor, Y: tl.tensor, epilogue: tl.tuple, scaling: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, part: tl.tensor, y_stride: tl.tensor,
+    a_strides: tl.tuple, b_strides: tl.tuple, PARTS: tl.constexpr, PARTIAL: tl.constexpr,
+    SERIAL: tl.constexpr, DRAIN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
+    """If PARTIAL, the batch is of parts of K. With a `scaling`, the product is added onto Y."""
+    DTYPE: tl.constexpr = (source[0] if B.dtype.element_ty == tl.uint8 else B).dtype.element_ty
     tiles_m, tiles_n = tl.cdiv(M, BM), tl.cdiv(N, BN)
-    batch = (tl.program_id(0) // (tiles_m * tiles_n)).to(tl.int64)
-    tile = tl.program_id(0) % (tiles_m * tiles_n)
+    batch, tile = tl.program_id(0) // (tiles_m * tiles_n), tl.program_id(0) % (tiles_m * tiles_n)
+    first, end = (batch * part, tl.minimum(batch * part + part, K)) if PARTIAL else (0, K)
     band, inside = tile // (16 * tiles_n) * 16, tile % (16 * tiles_n)
-    height = tl.minimum(tiles_m - band, 16)
+    batch, height = batch.to(tl.int64), tl.minimum(tiles_m - band, 16)
     rows = (band + inside % height).to(tl.int64) * BM + tl.arange(0, BM)[None, :]
     columns = (inside // height).to(tl.int64) * BN + tl.arange(0, BN)[:, None]
-    inner = tl.arange(0, BK)
-    a = A + batch * a_strides[0] + rows * a_strides[1] + inner.to(tl.int64)[:, None] * a_strides[2]
-    b = B + batch * b_strides[0] + columns * b_strides[2]
-    b += inner.to(tl.int64)[None, :] * b_strides[1]
+    left = source, batch * a_strides[0] + rows * a_strides[1], a_strides[2], rows < M
+    right = B + batch * b_strides[0] + columns * b_strides[2], b_strides[1], columns < N
     await_inputs(ARCH)
-    total = tl.zeros((BN, BM), tl.float32)
-    for start in range(0, K, BK):
-        left = tl.load(a, mask=(rows < M) & (inner[:, None] < K - start), other=0.0)
-        right = tl.load(b, mask=(columns < N) & (inner[None, :] < K - start), other=0)
-        if Scales is not None:
-            right = _widen(right).to(left.dtype)
-        total = tl.dot(right, left, total, input_precision="ieee")
-        if DRAIN:
-            drain_tensor_cores(ARCH)
-        a += tl.cast(a_strides[2], tl.int64) * BK
-        b += tl.cast(b_strides[1], tl.int64) * BK
-    if Scales is not None:
-        total *= tl.load(Scales + columns, mask=columns < N) * 256
-    if Bias is not None:
-        total += tl.load(Bias + columns, mask=columns < N, other=0.0).to(tl.float32)
-    tl.store(Y + (batch * M + rows) * N + columns, total, mask=(rows < M) & (columns < N))
+    if SERIAL:
+        total = tl.zeros((BN, BM), tl.float32)
+        for start in range(0, K, part):
+            stop = tl.minimum(start + part, K)
+            total += _sum_part(left, right, start, stop, DTYPE, PARTS, DRAIN, BK, ARCH)
+    else:
+        total = _sum_part(left, right, tl.cast(first, tl.int32), end, DTYPE, PARTS, DRAIN, BK, ARCH)
+    total = finish(total, columns, columns < N, epilogue)
+    out, live = Y + (batch * M + rows) * y_stride + columns, (rows < M) & (columns < N)
+    if scaling is not None:
+        scaled = (total.to(DTYPE).to(tl.float32) * scaling).to(DTYPE)
+        total = tl.load(out, live).to(tl.float32) + scaled.to(tl.float32)
+    tl.store(out, total, live)
 
 
 def _streams(x: Tensor) -> bool:
@@ -61,15 +87,60 @@ def _streams(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and [s for s in x.stride() if s % 16] == [1]
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> Tensor:
-    """With FP32 `scales` for its columns, b holds the bytes of E4M3 numbers."""
-    (batch, m, k), n = a.shape, b.shape[2]
-    tile, depth = dense_tile(m, n, a.dtype == torch.float32, card(a.device))
-    y = a.new_empty(batch, m, n)
+def _launch(
+    a: Tensor | SplitSum, b: Tensor, epilogue: Epilogue, out: Tensor, part: int, tile: Tile,
+    depth: int, scaling: float | None = None,
+) -> None:  # fmt: skip
+    """out [batch or parts, M, N] = a @ b. Operands with two axes serve the whole batch."""
+    (batch, m, n), k, (source, parts) = out.shape, b.shape[-2], operand(a)
+    a_strides = (0, *source[0].stride()[bool(parts) :])[-3:]
+    streams = not parts and a.dtype == b.dtype and _streams(source[0]) and _streams(b)
     launch(
-        _kernel, (batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns),), a.device,
-        a, b, scales, bias, y, m, n, k, a.stride(), b.stride(),
-        DRAIN=scales is not None or not (_streams(a) and _streams(b) and k % 16 == 0),
-        BM=tile.rows, BN=tile.columns, BK=depth, num_warps=tile.warps, num_stages=tile.stages,
+        _kernel, (batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns),), b.device,
+        source, b, out, tuple(epilogue), scaling, m, n, k, part, out.stride(1) if m > 1 else n,
+        a_strides, (0, *b.stride())[-3:], PARTS=parts, PARTIAL=tile.partial,
+        SERIAL=part < k and not tile.partial, DRAIN=not (streams and k % 16 == 0), BM=tile.rows,
+        BN=tile.columns, BK=depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+
+
+def _tile(m: int, b: Tensor) -> tuple[Tile, int]:
+    return dense_tile(m, b.shape[-1], b.dtype == torch.float32, card(b.device))
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    y = b.new_empty(*a.shape[:2], b.shape[2])
+    _launch(a, b, Epilogue(None, None, bias), y, b.shape[1], *_tile(a.shape[1], b))
     return y
+
+
+def _deferred_linear(x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | SplitSum:
+    m, (k, n) = len(x), b.shape
+    if (part := dense_part(n, k)) == k:
+        return matmul(x[None], b[None], bias)[0]
+    parts = x.new_empty((ceil_div(k, part), m, n), dtype=torch.float32)
+    # FP32 is multiplied without tensor cores, in the order of K, so its tile may be narrow.
+    tile = Tile(16 if m <= 64 else 64, 16 if b.itemsize == 4 else 64, 4, 3, True)
+    _launch(x, b, NO_EPILOGUE, parts, part, tile, 128 if m <= 64 else 32)
+    return SplitSum(parts, Epilogue(None, None, bias), b.dtype)
+
+
+def linear(x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    return summed(_deferred_linear(x, b, bias))
+
+
+def add_lora(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scaling: float) -> None:
+    inner, (tile, depth) = _deferred_linear(x, a.T, None), _tile(len(x), b.T)
+    # Every tile of y adds the parts again, which pays only for few rows.
+    inner = inner if len(x) <= 16 and len(a) <= 32 else summed(inner)
+    depth = min(depth, max(power_of_two(len(a)), 16))
+    _launch(inner, b.T, NO_EPILOGUE, y[None], len(a), tile._replace(stages=1), depth, scaling)
+
+
+def multiply_fp8(
+    x: Tensor, stored: tuple[Tensor, ...], epilogue: Epilogue, out: Tensor, part_steps: int,
+    tile: Tile,
+) -> None:  # fmt: skip
+    """As `gemm_portable.multiply`, for the bytes of an FP8 weight."""
+    out, depth = out if tile.partial else out[None], 32 if x.itemsize == 4 else 64
+    _launch(x, stored[0].T, epilogue, out, part_steps * STEP, tile, depth)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4kit.kernels.gpu.decode import rescale
 from nvfp4kit.kernels.gpu.gemm_portable import sum_part
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.split_k import finish
 from nvfp4kit.kernels.gpu.tiles import STEP, grouped_tile
 from nvfp4kit.kernels.moe import Stack
 
@@ -44,7 +44,8 @@ def _kernel(
     codes, scales = Codes + groups * K * 2, Scales + groups * tl.cdiv(K, 32) * 8
     total = sum_part(X + pairs // repeats * K, live, codes, scales, 0, tl.cdiv(K, BK), K, ARCH)
     own = GlobalScales + expert * PARTS + tl.minimum(columns, N - 1) // (N // PARTS)
-    tl.store(Y + pairs * N + columns, rescale(total, columns, N, own, None), live & (columns < N))
+    total = finish(total, columns, columns < N, (own, None, None))
+    tl.store(Y + pairs * N + columns, total, live & (columns < N))
 
 
 def grouped_matmul(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:

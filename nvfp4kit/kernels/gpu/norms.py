@@ -1,12 +1,19 @@
 """LayerNorm and RMSNorm of x + other, where other is absent, a residual, or x transposed."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
+from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch
 from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
+from nvfp4kit.kernels.gpu.split_k import operand, read, summed, touch_scale
+from nvfp4kit.kernels.norms import Norm
 
 WHOLE_ROW = 16384
 AHEAD = tl.constexpr(1 << 18)  # elements
@@ -143,5 +150,94 @@ def normalize(
         kernel, (ceil_div(count, tile["ROWS"]),), x.device,
         x, residual, weight, bias, y, total, count, length, eps, offset,
         CENTER=center, MIX=False, LONG=length > tile["BLOCK"], **tile,
+    )  # fmt: skip
+    return y, total
+
+
+def can_fuse(length: int, dtype: torch.dtype, norm: Norm) -> bool:
+    """Whether `kernel` sums such a row in the layout of `tile_indices`."""
+    narrower = norm.weight is not None and norm.weight.itemsize < dtype.itemsize
+    return length % 16 == 0 and length <= WHOLE_ROW and not narrower
+
+
+def argument(norm: Norm | None) -> tuple[Any, ...] | None:
+    if norm is None:
+        return None
+    weight = norm.weight if norm.weight is None else norm.weight.contiguous()
+    return weight, float(norm.eps), float(norm.offset)
+
+
+@gluon.constexpr_function
+def _layout(block: int, bits: int, warps: int) -> gl.BlockedLayout:
+    own = min(128 // bits, block)
+    lanes = min(block // own, 32)
+    along = min(block // own // lanes, warps)
+    return gl.BlockedLayout([1, own], [32 // lanes, lanes], [warps // along, along], [1, 0])
+
+
+@gluon.jit
+def tile_indices(ROWS: gl.constexpr, BLOCK: gl.constexpr, DTYPE: gl.constexpr) -> tuple:
+    """Rows and columns in the layout that Triton gives `kernel`, which fixes the order of its sum.
+    Fused kernels are in Gluon, since their other loads would make Triton pick another."""
+    LAYOUT: gl.constexpr = _layout(BLOCK, DTYPE.primitive_bitwidth, gl.num_warps())
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    return rows, gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))
+
+
+@gluon.jit
+def load_weight(norm: gl.tuple, columns: gl.tensor, live: gl.tensor) -> gl.tensor:
+    return (
+        1.0 if norm[0] is None else gl.load(norm[0] + columns, live, 0.0).to(gl.float32) + norm[2]
+    )
+
+
+@gluon.jit
+def inverse_rms(x: gl.tensor, length: gl.tensor, norm: gl.tuple) -> gl.tensor:
+    return _inverse_deviation(x.to(gl.float32) * x.to(gl.float32), length, norm[1])
+
+
+@gluon.jit(do_not_specialize=["count"])
+def _norm_add_norm(
+    source: gl.tuple, first: gl.tuple, Residual: gl.tensor, second: gl.tuple, Y: gl.tensor,
+    Sum: gl.tensor, count: gl.tensor, length: gl.tensor, PARTS: gl.constexpr, ROWS: gl.constexpr,
+    BLOCK: gl.constexpr, ALIGN: gl.constexpr, ARCH: gl.constexpr,
+) -> None:  # fmt: skip
+    DTYPE: gl.constexpr = Y.dtype.element_ty
+    rows, columns = tile_indices(ROWS, BLOCK, DTYPE)
+    rows, columns = gl.program_id(0).to(gl.int64) * ROWS + rows, columns[None, :]
+    at, live = rows * length + columns, (rows < count) & (columns < length)
+    touch_scale(source[2])
+    if gl.program_id(0) == 0:
+        if first is not None and first[0] is not None:
+            request(first[0], length, ARCH)
+        if second[0] is not None:
+            request(second[0], length, ARCH)
+    await_inputs(ARCH)
+    residual, weight = (
+        gl.load(Residual + at, live, 0.0),
+        load_weight(second, columns, columns < length),
+    )
+    x = read(source, at, columns, live, PARTS, DTYPE)
+    if first is not None:
+        first_weight = load_weight(first, columns, columns < length)
+        x = (x.to(gl.float32) * inverse_rms(x, length, first) * first_weight).to(DTYPE)
+    x = gl.where(live, x + residual, 0.0)
+    gl.store(Sum + at, x, live)
+    gl.store(Y + at, (x.to(gl.float32) * inverse_rms(x, length, second) * weight).to(DTYPE), live)
+
+
+def norm_add_norm(
+    x: Tensor | SplitSum, first: Norm | None, residual: Tensor, second: Norm
+) -> tuple[Tensor, Tensor]:
+    residual, (count, length) = aligned(residual), residual.shape
+    if not all(can_fuse(length, x.dtype, norm) for norm in (first, second) if norm):
+        return second(first(summed(x)) if first else summed(x), residual)
+    source, parts = operand(x.contiguous() if isinstance(x, Tensor) else x)
+    y, total = torch.empty_like(residual), torch.empty_like(residual)
+    tile = row_tile(length, y.itemsize, WHOLE_ROW)
+    launch(
+        _norm_add_norm, (ceil_div(count, tile["ROWS"]),), y.device,
+        source, argument(first), residual, argument(second), y, total, count, length,
+        PARTS=parts, **tile,
     )  # fmt: skip
     return y, total

@@ -72,6 +72,20 @@ def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int) -> Tile
     return tile._replace(partial=tile.partial and parts > 1)
 
 
+def fp8_stages(tile: Tile) -> int:
+    """As many of a Hopper tile's stages as fit, beside the output, when weights take a byte each."""
+    room = (
+        (228 << 10) // tile.resident - 2048 - (0 if tile.partial else 2 * tile.rows * tile.columns)
+    )
+    return min(tile.stages, room // ((2 * tile.rows + tile.columns) * STEP))
+
+
+def dense_part(n: int, k: int) -> int:
+    """The columns of K in each part of a dense weight's sum. Few outputs, as in a LoRA adapter or
+    a router, would leave one or two programs to walk all of K."""
+    return 512 if n <= 256 and k > 1024 else k
+
+
 def portable_tile(m: int, parts: int, wide_input: bool) -> Tile:
     """Tiles that fit the 99 KB of shared memory of the smallest supported card."""
     if m <= 64:
