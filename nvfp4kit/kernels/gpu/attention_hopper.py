@@ -256,10 +256,12 @@ def _write(
         gl.store(out + C.WIDTH, done[0], mask=live)
         gl.store(out + C.WIDTH + 1, done[1], mask=live)
     else:
-        rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LINES))
+        # A change of layout takes shared memory that would keep a second program off the processor.
+        LAYOUT: gl.constexpr = done[2].type.layout if C.ROWS == 64 else LINES
+        rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
         out, live = steps.output_rows(Out, rows, problem, C, C.DEPTH)
-        across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LINES))[None, :]
-        y = gl.convert_layout(steps.normalized(done, _column).to(Out.dtype.element_ty), LINES)
+        across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+        y = gl.convert_layout(steps.normalized(done, _column).to(Out.dtype.element_ty), LAYOUT)
         gl.store(out[:, None] + across, y, mask=live[:, None] & (across < C.DEPTH))
 
 

@@ -98,12 +98,14 @@ def _sum_part(
     B: gl.constexpr,
 ) -> tuple:  # fmt: skip
     xs, codes, scales, full, empty = ring
-    GROUPS: gl.constexpr = codes.shape[1] // (16 if scales is None else 1)
+    FP8: gl.constexpr = codes.dtype == gl.uint8
+    GROUPS: gl.constexpr = codes.shape[1] // (16 if FP8 else 1)
+    BM: gl.constexpr = xs.shape[1]
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
-    total = gl.zeros([GROUPS * 16, xs.shape[1]], gl.float32, MMA)
+    total = gl.zeros([GROUPS * 16, BM], gl.float32, MMA)
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
-        if scales is not None:
+        if not FP8:
             WORDS: gl.constexpr = _word_layout(GROUPS, B, gl.num_warps(), False)
             PAIRS: gl.constexpr = _word_layout(GROUPS, B, gl.num_warps(), True)
             loaded: gl.tuple = ()
@@ -114,7 +116,7 @@ def _sum_part(
         # Each piece has registers of its own, and is decoded again only after the wait that
         # retires its last multiply. That is what keeps this loop free of races.
         for i in gl.static_range(8 // B):
-            if scales is None:
+            if FP8:
                 raw = codes.index(stage).slice(i * B * 16, B * 16, dim=1).load(OPERAND)
                 tile = widen_fp8(raw, xs.dtype)
             else:
@@ -191,13 +193,14 @@ def _kernel(
     _, column, _, first, _ = _locate(gl.program_id(0), work, BM, BN)
     group, groups = column // (BN // GROUPS), Codes.shape[0]
     _prefetch(CodeWords, group, groups, Codes.shape[1], first * WORDS, ahead * WORDS, GROUPS)
-    scales = None
     if Scales is not None:
         _prefetch(ScaleWords, group, groups, Scales.shape[1], first * 32, ahead * 32, GROUPS)
-        scales = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32], Scales.layout)
     touch_scale(epilogue)
     xs = gl.allocate_shared_memory(X.dtype, [STAGES, BM, BK], X.layout)
     codes = gl.allocate_shared_memory(Codes.dtype, [STAGES, GROUPS, WORDS], Codes.layout)
+    scales = codes
+    if Scales is not None:
+        scales = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32], Scales.layout)
     ring = (xs, codes, scales, barriers(STAGES, 1), barriers(STAGES, 1))
     gl.warp_specialize(
         [

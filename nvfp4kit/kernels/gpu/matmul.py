@@ -120,8 +120,8 @@ def _deferred_linear(x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | Spli
         return matmul(x[None], b[None], bias)[0]
     parts = x.new_empty((ceil_div(k, part), m, n), dtype=torch.float32)
     # FP32 is multiplied without tensor cores, in the order of K, so its tile may be narrow.
-    tile = Tile(16 if m <= 64 else 64, 16 if b.itemsize == 4 else 64, 4, 3, True)
-    _launch(x, b, NO_EPILOGUE, parts, part, tile, 128 if m <= 64 else 32)
+    tile = Tile(16 if m <= 64 else 64, 16 if b.itemsize == 4 else 64, 4, 4, True)
+    _launch(x, b, NO_EPILOGUE, parts, part, tile, 64 if m <= 64 else 32)
     return SplitSum(parts, Epilogue(None, None, bias), b.dtype)
 
 

@@ -160,9 +160,10 @@ def can_fuse(length: int, dtype: torch.dtype, norm: Norm) -> bool:
     return length % 16 == 0 and length <= WHOLE_ROW and not narrower
 
 
-def argument(norm: Norm | None) -> tuple[Any, ...] | None:
+def argument(norm: Norm | None) -> tuple[Any, ...]:
+    """A kernel's (weight, eps, offset). Where there is no norm, eps is None."""
     if norm is None:
-        return None
+        return None, None, None
     weight = norm.weight if norm.weight is None else norm.weight.contiguous()
     return weight, float(norm.eps), float(norm.offset)
 
@@ -208,7 +209,7 @@ def _norm_add_norm(
     at, live = rows * length + columns, (rows < count) & (columns < length)
     touch_scale(source[2])
     if gl.program_id(0) == 0:
-        if first is not None and first[0] is not None:
+        if first[0] is not None:
             request(first[0], length, ARCH)
         if second[0] is not None:
             request(second[0], length, ARCH)
@@ -218,7 +219,7 @@ def _norm_add_norm(
         load_weight(second, columns, columns < length),
     )
     x = read(source, at, columns, live, PARTS, DTYPE)
-    if first is not None:
+    if first[1] is not None:
         first_weight = load_weight(first, columns, columns < length)
         x = (x.to(gl.float32) * inverse_rms(x, length, first) * first_weight).to(DTYPE)
     x = gl.where(live, x + residual, 0.0)

@@ -43,7 +43,7 @@ def _heads(
         partner = read(source, at + other, head * DEPTH + other, turns, PARTS, DTYPE)
         cos = gl.load(Cos + token * ROTARY + columns, turns, 0.0)
         sin = gl.load(Sin + token * ROTARY + columns, turns, 0.0)
-    if norm is not None:
+    if norm[1] is not None:
         weight = norms.load_weight(norm, columns, columns < DEPTH)
         if Cos is not None:
             partner_weight = norms.load_weight(norm, other, columns < ROTARY)
@@ -78,7 +78,7 @@ def _kernel(
         _heads(program, k, Cos, Sin, Slots, tokens, page, K, ROTARY, RUN, BITS, DTYPE)
     elif program < of_keys + of_values:
         _heads(program - of_keys, v, None, None, Slots, tokens, page, V, 0, RUN, BITS, DTYPE)
-    elif q is not None:
+    elif Q is not None:
         program -= of_keys + of_values
         _heads(program, q, Cos, Sin, None, tokens, page, Q, ROTARY, RUN, 16, DTYPE)
 
