@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import nvfp4kit
+from nvfp4kit.formats.fp8 import FP8Tensor
 
 SHARED = Path(__file__).parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared folder")
@@ -37,3 +38,10 @@ def random_weight(n, k, device="cpu"):
     return nvfp4kit.NVFP4Tensor.from_packed(
         packed, scales.view(torch.float8_e4m3fn), torch.tensor([3000.0])
     )
+
+
+def random_fp8(n, k, device="cpu"):
+    """Every byte but the NaNs."""
+    raw = torch.randint(0x7F, (n, k), dtype=torch.uint8, device=device)
+    raw |= torch.randint_like(raw, 2) << 7
+    return FP8Tensor(raw.view(torch.float8_e4m3fn), torch.rand(n, 1, device=device) / 9999)

@@ -32,12 +32,15 @@ class SplitSum(NamedTuple):
     def shape(self) -> torch.Size:
         return self.parts.shape[1:]
 
+    def columns(self, start: int, count: int) -> "SplitSum":
+        own, (scale, *vectors) = slice(start, start + count), self.epilogue
+        epilogue = Epilogue(scale, *(x if x is None else x[own] for x in vectors))
+        return SplitSum(self.parts[:, :, own], epilogue, self.dtype)
+
     def heads(self, start: int, count: int, depth: int) -> "SplitSum":
         """The columns from `start` on, as [rows, count, depth]."""
-        own = slice(start, start + count * depth)
-        scale, *vectors = self.epilogue
-        epilogue = Epilogue(scale, *(x if x is None else x[own] for x in vectors))
-        return SplitSum(self.parts[:, :, own].unflatten(2, (count, depth)), epilogue, self.dtype)
+        own = self.columns(start, count * depth)
+        return own._replace(parts=own.parts.unflatten(2, (count, depth)))
 
 
 def matmul_torch(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

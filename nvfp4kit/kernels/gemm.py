@@ -17,6 +17,7 @@ from torch import Tensor
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
+from nvfp4kit.kernels.activations import gated_activation
 from nvfp4kit.kernels.dense import matmul, matmul_torch
 from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op, needs_dispatcher
 
@@ -69,6 +70,15 @@ def joined_matmul(
     if x.is_cpu:
         return body("matmul", x).quantized_matmul(x, weight, bias)
     return body("gemm", x).quantized_matmul(x, weight, bias, width, defer)
+
+
+def glu_matmul(
+    x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int, name: str
+) -> Tensor:
+    """`gated_activation` of the halves, gate and up, of `joined_matmul`. A GPU stores neither."""
+    if x.is_cpu:
+        return gated_activation(*joined_matmul(x, weight, bias, width).chunk(2, 1), name)
+    return body("gemm", x).quantized_matmul(x, weight, bias, width, glu=name)
 
 
 def can_join(widths: tuple[int, ...], k: int, x: Tensor) -> bool:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from nvfp4kit import NVFP4KitError
 from nvfp4kit.kernels import linear, matmul, matmul_torch
-from support import assert_rounded
+from support import assert_rounded, assert_rows_alone_match
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,12 @@ def test_a_row_is_the_same_in_any_batch_and_layout(n, k, device, dtype):
     for rows in (1, 70):
         assert torch.equal(matmul(x[:rows], w.T.contiguous(), bias), together[:rows])
         assert torch.equal(matmul(x[:rows].T.contiguous().T, w.T, bias), together[:rows])
+
+
+def test_a_weight_with_few_outputs_is_right_and_invariant(device, dtype):
+    x, w, bias = (torch.randn(s, device=device).to(dtype) for s in ((300, 4200), (24, 4200), (24,)))
+    assert_rounded(linear(x, w, bias), x.double() @ w.double().T + bias)
+    assert_rows_alone_match(lambda rows: linear(rows, w, bias), x, (1, 250, 290))
 
 
 @given(

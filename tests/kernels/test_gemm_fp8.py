@@ -3,17 +3,13 @@ import torch
 
 from nvfp4kit import NVFP4KitError, kernels
 from nvfp4kit.formats.fp8 import FP8Tensor
-from support import assert_rounded, assert_rows_alone_match, relative_error
-
-
-def every_byte(n, k, device):
-    raw = torch.randint(0x7F, (n, k), dtype=torch.uint8) | torch.randint(2, (n, k)).byte() << 7
-    return FP8Tensor(raw.view(torch.float8_e4m3fn).to(device), torch.rand(n, 1, device=device) / 99)
+from support import assert_rounded, assert_rows_alone_match, random_fp8, relative_error
 
 
 @pytest.mark.parametrize(("n", "k"), [(1024, 2048), (75, 301)])
-def test_it_is_right_and_a_row_is_the_same_in_any_batch(n, k, dtype, device):
-    weight, bias = every_byte(n, k, device), torch.randn(n, device=device)
+def test_it_is_right_and_a_row_is_the_same_in_any_batch(n, k, dtype, device_by_route):
+    device = device_by_route
+    weight, bias = random_fp8(n, k, device), torch.randn(n, device=device)
     x = torch.randn(300, k, device=device).to(dtype)
     exact = x.double() @ weight.dequantize().double().T + bias
     assert_rounded(kernels.fp8_matmul(x, weight, bias), exact)
@@ -23,7 +19,7 @@ def test_it_is_right_and_a_row_is_the_same_in_any_batch(n, k, dtype, device):
 
 
 def test_one_scale_empty_batches_gradients_and_a_wrong_shape():
-    weight = FP8Tensor(every_byte(20, 32, "cpu").values, torch.tensor(0.5))
+    weight = FP8Tensor(random_fp8(20, 32, "cpu").values, torch.tensor(0.5))
     x = torch.randn(2, 3, 32, requires_grad=True)
     ours, twin = kernels.fp8_matmul(x, weight), kernels.fp8_matmul_torch(x, weight)
     torch.testing.assert_close(ours, twin, atol=1e-3, rtol=1e-5)

@@ -1,6 +1,7 @@
 """Every GPU kernel compiles for every supported card, and fits its shared memory. Needs no GPU."""
 
 import pkgutil
+import re
 from importlib import import_module
 from types import ModuleType
 
@@ -47,6 +48,7 @@ def launch_packed_matmuls():
     weight = random_weight(4096, 1024)
     for dtype, rows in [(torch.bfloat16, 4096), (torch.float16, 1), (torch.float32, 1)]:
         gpu.gemm.quantized_matmul(torch.empty(rows, 1024, dtype=dtype), weight, None, 4096)
+    gpu.gemm.quantized_matmul(halves(1, 16), random_weight(12288, 16), None, 12288, glu="silu")
     stack = Stack(weight.code_tiles, weight.scale_tiles, torch.ones(8, 2))
     for pairs in (2, 1024):
         gpu.moe.grouped_matmul(halves(pairs, 1024), stack, torch.zeros(pairs, dtype=torch.long))
@@ -130,3 +132,26 @@ def test_every_kernel_compiles_and_fits(arch):
     wanted = {f for f in entry_points() if arch == 90 or "hopper" not in f.__module__}
     missed = wanted - {kernel.src.fn.fn for kernel in compiled}
     assert not missed, f"launch these above: {[f'{f.__module__}.{f.__name__}' for f in missed]}"
+
+
+def summed_layouts(kernel):
+    """How threads hold the rows that the kernel sums."""
+    ir = kernel.asm["ttgir"]
+    names = set(re.findall(r"}\) : \(tensor<\d+x\d+xf32, (#\w+)>\)", ir))
+    return {re.search(rf"^{name} = (.*)$", ir, re.MULTILINE)[1] for name in names}
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(80, torch.bfloat16), (256, torch.float32), (3840, torch.bfloat16), (5376, torch.float16)],
+    ids=str,
+)
+def test_fused_norms_sum_in_the_layout_that_triton_picks(length, dtype):
+    x = torch.empty(4, length, dtype=dtype)
+    with compiling_for(80) as compiled:
+        gpu.norms.normalize(x, None, x[0], None, 1e-6, 0.0, center=False)
+        gpu.norms.normalize(x, x, x[0], None, 1e-6, 0.0, center=False)
+        gpu.norms.norm_add_norm(x, None, x, Norm(x[0], 1e-6))
+    plain, added, fused = map(summed_layouts, compiled)
+    assert len(fused) == 1
+    assert plain == added == fused

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from nvfp4kit.kernels import nvfp4_matmul
-from support import assert_rounded, needs_gpu, random_weight
+from nvfp4kit.kernels import fp8_matmul, nvfp4_matmul
+from support import assert_rounded, needs_gpu, random_fp8, random_weight
 
 pytest.importorskip("triton", reason="Triton is only published for Linux")
 
@@ -49,13 +49,20 @@ def test_the_cases_below_reach_every_variant(route):
     ],
     ids=str,
 )
-def test_a_variant_is_right_and_gives_the_same_bits_200_times(route, dtype, problem, monkeypatch):
+@pytest.mark.parametrize(
+    ("multiply", "make"),
+    [(nvfp4_matmul, random_weight), (fp8_matmul, random_fp8)],
+    ids=["nvfp4", "fp8"],
+)
+def test_a_variant_is_right_and_gives_the_same_bits_200_times(
+    multiply, make, route, dtype, problem, monkeypatch
+):
     if route == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an sm_90 GPU")
     monkeypatch.setattr("nvfp4kit.kernels.gpu.gemm.uses_hopper_route", lambda _: route == "hopper")
     m, n, k = problem
-    weight, x = random_weight(n, k, "cuda"), torch.randn(m, k, device="cuda", dtype=dtype)
-    first = nvfp4_matmul(x, weight)
+    weight, x = make(n, k, "cuda"), torch.randn(m, k, device="cuda", dtype=dtype)
+    first = multiply(x, weight)
     assert_rounded(first, x.double() @ weight.dequantize().double().T, 2e-5)
-    assert not torch.stack([(nvfp4_matmul(x, weight) != first).any() for _ in range(200)]).any()
-    assert torch.equal(nvfp4_matmul(x[-1:], weight), first[-1:])
+    assert not torch.stack([(multiply(x, weight) != first).any() for _ in range(200)]).any()
+    assert torch.equal(multiply(x[-1:], weight), first[-1:])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.kv_formats import store_head
-from nvfp4kit.kernels.cpu.lanes import LANES
+from nvfp4kit.kernels.cpu.lanes import LANES, Builder, Value, shuffle
 from nvfp4kit.kernels.cpu.norms import normalize_row, operand
 from nvfp4kit.kernels.cpu.threads import (
     KINDS,
@@ -26,18 +26,28 @@ from nvfp4kit.kernels.paged import KVCache
 NO_NORM = -1.0  # in place of an eps
 
 
+@simd.primitive()
+def _neighbours(b: Builder, x: Value) -> Value:
+    """-x[1], x[0], -x[3], x[2] and so on."""
+    return shuffle(b, x, b.fneg(x), [i - 1 if i % 2 else LANES + i + 1 for i in range(LANES)])
+
+
 @helper
-def _rotate(source: int, target: int, cos: int, sin: int, half: int, depth: int, kind: int) -> None:
-    skip = half * itemsize(kind)
-    for own, other, sign in ((0, skip, -1.0), (skip, 0, 1.0)):
-        for at in range(0, half, LANES):
-            along = simd.load(source + own, at, half, kind, 0.0)
-            along *= simd.load(cos + own, at, half, kind, 0.0)
-            turned = simd.load(source + other, at, half, kind, 0.0)
-            turned *= simd.load(sin + own, at, half, kind, 0.0)
-            value = simd.rounded_to(along, kind) + simd.rounded_to(turned, kind) * sign
-            simd.store(target + own, at, half, kind, value)
-    for at in range(2 * half, depth, LANES):
+def _rotate(source: int, target: int, angles: tuple, depth: int, kind: int) -> None:
+    cos, sin, rotary, angle_kind, interleaved = angles
+    run = rotary if interleaved else rotary // 2
+    for start in range(0, rotary, max(run, 1)):
+        end, apart = start + run, (-run if start else run) * itemsize(kind)
+        for at in range(start, end, LANES):
+            x = simd.load(source, at, end, kind, 0.0)
+            if interleaved:
+                partner = _neighbours(x)
+            else:
+                partner = simd.load(source + apart, at, end, kind, 0.0) * (1.0 if start else -1.0)
+            along = simd.rounded_to(x * simd.load(cos, at, end, angle_kind, 0.0), angle_kind)
+            turned = simd.rounded_to(partner * simd.load(sin, at, end, angle_kind, 0.0), angle_kind)
+            simd.store(target, at, end, kind, along + turned)
+    for at in range(rotary, depth, LANES):
         simd.store(target, at, depth, kind, simd.load(source, at, depth, kind, 0.0))
 
 
@@ -45,7 +55,6 @@ def _rotate(source: int, target: int, cos: int, sin: int, half: int, depth: int,
 def _heads(token: int, slot: int, page: int, job: tuple, angles: tuple, shared: tuple) -> None:
     """One token of q, k or v. A `page` of 1 with the token for its slot is a plain tensor."""
     x, token_stride, head_stride, heads, depth, y, pitch, weight, weight_kind, eps, offset = job
-    cos, sin, half = angles
     kind, spare, bits, scale = shared
     for head in range(heads if slot >= 0 else 0):
         source = x + (token * token_stride + head * head_stride) * itemsize(kind)
@@ -54,7 +63,7 @@ def _heads(token: int, slot: int, page: int, job: tuple, angles: tuple, shared: 
             source = spare
         row = y + ((slot // page * heads + head) * page + slot % page) * pitch
         target = row if bits == 16 else spare + depth * 4
-        _rotate(source, target, cos, sin, half, depth, kind)
+        _rotate(source, target, angles, depth, kind)
         if bits < 16:
             store_head(row, target, depth, kind, bits, scale)
 
@@ -69,7 +78,7 @@ def _tokens(
     v: int, v_token: int, v_head: int, v_heads: int, dv: int, values: int, v_pitch: int,
     v_weight: int, v_kind: int, v_eps: float, v_offset: float,
     cos: int, sin: int, slots: int, slot_size: int, tokens: int, page: int, rotary: int, kind: int,
-    bits: int, k_scale: float, v_scale: float,
+    angle_kind: int, interleaved: int, bits: int, k_scale: float, v_scale: float,
 ) -> int:  # fmt: skip
     of_q = q, q_token, q_head, q_heads, dq, y, q_pitch, q_weight, q_kind, q_eps, q_offset
     of_k = k, k_token, k_head, k_heads, dk, keys, k_pitch, k_weight, k_kind, k_eps, k_offset
@@ -79,12 +88,12 @@ def _tokens(
     for token in range(first, last):
         # Of an int64 slot, the low half is enough.
         slot = np.int64(numba.carray(simd.as_pointer(slots + token * slot_size), 1, np.int32)[0])
-        skip = token * rotary * itemsize(kind)
-        angles = cos + skip, sin + skip, rotary // 2
+        skip = token * rotary * itemsize(angle_kind)
+        angles = cos + skip, sin + skip, rotary, angle_kind, interleaved
         for job, at, size, turns, storage in (
             (of_q, token, 1, angles, (16, 1.0)),
             (of_k, slot, page, angles, (bits, k_scale)),
-            (of_v, slot, page, (0, 0, 0), (bits, v_scale)),
+            (of_v, slot, page, (0, 0, 0, 0, 0), (bits, v_scale)),
         ):
             _heads(token, at, size, job, turns, (kind, spare, *storage))
     release(owner)
@@ -102,7 +111,7 @@ def _job(x: Tensor | None, norm: Norm | None, target: Tensor | None) -> tuple[fl
 
 def rope_and_cache(
     q: Tensor | None, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None, cache: KVCache,
-    slots: Tensor, by: tuple[Norm | None, ...],
+    slots: Tensor, by: tuple[Norm | None, ...], interleaved: bool = False,
 ) -> Tensor | None:  # fmt: skip
     y = None if q is None else q.new_empty(q.shape)
     inputs = [x if x is None or x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]
@@ -110,6 +119,6 @@ def rope_and_cache(
     _tokens(
         8 * k.numel(), *jobs, *map(address, (cos, sin, slots)), slots.stride(0) * slots.itemsize,
         len(slots), cache.keys.shape[2], 0 if cos is None else cos.shape[1], KINDS[k.dtype],
-        cache.bits, cache.key_scale, cache.value_scale,
+        operand(cos)[1], +interleaved, cache.bits, cache.key_scale, cache.value_scale,
     )  # fmt: skip
     return y

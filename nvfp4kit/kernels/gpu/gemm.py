@@ -12,6 +12,7 @@ from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
 from nvfp4kit.kernels.gpu import gemm_hopper, gemm_portable, matmul, tiles
+from nvfp4kit.kernels.gpu.activations import activation
 from nvfp4kit.kernels.gpu.launch import aligned, card, ceil_div
 from nvfp4kit.kernels.gpu.split_k import NO_EPILOGUE, summed
 
@@ -21,8 +22,9 @@ def uses_hopper_route(x: Tensor) -> bool:
 
 
 def quantized_matmul(
-    x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int, defer: bool = False
-) -> Tensor | SplitSum:
+    x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int,
+    defer: bool = False, glu: str | None = None,
+) -> Tensor | SplitSum:  # fmt: skip
     x, m, (n, k) = aligned(x), len(x), weight.shape
     part_steps = tiles.steps_per_part(width, k)
     steps = ceil_div(k, tiles.STEP)
@@ -40,9 +42,16 @@ def quantized_matmul(
     else:
         tile = tiles.portable_tile(m, parts, x.itemsize == 4)
         multiply = matmul.multiply_fp8 if len(stored) == 1 else gemm_portable.multiply
-    if not tile.partial:
-        multiply(x, stored, epilogue, y := x.new_empty(m, n), part_steps, tile)
+    if tile.partial:
+        split = SplitSum(x.new_empty((parts, m, n), dtype=torch.float32), epilogue, x.dtype)
+        multiply(x, stored, NO_EPILOGUE, split.parts, part_steps, tile)
+        if glu:
+            return activation(split.columns(0, n // 2), split.columns(n // 2, n // 2), glu)
+        return split if defer else summed(split)
+    if glu and multiply is gemm_hopper.multiply and n % 32 == 0:
+        gemm_hopper.multiply(
+            x, stored, epilogue, y := x.new_empty(m, n // 2), part_steps, tile, glu
+        )
         return y
-    split = SplitSum(x.new_empty((parts, m, n), dtype=torch.float32), epilogue, x.dtype)
-    multiply(x, stored, NO_EPILOGUE, split.parts, part_steps, tile)
-    return split if defer else summed(split)
+    multiply(x, stored, epilogue, y := x.new_empty(m, n), part_steps, tile)
+    return activation(y[:, : n // 2], y[:, n // 2 :], glu) if glu else y

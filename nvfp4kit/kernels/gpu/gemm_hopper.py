@@ -2,9 +2,16 @@
 
 It computes W @ x.T, so decoded weights are the tensor core's register operand and eight rows
 of x fill a tile. A producer warp fills a ring of shared-memory stages by TMA, which pads every
-edge with zeros. The other warps decode half a stage while the tensor cores multiply the half
-before it. Programs are persistent: loads for the next tile overlap the output of this one.
+edge with zeros. One or two consumers, each with columns of its own, decode half a stage while the
+tensor cores multiply the half before it. Programs are persistent: loads for the next tile overlap
+the output of this one.
+
+For a GLU the weight is seen as [2, N / 2, K], so that a consumer has both gate and up of its outputs.
 """
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -13,6 +20,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nvfp4kit.kernels.dense import Epilogue
+from nvfp4kit.kernels.gpu.activations import activate
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, widen_fp8
 from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile, previous
 from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch, prefetch
@@ -53,56 +61,74 @@ def _locate(job: gl.tensor, work: gl.tuple, BM: gl.constexpr, BN: gl.constexpr) 
 
 
 @gluon.jit
+def _load_weights(
+    Words: tma.tensor_descriptor, row: gl.tensor, step: gl.tensor,
+    ready: gl.shared_memory_descriptor, target: gl.shared_memory_descriptor,
+) -> None:  # fmt: skip
+    if len(target.shape) == 3:
+        load_tile(Words, [0, row // 2, step * target.shape[2]], ready, target)
+    else:
+        load_tile(Words, [row, step * target.shape[1]], ready, target)
+
+
+@gluon.jit
 def _load_stage(
-    sources: gl.tuple, ring: gl.tuple, stage: gl.tensor, ready: gl.shared_memory_descriptor,
-    row: gl.tensor, column: gl.tensor, step: gl.tensor,
+    sources: gl.tuple, rings: gl.tuple, stage: gl.tensor, ready: gl.shared_memory_descriptor,
+    row: gl.tensor, column: gl.tensor, step: gl.tensor, BN: gl.constexpr,
 ) -> None:  # fmt: skip
     X, Codes, Scales = sources
-    BYTES: gl.constexpr = X.block_type.nbytes + Codes.block_type.nbytes
-    if Scales is None:
-        mbarrier.expect(ready, BYTES)
-        load_tile(Codes, [column, step * BK], ready, ring[1].index(stage))
-    else:
-        mbarrier.expect(ready, BYTES + Scales.block_type.nbytes)
-        load_tile(Codes, [column // 16, step * 256], ready, ring[1].index(stage))
-        load_tile(Scales, [column // 16, step * 32], ready, ring[2].index(stage))
-    load_tile(X, [row, step * BK], ready, ring[0].index(stage))
+    BYTES: gl.constexpr = Codes.block_type.nbytes + (
+        0 if Scales is None else Scales.block_type.nbytes
+    )
+    mbarrier.expect(ready, X.block_type.nbytes + len(rings) * BYTES)
+    for i in gl.static_range(len(rings)):
+        first = (column + i * BN) // (1 if Scales is None else 16)
+        _load_weights(Codes, first, step, ready, rings[i][1].index(stage))
+        if Scales is not None:
+            _load_weights(Scales, first, step, ready, rings[i][2].index(stage))
+    load_tile(X, [row, step * BK], ready, rings[0][0].index(stage))
 
 
 @gluon.jit
 def _feed(
-    sources: gl.tuple, ring: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple,
+    sources: gl.tuple, rings: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple,
     BN: gl.constexpr,
 ) -> None:  # fmt: skip
-    xs, _, _, full, empty = ring
+    xs, _, _, full, empty = rings[0]
     BM: gl.constexpr = xs.shape[1]
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     for job in range(gl.program_id(0), work[5], gl.num_programs(0)):
-        row, column, _part, first, last = _locate(job, work, BM, BN)
+        row, column, _part, first, last = _locate(job, work, BM, BN * len(rings))
         if job == gl.program_id(0):
             # This load may see stale data and is thrown away. It fetches the descriptors while
             # the kernel before still runs. The other warps wait for real data, and so for that
             # kernel too. Only then may the next matmul start, or several would crowd in.
-            _load_stage(sources, ring, stage, trial, row, column, first)
+            _load_stage(sources, rings, stage, trial, row, column, first, BN)
             mbarrier.wait(trial, 0)
             execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
         for step in range(first, last):
             mbarrier.wait(empty.index(stage), phase)
-            _load_stage(sources, ring, stage, full.index(stage), row, column, step)
+            _load_stage(sources, rings, stage, full.index(stage), row, column, step, BN)
             stage, phase = advance(stage, phase, xs)
+
+
+@gluon.jit
+def _tile(stages: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    tile = stages.index(stage)
+    return tile.reshape([2 * tile.shape[1], tile.shape[2]]) if len(tile.shape) == 3 else tile
 
 
 @gluon.jit
 def _sum_part(
     ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr,
-    B: gl.constexpr,
+    B: gl.constexpr, BN: gl.constexpr, ALONE: gl.constexpr,
 ) -> tuple:  # fmt: skip
     xs, codes, scales, full, empty = ring
     FP8: gl.constexpr = codes.dtype == gl.uint8
-    GROUPS: gl.constexpr = codes.shape[1] // (16 if FP8 else 1)
+    GROUPS: gl.constexpr = BN // 16
     BM: gl.constexpr = xs.shape[1]
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
-    total = gl.zeros([GROUPS * 16, BM], gl.float32, MMA)
+    total = gl.zeros([BN, BM], gl.float32, MMA)
     for step in range(steps):
         mbarrier.wait(full.index(stage), phase)
         if not FP8:
@@ -110,14 +136,14 @@ def _sum_part(
             PAIRS: gl.constexpr = _word_layout(GROUPS, B, gl.num_warps(), True)
             loaded: gl.tuple = ()
             for i in gl.static_range(8 // B):
-                words = codes.index(stage).slice(i * B * 32, B * 32, dim=1).load(WORDS)
-                pairs = scales.index(stage).slice(i * B * 4, B * 4, dim=1).load(PAIRS)
+                words = _tile(codes, stage).slice(i * B * 32, B * 32, dim=1).load(WORDS)
+                pairs = _tile(scales, stage).slice(i * B * 4, B * 4, dim=1).load(PAIRS)
                 loaded += ((words.reshape(GROUPS, B, 4, 8), pairs),)
         # Each piece has registers of its own, and is decoded again only after the wait that
         # retires its last multiply. That is what keeps this loop free of races.
         for i in gl.static_range(8 // B):
             if FP8:
-                raw = codes.index(stage).slice(i * B * 16, B * 16, dim=1).load(OPERAND)
+                raw = _tile(codes, stage).slice(i * B * 16, B * 16, dim=1).load(OPERAND)
                 tile = widen_fp8(raw, xs.dtype)
             else:
                 pairs = expand_scales(loaded[i][1], xs.dtype)
@@ -125,56 +151,123 @@ def _sum_part(
                 tile = gl.convert_layout(decode(loaded[i][0], pairs, xs.dtype), OPERAND, True)
             x = xs.index(stage).slice(i * B * 16, B * 16, dim=1).permute((1, 0))
             total = hopper.warpgroup_mma(tile, x, total, is_async=True)
-            total = hopper.warpgroup_mma_wait(1, deps=[total])
-            if i == 0:
-                mbarrier.arrive(empty.index(previous(stage, xs)), pred=step > 0)
+            if ALONE:
+                total = hopper.warpgroup_mma_wait(1, deps=[total])
+                if i == 0:
+                    mbarrier.arrive(empty.index(previous(stage, xs)), pred=step > 0)
+        # The other consumer keeps the tensor cores busy. Were a multiply left in flight from one
+        # step to the next, ptxas would serialize them all.
+        if not ALONE:
+            total = hopper.warpgroup_mma_wait(0, deps=[total])
+            mbarrier.arrive(empty.index(stage))
         stage, phase = advance(stage, phase, xs)
-    total = hopper.warpgroup_mma_wait(0, deps=[total])
-    mbarrier.arrive(empty.index(previous(stage, xs)))
+    if ALONE:
+        total = hopper.warpgroup_mma_wait(0, deps=[total])
+        mbarrier.arrive(empty.index(previous(stage, xs)))
     return total, stage, phase
 
 
 @gluon.jit
+def _glu(
+    total: gl.tensor,
+    column: gl.tensor,
+    N: gl.tensor,
+    epilogue: gl.tuple,
+    NAME: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> gl.tensor:
+    """The outputs [BN / 2, BM] from `column` on, of a tile that has gate above up."""
+    HALF: gl.constexpr = total.shape[0] // 2
+    inside = gl.arange(0, 2 * HALF, gl.SliceLayout(1, total.type.layout))[:, None]
+    own = column + inside % HALF
+    total = finish(total, own + inside // HALF * N, own < N, epilogue).to(DTYPE)
+    RUN: gl.constexpr = 8 if total.shape[1] > 16 else 2
+    LANES: gl.constexpr = min(HALF // RUN, 32)
+    PAIRS: gl.constexpr = gl.BlockedLayout(
+        [RUN, 1, 2], [LANES, 32 // LANES, 1], [1, gl.num_warps(), 1], [2, 0, 1]
+    )
+    pairs = total.reshape(2, HALF, total.shape[1]).permute(1, 2, 0)
+    gate, up = gl.split(gl.convert_layout(pairs, PAIRS))
+    return activate(gate, NAME) * up
+
+
+@gluon.jit
 def _multiply(
-    ring: gl.tuple, work: gl.tuple, Y: gl.tensor, epilogue: gl.tuple, PARTIAL: gl.constexpr,
-    SERIAL: gl.constexpr, B: gl.constexpr, BN: gl.constexpr,
-) -> None:  # fmt: skip
+    ring: gl.tuple,
+    work: gl.tuple,
+    Y: gl.tensor,
+    epilogue: gl.tuple,
+    skip: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    """Takes the BN columns of each job that follow its first `skip`."""
     M, N, _, _, part_steps, jobs = work
     BM: gl.constexpr = ring[0].shape[1]
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BM, 16])
     WIDE: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
-    OUT: gl.constexpr = MMA if PARTIAL or BM <= 16 else WIDE
+    width = N if C.GLU is None else N // 2
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        row, column, part, first, last = _locate(job, work, BM, BN)
-        if SERIAL:
-            total = gl.zeros([BN, BM], gl.float32, MMA)
+        row, column, part, first, last = _locate(job, work, BM, C.BN * C.CONSUMERS)
+        column += skip
+        if C.SERIAL:
+            total = gl.zeros([C.BN, BM], gl.float32, MMA)
             for start in range(first, last, part_steps):
                 steps = gl.minimum(part_steps, last - start)
-                one, stage, phase = _sum_part(ring, stage, phase, steps, MMA, B)
+                one, stage, phase = _sum_part(
+                    ring, stage, phase, steps, MMA, C.B, C.BN, C.CONSUMERS == 1
+                )
                 total += one
         else:
-            total, stage, phase = _sum_part(ring, stage, phase, last - first, MMA, B)
-        if not PARTIAL:
-            own = column + gl.arange(0, BN, gl.SliceLayout(1, MMA))[:, None]
-            total = finish(total, own, own < N, epilogue).to(Y.dtype.element_ty)
-        columns = column + gl.arange(0, BN, gl.SliceLayout(1, OUT))[:, None]
-        rows = gl.arange(0, BM, gl.SliceLayout(0, OUT))[None, :]
-        out = Y + (part * M + row).to(gl.int64) * N + (rows * N + columns)
-        gl.store(out, gl.convert_layout(total, OUT), mask=(row + rows < M) & (columns < N))
+            total, stage, phase = _sum_part(
+                ring, stage, phase, last - first, MMA, C.B, C.BN, C.CONSUMERS == 1
+            )
+        if C.GLU is not None:
+            column //= 2
+            y = _glu(total, column, width, epilogue, C.GLU, Y.dtype.element_ty)
+        elif C.PARTIAL:
+            y = total
+        else:
+            own = column + gl.arange(0, C.BN, gl.SliceLayout(1, MMA))[:, None]
+            y = finish(total, own, own < N, epilogue).to(Y.dtype.element_ty)
+            y = gl.convert_layout(y, MMA if BM <= 16 else WIDE)
+        # Tells the compiler what it cannot see through `skip` and the halving: stores can be wide.
+        columns = (
+            column // 8 * 8 + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
+        )
+        rows = gl.arange(0, BM, gl.SliceLayout(0, y.type.layout))[None, :]
+        out = Y + (part * M + row).to(gl.int64) * width + (rows * width + columns)
+        gl.store(out, y, mask=(row + rows < M) & (columns < width))
 
 
 @gluon.jit
 def _prefetch(
-    Words: gl.tensor, group: gl.tensor, groups: gl.tensor, width: gl.tensor, start: gl.tensor,
-    length: gl.tensor, GROUPS: gl.constexpr,
+    Words: gl.tensor, source: tma.tensor_descriptor, column: gl.tensor, first: gl.tensor,
+    steps: gl.tensor, C: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Ask L2 for `length` elements of each row group, or of each row of an FP8 weight."""
+    """Ask L2 for some steps of each row group in a tile, or of each row of an FP8 weight."""
+    HALVES: gl.constexpr = 1 if C.GLU is None else 2
+    GROUPS: gl.constexpr = source.block_shape[HALVES - 1]
+    WORDS: gl.constexpr = source.block_shape[HALVES]
+    groups, width = source.shape[HALVES - 1], source.shape[HALVES]
     thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    live = (thread < GROUPS) & (group + thread < groups)
-    size = gl.where(live, gl.minimum(length, width - start), 0)
-    size *= Words.dtype.element_ty.primitive_bitwidth // 8
-    prefetch(Words + (group + thread).to(gl.int64) * width + start, size)
+    group = column // C.BN * GROUPS + thread // HALVES
+    live = (thread < HALVES * GROUPS * C.CONSUMERS) & (group < groups)
+    size = gl.minimum(steps * WORDS, width - first * WORDS) * (source.dtype.primitive_bitwidth // 8)
+    at = (thread % HALVES * groups + group).to(gl.int64) * width + first * WORDS
+    prefetch(Words + at, gl.where(live, size, 0))
+
+
+@gluon.constexpr_function
+def _stacked(stages: int, shape: list[int]) -> list[int]:
+    return [stages, *shape]
+
+
+@gluon.jit
+def _stages(source: tma.tensor_descriptor, C: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(
+        source.dtype, _stacked(C.STAGES, source.block_shape), source.layout
+    )
 
 
 @gluon.jit(do_not_specialize=["M", "steps", "job_steps", "part_steps", "jobs", "ahead"])
@@ -182,58 +275,88 @@ def _kernel(
     X: tma.tensor_descriptor, Codes: tma.tensor_descriptor, Scales: tma.tensor_descriptor,
     CodeWords: gl.tensor, ScaleWords: gl.tensor, Y: gl.tensor, epilogue: gl.tuple, M: gl.tensor,
     N: gl.tensor, steps: gl.tensor, job_steps: gl.tensor, part_steps: gl.tensor, jobs: gl.tensor,
-    ahead: gl.tensor, PARTIAL: gl.constexpr, SERIAL: gl.constexpr, B: gl.constexpr,
-    BN: gl.constexpr, STAGES: gl.constexpr, ARCH: gl.constexpr,
+    ahead: gl.tensor, C: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `Scales`, the codes are the bytes of an FP8 weight [N, K]."""
-    BM: gl.constexpr = X.block_shape[0]
-    GROUPS: gl.constexpr = Codes.block_shape[0]
-    WORDS: gl.constexpr = Codes.block_shape[1]
+    """Without `Scales`, the codes are the bytes of an FP8 weight."""
     work = (M, N, steps, job_steps, part_steps, jobs)
-    _, column, _, first, _ = _locate(gl.program_id(0), work, BM, BN)
-    group, groups = column // (BN // GROUPS), Codes.shape[0]
-    _prefetch(CodeWords, group, groups, Codes.shape[1], first * WORDS, ahead * WORDS, GROUPS)
+    _, column, _, first, _ = _locate(gl.program_id(0), work, X.block_shape[0], C.BN * C.CONSUMERS)
+    _prefetch(CodeWords, Codes, column, first, ahead, C)
     if Scales is not None:
-        _prefetch(ScaleWords, group, groups, Scales.shape[1], first * 32, ahead * 32, GROUPS)
+        _prefetch(ScaleWords, Scales, column, first, ahead, C)
     touch_scale(epilogue)
-    xs = gl.allocate_shared_memory(X.dtype, [STAGES, BM, BK], X.layout)
-    codes = gl.allocate_shared_memory(Codes.dtype, [STAGES, GROUPS, WORDS], Codes.layout)
-    scales = codes
-    if Scales is not None:
-        scales = gl.allocate_shared_memory(gl.int32, [STAGES, GROUPS, 32], Scales.layout)
-    ring = (xs, codes, scales, barriers(STAGES, 1), barriers(STAGES, 1))
-    gl.warp_specialize(
-        [
-            (_multiply, (ring, work, Y, epilogue, PARTIAL, SERIAL, B, BN)),
-            (_feed, ((X, Codes, Scales), ring, barriers(1, 1).index(0), work, BN)),
-        ],
-        [1],
-        [24],
-    )
+    xs = gl.allocate_shared_memory(X.dtype, _stacked(C.STAGES, X.block_shape), X.layout)
+    full, empty = barriers(C.STAGES, 1), barriers(C.STAGES, C.CONSUMERS)
+    rings: gl.tuple = ()
+    for _consumer in gl.static_range(C.CONSUMERS):
+        codes = _stages(Codes, C)
+        rings += ((xs, codes, codes if Scales is None else _stages(Scales, C), full, empty),)
+    trial = barriers(1, 1).index(0)
+    if C.CONSUMERS == 1:
+        gl.warp_specialize(
+            [
+                (_multiply, (rings[0], work, Y, epilogue, 0, C)),
+                (_feed, ((X, Codes, Scales), rings, trial, work, C.BN)),
+            ],
+            [1],
+            [24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_multiply, (rings[0], work, Y, epilogue, 0, C)),
+                (_multiply, (rings[1], work, Y, epilogue, C.BN, C)),
+                (_feed, ((X, Codes, Scales), rings, trial, work, C.BN)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Constants:
+    PARTIAL: gl.constexpr  # a job is one part of K
+    SERIAL: gl.constexpr  # a job adds up several
+    GLU: gl.constexpr  # the name of its activation, or None
+    CONSUMERS: gl.constexpr
+    BN: gl.constexpr  # columns for each of those
+    B: gl.constexpr
+    STAGES: gl.constexpr
+
+
+@cache
+def _constants(tile: Tile, serial: bool, glu: str | None, fp8: bool) -> _Constants:
+    stages = fp8_stages(tile) if fp8 else tile.stages
+    values = tile.consumers, tile.columns // tile.consumers, tile.blocks, stages
+    return _Constants(*map(gl.constexpr, (tile.partial, serial, glu, *values)))
 
 
 def multiply(
     x: Tensor, stored: tuple[Tensor, ...], epilogue: Epilogue, out: Tensor, part_steps: int,
-    tile: Tile,
+    tile: Tile, glu: str | None = None,
 ) -> None:  # fmt: skip
-    """Fill `out`: the result [M, N], or with `tile.partial` its FP32 parts [parts, M, N]."""
-    (m, k), n = x.shape, out.shape[-1]
-    steps = ceil_div(k, STEP)
+    """Fill `out`: the result [M, N], its FP32 parts if `tile.partial`, or its GLU [M, N / 2]."""
+    (m, k), n = x.shape, out.shape[-1] * (2 if glu else 1)
+    steps, fp8 = ceil_div(k, STEP), len(stored) == 1
     job_steps = part_steps if tile.partial else steps
     jobs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * ceil_div(steps, job_steps)
     programs = min(jobs, card(x.device).processors * tile.resident)
-    if len(stored) == 1:
-        weight = describe(stored[0], [tile.columns, STEP]), None, stored[0], None
-        step_bytes, stages = tile.columns * STEP, fp8_stages(tile)
-    else:
-        groups = tile.columns // 16
-        weight = describe(stored[0], [groups, 256]), describe(stored[1], [groups, 32]), *stored
-        step_bytes, stages = tile.columns * STEP * 9 // 16, tile.stages
+    step_bytes = tile.columns * STEP * (16 if fp8 else 9) // 16
     ahead = min(job_steps, PREFETCH_BYTES // (programs * step_bytes))
+
+    def source(words: Tensor, columns: int, width: int) -> Any:
+        height = tile.columns // tile.consumers // columns
+        if glu:
+            return describe(words.unflatten(0, (2, -1)), [2, height // 2, width])
+        return describe(words, [height, width])
+
+    if fp8:
+        weight = source(stored[0], 1, STEP), None, stored[0], None
+    else:
+        weight = source(stored[0], 16, 256), source(stored[1], 16, 32), *stored
     launch(
         _kernel, (programs,), x.device,
         describe(x, [tile.rows, STEP]), *weight, out, tuple(epilogue),
         m, n, steps, job_steps, part_steps, jobs, ahead,
-        PARTIAL=tile.partial, SERIAL=job_steps > part_steps, STAGES=stages, B=tile.blocks,
-        BN=tile.columns, num_warps=tile.warps, maxnreg=tile.registers,
+        C=_constants(tile, job_steps > part_steps, glu, fp8),
+        num_warps=tile.warps // tile.consumers, maxnreg=tile.registers,
     )  # fmt: skip

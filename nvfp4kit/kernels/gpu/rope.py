@@ -1,6 +1,5 @@
 """QK-norm, RoPE and the KV cache write. Programs take tiles of q's heads, then k's, then v's."""
 
-from math import gcd
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +19,7 @@ from nvfp4kit.kernels.paged import KVCache
 def _heads(
     program: gl.tensor, job: gl.tuple, Cos: gl.tensor, Sin: gl.tensor, Slots: gl.tensor,
     tokens: gl.tensor, page: gl.tensor, SHAPE: gl.constexpr, ROTARY: gl.constexpr,
-    RUN: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.constexpr,
+    APART: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.constexpr,
 ) -> None:  # fmt: skip
     source, strides, norm, Target, scale = job
     HEADS: gl.constexpr = SHAPE[0]
@@ -37,7 +36,9 @@ def _heads(
     if Slots is not None:
         slot = gl.load(Slots + token, present, -1).to(gl.int32)
     if Cos is not None:
-        other = gl.where(across < ROTARY // 2, across + ROTARY // 2, across - ROTARY // 2)
+        leads = across % (2 * APART) < APART
+        RUN: gl.constexpr = min(APART & -APART, 8)
+        other = gl.where(leads, across + APART, across - APART)
         other = gl.max_contiguous(gl.multiple_of(other, RUN), RUN)[None, :]
         turns = present & (columns < ROTARY)
         partner = read(source, at + other, head * DEPTH + other, turns, PARTS, DTYPE)
@@ -53,7 +54,7 @@ def _heads(
             partner = (partner.to(gl.float32) * factor * partner_weight).to(DTYPE)
     if Cos is not None:
         along, turned = x * cos, partner * sin
-        x = gl.where(turns, gl.where(columns < ROTARY // 2, along - turned, along + turned), x)
+        x = gl.where(turns, gl.where(leads[None, :], along - turned, along + turned).to(DTYPE), x)
     if Slots is not None:
         place = ((slot // page).to(gl.int64) * HEADS + head) * page + slot % page
         present = slot >= 0
@@ -67,7 +68,7 @@ def _heads(
 def _kernel(
     q: gl.tuple, k: gl.tuple, v: gl.tuple, Cos: gl.tensor, Sin: gl.tensor, Slots: gl.tensor,
     tokens: gl.tensor, page: gl.tensor, Q: gl.constexpr, K: gl.constexpr, V: gl.constexpr,
-    ROTARY: gl.constexpr, RUN: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.constexpr,
+    ROTARY: gl.constexpr, APART: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.constexpr,
     ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
     program, of_keys = gl.program_id(0), gl.cdiv(tokens * K[0], K[4])
@@ -75,12 +76,12 @@ def _kernel(
     touch_scale(k[0][2])
     await_inputs(ARCH)
     if program < of_keys:
-        _heads(program, k, Cos, Sin, Slots, tokens, page, K, ROTARY, RUN, BITS, DTYPE)
+        _heads(program, k, Cos, Sin, Slots, tokens, page, K, ROTARY, APART, BITS, DTYPE)
     elif program < of_keys + of_values:
-        _heads(program - of_keys, v, None, None, Slots, tokens, page, V, 0, RUN, BITS, DTYPE)
+        _heads(program - of_keys, v, None, None, Slots, tokens, page, V, 0, 0, BITS, DTYPE)
     elif Q is not None:
         program -= of_keys + of_values
-        _heads(program, q, Cos, Sin, None, tokens, page, Q, ROTARY, RUN, 16, DTYPE)
+        _heads(program, q, Cos, Sin, None, tokens, page, Q, ROTARY, APART, 16, DTYPE)
 
 
 def _job(
@@ -102,6 +103,7 @@ def _job(
 def rope_and_cache(
     q: Tensor | SplitSum | None, k: Tensor | SplitSum, v: Tensor | SplitSum, cos: Tensor | None,
     sin: Tensor | None, cache: KVCache, slots: Tensor, by: tuple[Norm | None, ...],
+    interleaved: bool = False,
 ) -> Tensor | None:  # fmt: skip
     tokens, rotary = len(slots), 0 if cos is None else cos.shape[1]
     y, q_job, q_shape = None, None, None
@@ -114,7 +116,7 @@ def rope_and_cache(
     launch(
         _kernel, (programs,), slots.device,
         q_job, k_job, v_job, cos, sin, slots.contiguous(), tokens, cache.keys.shape[2],
-        Q=q_shape, K=k_shape, V=v_shape, ROTARY=rotary, RUN=gcd(rotary // 2, 8), BITS=cache.bits,
-        DTYPE=DTYPES[k.dtype],
+        Q=q_shape, K=k_shape, V=v_shape, ROTARY=rotary, APART=1 if interleaved else rotary // 2,
+        BITS=cache.bits, DTYPE=DTYPES[k.dtype],
     )  # fmt: skip
     return y

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     resident: int = 1  # programs on one multiprocessor
     registers: int | None = None
     blocks: int = 4  # of 16 columns, decoded and multiplied together
+    consumers: int = 1  # warpgroups that share the columns and run at their own pace
 
 
 def steps_per_part(n: int, k: int) -> int:
