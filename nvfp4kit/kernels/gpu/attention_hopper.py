@@ -86,7 +86,9 @@ def _feed(
         mbarrier.wait(trial, 0)
     await_inputs(90)
     problem, first_row = steps.place(gl.program_id(0), sizes, C)
-    for turn in range(_turns(sizes, C)):
+    turn, turns = 0, _turns(sizes, C)
+    # Not `for`: Triton 3.6 stops carrying a value that only sets the bounds of an inner `for`.
+    while turn < turns:
         blocks = _plan(problem, first_row, masking, C)
         for start in range(blocks[0], blocks[1], C.KEYS):
             page, head, row = steps.locate(start, problem, sizes, C)
@@ -97,7 +99,8 @@ def _feed(
                     V if second else K, [page, head, row, 0], full.index(slot), slots.index(slot)
                 )
                 slot, phase = advance(slot, phase, slots)
-        problem, first_row = steps.place(_job(turn + 1), sizes, C)
+        turn += 1
+        problem, first_row = steps.place(_job(turn), sizes, C)
     _zero_padding(Out, sizes, C)
 
 
