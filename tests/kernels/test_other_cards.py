@@ -49,6 +49,7 @@ def launch_packed_matmuls():
     for dtype, rows in [(torch.bfloat16, 4096), (torch.float16, 1), (torch.float32, 1)]:
         gpu.gemm.quantized_matmul(torch.empty(rows, 1024, dtype=dtype), weight, None, 4096)
     gpu.gemm.quantized_matmul(halves(1, 16), random_weight(12288, 16), None, 12288, glu="silu")
+    gpu.gemm.quantized_matmul(halves(4096, 16), random_weight(12288, 16), None, 12288)
     stack = Stack(weight.code_tiles, weight.scale_tiles, torch.ones(8, 2))
     for pairs in (2, 1024):
         gpu.moe.grouped_matmul(halves(pairs, 1024), stack, torch.zeros(pairs, dtype=torch.long))

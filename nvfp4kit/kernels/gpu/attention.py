@@ -20,6 +20,7 @@ from nvfp4kit.kernels.gpu.attention_portable import no_keys
 from nvfp4kit.kernels.gpu.attention_steps import (
     FLOOR,
     MOST_SPLIT,
+    PAGE,
     SEGMENT,
     constants,
     live_segments,
@@ -29,7 +30,7 @@ from nvfp4kit.kernels.gpu.attention_steps import (
 )
 from nvfp4kit.kernels.gpu.hopper import describe
 from nvfp4kit.kernels.gpu.launch import await_inputs, card, ceil_div, launch, power_of_two
-from nvfp4kit.kernels.paged import PAGE, KVCache, Sequences
+from nvfp4kit.kernels.paged import KVCache, Sequences
 
 LOG2E = 1.4426950408889634
 # Short sequences go in bands that fit L2. Long ones are limited by compute, and by an even load.
@@ -81,26 +82,34 @@ def _list_tiles(
     Starts: tl.tensor, Lengths: tl.tensor, Tiles: tl.tensor, count: tl.tensor, group: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the number of tiles, and then (sequence, tile) for each. Long sequences and late tiles
-    come first, which balances the load. A program places one sequence."""
-    own, each = tl.program_id(0), tl.arange(0, BLOCK)
+    """Write the number of tiles, and for each its (sequence, index, first token, tokens, keys).
+
+    A program places one tile. Those that see the most pages come first, which balances the load.
+    """
+    slot, each = tl.program_id(0), tl.arange(0, BLOCK)
     await_inputs(ARCH)
-    length, before = tl.load(Lengths + own), 0
-    tiles = tl.cdiv((tl.load(Starts + own + 1) - tl.load(Starts + own)) * group, ROWS)
-    total = 0
-    for start in range(0, count, BLOCK):
-        at, live = start + each, start + each < count
-        others = tl.cdiv(
-            (tl.load(Starts + at + 1, live, 0) - tl.load(Starts + at, live, 0)) * group, ROWS
+    starts, lengths = (
+        tl.load(Starts + each, each < count, 0),
+        tl.load(Lengths + each, each < count, 0),
+    )
+    queries = tl.load(Starts + each + 1, each < count, 0) - starts
+    tiles = tl.cdiv(queries * group, ROWS)
+    earlier = tl.cumsum(tiles, 0) <= slot
+    own, tile = tl.sum(earlier.to(tl.int32)), slot - tl.sum(tl.where(earlier, tiles, 0))
+    # Counted in rows, tile j of a sequence reaches as far as cached + (j + 1) * ROWS.
+    cached, page = (lengths - queries) * group, PAGE * group
+    reach = tl.sum(tl.where(each == own, cached, 0)) + (tile + 1) * ROWS
+    beyond = tl.where(each == own, reach, (tl.cdiv(reach, page) - (each < own)) * page)
+    ahead = tl.sum(tiles - tl.minimum(tl.maximum(beyond - cached, 0) // ROWS, tiles))
+    total = tl.sum(tiles)
+    tl.store(Tiles, total, slot == 0)
+    entry = Tiles + 1 + 5 * tl.where(slot < total, ahead, slot)
+    tl.store(entry, tl.where(slot < total, own, 0))
+    tl.store(entry + 1, tile)
+    for field in tl.static_range(3):
+        tl.store(
+            entry + 2 + field, tl.sum(tl.where(each == own, (starts, queries, lengths)[field], 0))
         )
-        lengths = tl.load(Lengths + at, live, 0)
-        ahead = (lengths > length) | ((lengths == length) & (at < own))
-        before, total = before + tl.sum(tl.where(ahead, others, 0)), total + tl.sum(others)
-    tl.store(Tiles, total, own == 0)
-    for start in range(0, tiles, BLOCK):
-        entry, live = Tiles + 2 * (before + start + each), start + each < tiles
-        tl.store(entry + 1, own, live)
-        tl.store(entry + 2, tiles - 1 - start - each, live)
 
 
 def _rows_aligned(x: Tensor) -> Tensor:
@@ -203,7 +212,7 @@ def paged_attention(
 ) -> Tensor:
     q, (starts, lengths, table, most_queries) = _rows_aligned(q), sequences
     (tokens, heads, _), key_heads, dv = q.shape, cache.keys.shape[1], cache.value_depth
-    count, most_keys, group = len(table), table.shape[1] * PAGE, heads // key_heads
+    count, most_keys, group = len(table), table.shape[1] * PAGE.value, heads // key_heads
     rows = most_queries * group
     route = _route(q, cache.keys, cache.values, dv, rows, count * key_heads)
     tiles, processors = count * ceil_div(rows, route.rows), card(q.device).processors
@@ -214,10 +223,10 @@ def paged_attention(
     # A list costs a launch. It pays where jobs queue up, and differ in length or may be empty.
     if tiles * key_heads > 2 * processors and (long or rows > route.rows):
         tiles = min(tiles, count + tokens * group // route.rows)
-        listed = starts.new_empty(1 + 2 * tiles)
+        listed = starts.new_empty(1 + 5 * tiles)
         launch(
-            _list_tiles, (count,), q.device, starts, lengths, listed, count, group,
-            ROWS=route.rows, BLOCK=512,
+            _list_tiles, (tiles,), q.device, starts, lengths, listed, count, group,
+            ROWS=route.rows, BLOCK=max(power_of_two(count), 512),
         )  # fmt: skip
     y = q.new_empty(tokens, heads, dv)
     out = _parts_for(y, segments, route) if split else y
@@ -225,7 +234,7 @@ def paged_attention(
     launch(
         route.kernel, (min(tiles * key_heads * segments, route.most_programs),), q.device,
         *route.operands, q, None, None, None, out, (q.stride(0), q.stride(1), q.stride(0)),
-        (0, 0, 0), 0, most_queries, most_keys, window, count * key_heads, segments, 0,
+        (0, 0, 0), 0, most_queries, most_keys, window, count * key_heads, segments, tiles,
         (starts, lengths, table, listed), table.stride(0), tokens,
         _factors(scale, softcap, cache.key_scale, cache.value_scale),
         C=constants(*shape, route.rows, route.keys, dv, route.width, True, cache.bits),

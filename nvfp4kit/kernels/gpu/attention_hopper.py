@@ -80,10 +80,11 @@ def _feed(
         # likely first blocks while the kernel before still runs.
         guess = steps.place(gl.program_id(0), sizes, C)[0]
         likely = steps.locate(guess[5] * steps.SEGMENT, guess, sizes, C)
-        mbarrier.expect(trial, 2 * K.block_type.nbytes)
-        load_tile(K, [likely[0], likely[1], likely[2], 0], trial, slots.index(0))
-        load_tile(V, [likely[0], likely[1], likely[2], 0], trial, slots.index(1))
-        mbarrier.wait(trial, 0)
+        if guess[5] * steps.SEGMENT < guess[3]:
+            mbarrier.expect(trial, 2 * K.block_type.nbytes)
+            load_tile(K, [likely[0], likely[1], likely[2], 0], trial, slots.index(0))
+            load_tile(V, [likely[0], likely[1], likely[2], 0], trial, slots.index(1))
+            mbarrier.wait(trial, 0)
     await_inputs(90)
     problem, first_row = steps.place(gl.program_id(0), sizes, C)
     turn, turns = 0, _turns(sizes, C)

@@ -5,7 +5,8 @@ values in a layout of their own, so `COLUMN(vector, values)` turns a vector into
 
 A job's problem is (batch index, KV head, queries, keys, window, segment, segments, sequence). With
 a paged cache the batch index is the sequence's first token in the flat row, and `sizes` ends in
-(Starts, Lengths, Table, Tiles, the table's stride, tokens). Its own lengths are then only bounds.
+(Starts, Lengths, Table, Tiles, the table's stride, tokens). Its own lengths are then only bounds, and
+`band` is the room in `Tiles`.
 """
 
 from dataclasses import dataclass
@@ -80,20 +81,21 @@ def fresh(address: tl.tensor, live: tl.tensor = True) -> tl.tensor:
 def _place_paged(job: tl.tensor, sizes: tl.tuple, C: tl.constexpr) -> tuple:
     """Without a list of `Tiles`, each sequence is given as many as the longest could need. Late
     segments come last, so that those past every sequence's end can be left off."""
-    most_queries, _, window, sequences, segments, _, paging = sizes
+    most_queries, _, window, sequences, segments, listed, paging = sizes
     Starts, Lengths, _, Tiles, _, _ = paging
     rest, count = job // C.KEY_HEADS, sequences // C.KEY_HEADS
     if Tiles is None:
         tiles = tl.cdiv(most_queries * C.GROUP, C.ROWS)
         sequence, tile = rest % count, tiles - 1 - rest // count % tiles
-        segment, listed = rest // (count * tiles), True
+        segment = rest // (count * tiles)
+        token, k_length = fresh(Starts + sequence), fresh(Lengths + sequence)
+        q_length = fresh(Starts + sequence + 1) - token
     else:
-        segment, listed = rest * 0, rest < fresh(Tiles)
-        sequence, tile = fresh(Tiles + 2 * rest + 1, listed), fresh(Tiles + 2 * rest + 2, listed)
-    token, k_length = fresh(Starts + sequence), fresh(Lengths + sequence)
-    q_length = fresh(Starts + sequence + 1) - token
+        segment, entry = rest * 0, Tiles + 1 + 5 * tl.minimum(rest, listed - 1)
+        sequence, tile = fresh(entry), fresh(entry + 1)
+        token, q_length, k_length = fresh(entry + 2), fresh(entry + 3), fresh(entry + 4)
     # A tile with no rows has no keys. Its query is -1, which from token 1 is still inside q.
-    live = (tile * C.ROWS < q_length * C.GROUP) & listed
+    live = tile * C.ROWS < q_length * C.GROUP
     token, q_length, k_length = tl.where(live, token, 1), q_length * live, k_length * live
     problem = token, job % C.KEY_HEADS, q_length, k_length, window, segment, segments, sequence
     return problem, tile * C.ROWS

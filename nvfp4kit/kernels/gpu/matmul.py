@@ -1,6 +1,6 @@
 """Dense a @ b, batched, where b may be in FP8. No tile changes the order of a row's sum.
 
-Like the packed matmul it computes the transposed product: a 16-bit tile of b is always at least 64
+Like the packed matmul it computes the transposed product: the tile of b is always at least 64
 wide, so one kind of tensor-core instruction serves every row count.
 """
 
@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
 from nvfp4kit.kernels.gpu.decode import widen_fp8
@@ -82,6 +84,29 @@ def _kernel(
     tl.store(out, total, live)
 
 
+@gluon.jit(do_not_specialize=["M", "rows"])
+def _fp32_parts(
+    X: gl.tensor, W: gl.tensor, Parts: gl.tensor, M: gl.tensor, N: gl.tensor, K: gl.tensor,
+    rows: gl.tensor, x_strides: gl.tuple, w_strides: gl.tuple, PART: gl.constexpr,
+    ARCH: gl.constexpr,
+) -> None:  # fmt: skip
+    """One part of K for 16 outputs, held in registers while `rows` rows of x pass by. An FP32
+    `tl.dot` of that size takes 10 microseconds. The explicit layout fixes the order of the sum."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0])
+    parts, tiles = gl.cdiv(K, PART), gl.cdiv(N, 16)
+    part, rest = gl.program_id(0) % parts, gl.program_id(0) // parts
+    inner = part * PART + gl.arange(0, PART, gl.SliceLayout(0, LAYOUT))[None, :]
+    columns = rest % tiles * 16 + gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))
+    W += columns.to(gl.int64)[:, None] * w_strides[1] + inner.to(gl.int64) * w_strides[0]
+    X += inner.to(gl.int64) * x_strides[1]
+    first = (rest // tiles).to(gl.int64) * rows
+    await_inputs(ARCH)
+    w = gl.load(W, (columns < N)[:, None] & (inner < K), 0.0)
+    for row in range(first, gl.minimum(first + rows, M)):
+        x = gl.load(X + row * x_strides[0], inner < K, 0.0).to(gl.float32)
+        gl.store(Parts + (part * M + row) * N + columns, gl.sum(w * x, 1), columns < N)
+
+
 def _streams(x: Tensor) -> bool:
     """Whether tiles of x go straight to shared memory, or pass through registers on the way."""
     return x.data_ptr() % 16 == 0 and [s for s in x.stride() if s % 16] == [1]
@@ -119,9 +144,16 @@ def _deferred_linear(x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | Spli
     if (part := dense_part(n, k)) == k:
         return matmul(x[None], b[None], bias)[0]
     parts = x.new_empty((ceil_div(k, part), m, n), dtype=torch.float32)
-    # FP32 is multiplied without tensor cores, in the order of K, so its tile may be narrow.
-    tile = Tile(16 if m <= 64 else 64, 16 if b.itemsize == 4 else 64, 4, 4, True)
-    _launch(x, b, NO_EPILOGUE, parts, part, tile, 64 if m <= 64 else 32)
+    if b.dtype == torch.float32:
+        rows = min(ceil_div(m, 32), 16)
+        launch(
+            _fp32_parts, (len(parts) * ceil_div(n, 16) * ceil_div(m, rows),), x.device,
+            x, b, parts, m, n, k, rows, x.stride(), b.stride(), PART=part,
+        )  # fmt: skip
+    elif m <= 64:
+        _launch(x, b, NO_EPILOGUE, parts, part, Tile(16, 64, 4, 4, True), 64)
+    else:
+        _launch(x, b, NO_EPILOGUE, parts, part, Tile(64, 64, 4, 4, True), 32)
     return SplitSum(parts, Epilogue(None, None, bias), b.dtype)
 
 

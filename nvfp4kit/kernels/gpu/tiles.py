@@ -34,6 +34,9 @@ def steps_per_part(n: int, k: int) -> int:
     return max(ceil_div(steps, parts), min(steps, 4))
 
 
+# Twice the sums fill the registers, so this one is only for a K in one part. A second consumer
+# makes it 11% quicker, and no smaller tile at all.
+_TALL = Tile(256, 128, 8, 2, False, 1, 168, consumers=2)
 # For more than 32 rows: each tile with its microseconds for one step, on a busy multiprocessor
 # and alone on it. They were fitted to an H100's times on the layers in bench/shapes.py.
 _STEP_TIMES = {
@@ -42,9 +45,8 @@ _STEP_TIMES = {
     Tile(128, 64, 4, 5, False, 1, 168): (0.46, 0.46),
     Tile(128, 128, 8, 5, True, 1, 168): (0.8, 0.8),
     Tile(128, 128, 8, 5, False, 1, 168): (0.72, 0.72),
+    _TALL: (1.32, 1.32),
 }
-# Twice the sums fill the registers, so this one is only for a K in one part.
-_TALL = Tile(256, 128, 8, 2, False, 1, 168)
 
 
 def _estimate(tile: Tile, m: int, n: int, steps: int, parts: int, processors: int) -> float:
@@ -62,8 +64,9 @@ def _estimate(tile: Tile, m: int, n: int, steps: int, parts: int, processors: in
 @lru_cache(maxsize=4096)
 def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int) -> Tile:
     if m > 32:
-        tile = min(_STEP_TIMES, key=lambda tile: _estimate(tile, m, n, steps, parts, processors))
-        tile = _TALL if parts == 1 and m >= 1024 and n >= 12288 else tile
+        may_be_tall = parts == 1 and m >= _TALL.rows and n >= 12288
+        allowed = (tile for tile in _STEP_TIMES if may_be_tall or tile != _TALL)
+        tile = min(allowed, key=lambda tile: _estimate(tile, m, n, steps, parts, processors))
     elif m > 16 or ceil_div(n, 64) * parts <= 4 * processors:
         tile = Tile(max(power_of_two(m), 8), 64, 4, 4, True, 4, 64)
     elif ceil_div(n, 128) * parts <= 3 * processors:  # Wider tiles keep it to one wave.
