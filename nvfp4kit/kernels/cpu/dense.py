@@ -46,15 +46,13 @@ def from_fp8(b: Builder, top_bytes: Value) -> Value:
 
 
 def next_columns(b: Builder, rows: list[Value], kind: int) -> Iterator[Value]:
-    """The next eight columns."""
-    short = kind in (FP16, FP8)
-    piece, size = (ir.VectorType(I16, 4), 8) if short else (ir.VectorType(I32, 4), 16)
-    for skip in range(0, 8 * _SIZES[kind], size):
+    """The next eight columns, or 16 in FP8."""
+    piece, size = (ir.VectorType(I16, 4), 8) if kind == FP16 else (ir.VectorType(I32, 4), 16)
+    for skip in range(0, max(8 * _SIZES[kind], 16), size):
         four = [
             lanes.concatenate(b, [lanes.read(b, row, piece, skip) for row in rows[first::4]])
             for first in range(4)
         ]
-        four = [b.zext(x, INTS) for x in four] if kind == FP8 else four
         four = [lanes.widen(b, x, FP16) if kind == FP16 else b.bitcast(x, FLOATS) for x in four]
         for column in _transposed(b, four):
             words = b.bitcast(column, INTS)
@@ -62,29 +60,34 @@ def next_columns(b: Builder, rows: list[Value], kind: int) -> Iterator[Value]:
                 yield b.bitcast(b.shl(words, lanes.ints(16)), FLOATS)
                 yield b.bitcast(b.and_(words, lanes.ints(0xFFFF0000)), FLOATS)
             elif kind == FP8:
-                yield from (from_fp8(b, b.shl(words, lanes.ints(up))) for up in (24, 16))
+                yield from (from_fp8(b, b.shl(words, lanes.ints(up))) for up in (24, 16, 8, 0))
             else:
                 yield column
 
 
 def _sweep(
     b: Builder, source: Value, stride: Value, count: Value, kind: Value,
-    use: Callable[[Value, Iterator[Value]], None],
+    use: Callable[[Value, Iterator[Value]], None], ahead: Value | None = None,
 ) -> None:  # fmt: skip
-    """Emit `use(index, columns)` for each eight of the first `count` columns."""
+    """Emit `use(index, columns)` for the first `count` columns, and prefetch as many bytes:
+    from `ahead` on, or else further along the same rows."""
 
     def emit(known: int) -> None:
-        size = _SIZES[known]
-        with cgutils.for_range_slice(b, I64(0), count, I64(8)) as (at, _):
+        size, step = _SIZES[known], 16 if known == FP8 else 8
+        lines = step * size // 4
+        with cgutils.for_range_slice(b, I64(0), count, I64(step)) as (at, _):
             corner = b.add(source, b.mul(at, I64(size)))
             rows = [b.add(corner, b.mul(stride, I64(row))) for row in range(16)]
-            # Sixteen streams are more than hardware prefetchers follow well. Each turn asks for
-            # as many lines as it uses up, taking the rows in rotation.
-            turns = 8 // size
-            turn = b.and_(b.lshr(at, I64(3)), I64(turns - 1))
-            ahead = b.add(corner, b.mul(b.mul(turn, I64(16 // turns)), stride))
-            for row in range(16 // turns):
-                lanes.prefetch(b, b.add(ahead, b.mul(stride, I64(row))), 256)
+            # Sixteen streams are more than hardware prefetchers follow well.
+            if ahead is None:  # The rows take turns.
+                first = b.and_(b.mul(b.udiv(at, I64(step)), I64(lines)), I64(15))
+                start, apart = b.add(lanes.offset(b, corner, 256), b.mul(first, stride)), stride
+            else:
+                start, apart = b.add(ahead, b.mul(at, I64(16 * size))), I64(64)
+            for line in range(lines):
+                lanes.prefetch(
+                    b, b.add(start, b.mul(apart, I64(line))), 0, 1 if ahead is None else 2
+                )
             use(at, next_columns(b, rows, known))
 
     with b.if_else(b.icmp_signed("==", kind, I64(FP8))) as (narrow, other):
@@ -107,9 +110,9 @@ def _copy_columns(
 
 @simd.primitive()
 def dot_columns(
-    b: Builder, x: Value, source: Value, stride: Value, count: Value, kind: Value
+    b: Builder, x: Value, source: Value, stride: Value, count: Value, kind: Value, ahead: Value
 ) -> Value:
-    """The sum of x[k] times column k, in order. `count` is a multiple of 8."""
+    """The sum of x[k] times column k, in order. `count` is a multiple of 8, or in FP8 of 16."""
     total = cgutils.alloca_once(b, FLOATS)
     b.store(lanes.floats(0.0), total)
 
@@ -120,7 +123,7 @@ def dot_columns(
             running = lanes.fma(b, factor, column, running)
         b.store(running, total)
 
-    _sweep(b, source, stride, count, kind, use)
+    _sweep(b, source, stride, count, kind, use, ahead)
     return b.load(total)
 
 
@@ -135,7 +138,7 @@ def transpose_into(
     target: int, pitch: int, source: int, stride: int, rows: int, count: int, kind: int
 ) -> None:
     """Write column k of up to 16 rows, padded with zeros, at `target + k * pitch`."""
-    done = count // 8 * 8 if rows == 16 else 0
+    done = count & (-16 if kind == FP8 else -8) if rows == 16 else 0
     _copy_columns(target, pitch, source, stride, done, kind)
     for k in range(done, count):
         simd.put(target + k * pitch, 0, 0.0)

@@ -96,8 +96,9 @@ def write(b: Builder, address: Value, value: Value, skip: int = 0) -> None:
     b.store(value, pointer(b, address, value.type, skip), align=1)
 
 
-def prefetch(b: Builder, address: Value, skip: int) -> None:
-    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, address, I8, skip), *map(I32, (0, 3, 1)))
+def prefetch(b: Builder, address: Value, skip: int, level: int = 1) -> None:
+    hints = map(I32, (0, 4 - level, 1))
+    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, address, I8, skip), *hints)
 
 
 def widen(b: Builder, raw: Value, kind: int) -> Value:

@@ -85,11 +85,13 @@ def _dense_span(
 ) -> None:
     w, k_stride, n_stride, kind = weight
     size = itemsize(kind)
-    if rows == 1 and k_stride == 1 and k % 8 == 0 and width % LANES == 0:
+    if rows == 1 and k_stride == 1 and k % (16 if kind == FP8 else 8) == 0 and width % LANES == 0:
         for lane in range(0, width, LANES):
             for at in range(0, k, DEPTH):
                 corner, depth = w + (lane * n_stride + at) * size, min(DEPTH, k - at)
-                total = dense.dot_columns(a + at * 4, corner, n_stride * size, depth, kind)
+                # The next 16 rows, read as one stream, which memory serves fastest.
+                ahead = w + ((lane + LANES) * n_stride + at * LANES) * size
+                total = dense.dot_columns(a + at * 4, corner, n_stride * size, depth, kind, ahead)
                 simd.put(c, lane, simd.get(c, lane) + total)
         return
     height, a_pitch = (1, 0) if rows == 1 else (padded_rows(rows), DEPTH * 4)
