@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nvfp4kit.evaluation.quality import evaluate
     from nvfp4kit.formats.nvfp4 import NVFP4Tensor
     from nvfp4kit.generation.api import generate
+    from nvfp4kit.generation.engine import free_cache
     from nvfp4kit.inspection.inspect import inspect
     from nvfp4kit.inspection.verify import verify
     from nvfp4kit.invariance.mode import set_batch_invariant_mode
@@ -38,6 +39,7 @@ _HOMES = {
     "convert": "conversion.relayout",
     "inspect": "inspection.inspect",
     "evaluate": "evaluation.quality",
+    "free_cache": "generation.engine",
     "generate": "generation.api",
     "load": "loading.load",
     "quantize": "conversion.pipeline",
@@ -56,6 +58,7 @@ __all__ = [
     "compare",
     "convert",
     "evaluate",
+    "free_cache",
     "generate",
     "inspect",
     "kernels",

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from nvfp4kit.bench.random_weights import write_random
 from nvfp4kit.bench.results import Benchmark, Timing, measure_machine
-from nvfp4kit.bench.shapes import SHAPES, config_of
+from nvfp4kit.bench.shapes import config_of, is_shape
+from nvfp4kit.bench.timing import seconds
 from nvfp4kit.conversion.pipeline import quantize
 from nvfp4kit.errors import InputError
 from nvfp4kit.generation.api import generate
@@ -39,7 +40,7 @@ def bench_model(
     A named shape is saved in BF16 to a temporary folder, and converted from there. One with experts
     would fill the disk that way, so it is written packed.
     """
-    named = model.lower() in SHAPES and not Path(model).exists()
+    named = is_shape(model)
     config = config_of(model) if named else Source.open(model).config
     if min(batches) < 1:
         raise InputError(f"a batch needs at least 1 sequence, not {min(batches)}")
@@ -62,30 +63,18 @@ def bench_model(
     return Benchmark(machine=machine, timings=timings)
 
 
-def _seconds(call: Callable[[], Any], device: torch.device, runs: int = 1) -> float:
-    """The least wall time of `runs` calls, or of fewer on a CPU once they have taken 10 s."""
-    times: list[float] = []
-    while len(times) < runs and (device.type == "cuda" or sum(times) < 10):
-        began = time.perf_counter()
-        call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - began)
-    return min(times)
-
-
-def _weight_bytes(model: Any) -> int:
+def weight_bytes(model: Any) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def _unread_bytes(model: Any) -> float:
+def unread_bytes(model: Any) -> float:
     """A step of one sequence reads a row of an untied embedding, and only the experts it chose."""
     tied, mixtures = (
         model.config.tie_word_embeddings,
         (m for m in model.modules() if isinstance(m, Experts)),
     )
     idle = sum(
-        _weight_bytes(m) * (1 - model.config.num_experts_per_tok / m.num_experts) for m in mixtures
+        weight_bytes(m) * (1 - model.config.num_experts_per_tok / m.num_experts) for m in mixtures
     )
     return idle + (0 if tied else model.get_input_embeddings().weight.nbytes)
 
@@ -98,8 +87,9 @@ def _conversion(source: Path, packed: Path, device: torch.device) -> Timing:
                 while file.readinto(buffer):
                     pass
 
-    ours = _seconds(partial(quantize, source, packed, device=device, evaluate=False), device)
-    peers = {"reading the source": round(_seconds(read_source, device), 2)}
+    convert = partial(quantize, source, packed, recipe="fast", device=device, evaluate=False)
+    ours = seconds(convert, device)
+    peers = {"reading the source": round(seconds(read_source, device), 2)}
     return Timing(name="quantize", case="fast", unit="s", ours=round(ours, 2), peers=peers)
 
 
@@ -121,11 +111,11 @@ class _Suite:
         ids = self._ids(batch, TOKENS_IN)
         write(ids, warm_up)
         return round(
-            batch * TOKENS_OUT / _seconds(partial(write, ids, TOKENS_OUT), self._device, runs), 1
+            batch * TOKENS_OUT / seconds(partial(write, ids, TOKENS_OUT), self._device, runs), 1
         )
 
     def _prefill_ms(self, read: Callable[[Tensor], Any]) -> float:
-        return round(1e3 * _seconds(partial(read, self._ids(1, self._prefill)), self._device, 4), 1)
+        return round(1e3 * seconds(partial(read, self._ids(1, self._prefill)), self._device, 4), 1)
 
     def dense(
         self, compiled: bool, save_to: Path | None
@@ -138,7 +128,7 @@ class _Suite:
         if save_to:
             model.save_pretrained(save_to, max_shard_size="5GB")
         peers: dict[Any, dict[str, float]] = {key: {} for key in (*self._batches, "prefill")}
-        nbytes = _weight_bytes(model)
+        nbytes = weight_bytes(model)
         for name in ("BF16",) if self._device.type == "cuda" else ("BF16", "FP32"):
             model = model.float() if name == "FP32" else model
             peers["prefill"][name] = self._prefill_ms(partial(model, logits_to_keep=1))
@@ -163,7 +153,7 @@ class _Suite:
         fast = partial(_fast, model)
         fast(self._ids(1, TOKENS_IN), 1)
         first_token = time.perf_counter() - began
-        nbytes, lengths = _weight_bytes(model), f"{TOKENS_IN} in, {TOKENS_OUT} out"
+        nbytes, lengths = weight_bytes(model), f"{TOKENS_IN} in, {TOKENS_OUT} out"
         timings = [
             Timing(name="load", case="to the first token", unit="s", ours=round(first_token, 2)),
             Timing(
@@ -180,7 +170,7 @@ class _Suite:
             ]
             * on_gpu,
         ]
-        read = nbytes - _unread_bytes(model)
+        read = nbytes - unread_bytes(model)
         runs = [("nvfp4kit.generate", fast, batch, TOKENS_OUT) for batch in self._batches]
         for name, write, batch, warm_up in (
             *runs,
@@ -217,7 +207,7 @@ class _Suite:
     def _long_context(self, fast: Callable[..., Any]) -> Timing:
         ids = self._ids(1, self._context)
         whole, prefill = (
-            _seconds(partial(fast, ids, n), self._device, 2) for n in (TOKENS_OUT + 1, 1)
+            seconds(partial(fast, ids, n), self._device, 2) for n in (TOKENS_OUT + 1, 1)
         )
         rate, case = round(TOKENS_OUT / (whole - prefill), 1), f"decoding after {self._context}"
         return Timing(name="nvfp4kit.generate", case=case, unit="tokens/s", ours=rate)

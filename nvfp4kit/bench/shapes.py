@@ -1,5 +1,6 @@
 """The shapes of well-known models, for benchmarks on random weights."""
 
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -15,8 +16,16 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "qwen3-32b": ("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, False),
     "llama-70b": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
     "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
+    "gemma-3-1b": ("gemma3_text", 26, 1152, 6912, 4, 1, 256, 262144, True),
+    "gemma-3-12b": ("gemma3_text", 48, 3840, 15360, 16, 8, 256, 262208, True),
+    "phi-4-mini": ("phi3", 32, 3072, 8192, 24, 8, 128, 200064, True),
+    "olmo-2-7b": ("olmo2", 32, 4096, 11008, 32, 32, 128, 100352, False),
+    "qwen3.5-9b": ("qwen3_5_text", 32, 4096, 12288, 16, 4, 256, 248320, False),
 }
-_EXPERTS = {
+_OTHER_SETTINGS: dict[str, dict[str, Any]] = {
+    "gemma-3-1b": {"sliding_window": 512},
+    "gemma-3-12b": {"sliding_window": 1024},
+    "phi-4-mini": {"partial_rotary_factor": 0.75},
     "qwen3-30b-a3b": {
         "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
         "norm_topk_prob": True,
@@ -28,11 +37,16 @@ _FIELDS = (
 )  # fmt: skip
 
 
+def is_shape(name: str) -> bool:
+    """A folder of that name comes first."""
+    return name.lower() in SHAPES and not Path(name).exists()
+
+
 def config_of(name: str) -> Any:
     if name.lower() not in SHAPES:
         raise InputError(f"{name!r} is not one of the shapes {', '.join(SHAPES)}")
     kind, *values = SHAPES[name.lower()]
-    settings = dict(zip(_FIELDS, values, strict=True)) | _EXPERTS.get(name.lower(), {})
+    settings = dict(zip(_FIELDS, values, strict=True)) | _OTHER_SETTINGS.get(name.lower(), {})
     return transformers.AutoConfig.for_model(kind, max_position_embeddings=32768, **settings)
 
 

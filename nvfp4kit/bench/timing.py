@@ -1,4 +1,4 @@
-"""How benchmarks time a call: with cold caches, and on a GPU inside a CUDA graph."""
+"""How benchmarks time a call. A kernel has cold caches, and on a GPU runs inside a CUDA graph."""
 
 import statistics
 import time
@@ -16,6 +16,18 @@ ROTATION_BYTES = 400_000_000
 def copies_for(nbytes: int) -> int:
     """How many copies of an input to take in turn."""
     return max(2, min(48, ROTATION_BYTES // nbytes))
+
+
+def seconds(call: Call, device: torch.device, runs: int = 1) -> float:
+    """The least wall time of `runs` calls, or of fewer on a CPU once they have taken 10 s."""
+    times: list[float] = []
+    while len(times) < runs and (device.type == "cuda" or sum(times) < 10):
+        began = time.perf_counter()
+        call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - began)
+    return min(times)
 
 
 def microseconds(calls: Sequence[Call], device: torch.device | str, budget: float = 0.015) -> float:

@@ -1,157 +1,187 @@
 """`generate`: prompts to text, where a prompt's text depends only on the prompt and its seed."""
 
+import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
+import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from nvfp4kit.errors import InputError
-from nvfp4kit.generation import loop
-from nvfp4kit.generation.sampling import Sampler, uniform_draws
-from nvfp4kit.generation.text import Detokenizer, Prompt, encode, is_one_prompt, tokenizer_of
+from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.generation import engine
+from nvfp4kit.generation.requests import MOST_NEW_TOKENS, Request, Settings
+from nvfp4kit.generation.text import Detokenizer, encode, is_one_prompt, tokenizer_of
 from nvfp4kit.models.source import position_limit
+from nvfp4kit.reporting.progress import Progress, counter, silent
 
-MOST_NEW_TOKENS = 1 << 20
-
-
-@dataclass
-class Completion:
-    """What followed one prompt. A stop token ends `tokens`, but is not part of `text`."""
-
-    text: str = ""
-    tokens: list[int] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] = "length"
-    logits: Tensor | None = None  # [len(tokens), vocabulary], if asked for
+MOST_SAMPLES = 1 << 16
+NO_ADAPTER = "__base__"  # PEFT's name for it
 
 
-class _Writer:
-    """Collects one prompt's tokens."""
-
-    def __init__(
-        self, text: Detokenizer | None, stops: set[int], stream: Callable[[str], Any] | None
-    ) -> None:
-        self._text, self._stops, self._stream = text, stops, stream
-        self._completion, self._logits = Completion(), list[Tensor]()
-
-    def add(self, token: int, logits: Tensor | None) -> bool:
-        """Returns whether the completion has ended."""
-        completion = self._completion
-        if completion.finish_reason == "length":
-            completion.tokens.append(token)
-            self._logits += [] if logits is None else [logits]
-            if token in self._stops:
-                completion.finish_reason = "stop"
-            elif self._text:
-                self._write(self._text.add(token))
-        return completion.finish_reason == "stop"
-
-    def _write(self, piece: str) -> None:
-        self._completion.text += piece
-        if piece and self._stream:
-            self._stream(piece)
-
-    def finish(self) -> Completion:
-        self._write(self._text.flush() if self._text else "")
-        self._completion.logits = torch.stack(self._logits) if self._logits else None
-        return self._completion
-
-
+@check_arguments
 def generate(
-    model: Any,
-    prompts: Prompt | Sequence[Prompt],
+    model: "PreTrainedModel",
+    prompts: Any,
     *,
-    tokenizer: Any = None,
-    max_new_tokens: int = 128,
-    temperature: float = 0.0,
-    top_k: int | None = None,
-    top_p: float = 1.0,
-    seed: int | Sequence[int] = 0,
-    chat: bool = False,
-    stop_tokens: Iterable[int | str] | None = None,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    max_new_tokens: int | Sequence[int] = 128,
+    temperature: float | Sequence[float] = 0.0,
+    top_k: int | Sequence[int | None] | None = None,
+    top_p: float | Sequence[float] = 1.0,
+    min_p: float | Sequence[float] = 0.0,
+    repetition_penalty: float | Sequence[float] = 1.0,
+    seed: int | Sequence[int | None] | None = 0,
+    n: int | Sequence[int] | None = None,
+    chat: bool | Sequence[bool] = False,
+    stop_tokens: str | Iterable[Any] | None = None,
+    stop: str | Sequence[str | Sequence[str]] = (),
+    return_logits: bool | Sequence[bool] = False,
+    logprobs: bool | Sequence[bool] = False,
+    top_logprobs: int | Sequence[int] = 0,
+    prompt_logprobs: bool | Sequence[bool] = False,
+    adapter: str | Sequence[str | None] | None = None,
+    draft: "PreTrainedModel | Literal['ngram'] | None" = None,
+    max_batch_size: int | None = None,
+    max_cache_bytes: int | None = None,
     stream: Callable[[int, str], Any] | None = None,
-    return_logits: bool = False,
+    progress: Progress = silent,
 ) -> Any:
     """Continue one prompt, giving a Completion, or a list of prompts, giving a list of them.
 
     A prompt is a string, a list of chat messages, or token ids. `chat` sends strings through the
     chat template too. `tokenizer` defaults to the checkpoint's; with token ids and none at hand,
-    `text` stays empty. A `temperature` above 0 samples, with one `seed` for all or one each.
-    `stop_tokens` replaces the model's end-of-text tokens, so `()` never stops early. `stream` is
-    called with a prompt's index and each new piece of its text.
+    `text` stays empty. A `temperature` above 0 samples. With `n`, a list of that many samples
+    stands in the place of each Completion. `stop_tokens` replaces the model's end-of-text tokens, so
+    `()` never stops early. The settings from `max_new_tokens` to `adapter` may each be a list with
+    one value for each prompt; for `stop_tokens` and `stop` that is a list of lists.
+
+    `draft`, `max_batch_size` and `max_cache_bytes` change the speed and the memory, never a result.
+    `stream` is called with a completion's index and each new piece of its text.
     """
-    if not callable(getattr(model, "generate", None)):
-        raise InputError(f"generate takes a loaded language model, not {type(model).__name__}")
-    if not 1 <= max_new_tokens <= MOST_NEW_TOKENS:
-        raise InputError(f"max_new_tokens must be 1 to {MOST_NEW_TOKENS}, not {max_new_tokens}")
-    sampler, single = Sampler(temperature, top_k, top_p), is_one_prompt(prompts)
-    given: list[Any] = [prompts] if single else list(prompts)
+    _check_engine_options(model, draft, max_batch_size, max_cache_bytes)
+    single = is_one_prompt(prompts)
+    given = [prompts] if single else list(prompts)
+    each = _for_each_prompt(
+        len(given), max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k,
+        top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, seed=seed, n=n, chat=chat,
+        stop_tokens=stop_tokens, stop=stop, return_logits=return_logits, logprobs=logprobs,
+        top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs, adapter=adapter,
+    )  # fmt: skip
     if tokenizer is None:
         written = any(isinstance(p, str) or (len(p) and isinstance(p[0], Mapping)) for p in given)
-        tokenizer = tokenizer_of(model, required=written or stream is not None)
-    config = model.config.get_text_config()
-    rows = [encode(prompt, tokenizer, chat, config.vocab_size) for prompt in given]
-    seeds, stops = _seeds(seed, len(rows)), _stop_ids(model, tokenizer, stop_tokens)
-    writers = [
-        _Writer(
-            None if tokenizer is None else Detokenizer(tokenizer, row),
-            stops,
-            stream and partial(stream, index),
-        )
-        for index, row in enumerate(rows)
-    ]
-    for steps, members in _by_room(rows, config, max_new_tokens).items():
-        draws = uniform_draws([seeds[i] for i in members], steps)
-        emit = partial(_emit, [writers[i] for i in members])
-        job = loop.Job([rows[i] for i in members], steps, sampler, draws, return_logits, emit)
-        loop.run(model, job)
-    completions = [writer.finish() for writer in writers]
-    return completions[0] if single else completions
+        needed = written or stream is not None or any(own["stop"] for own in each)
+        tokenizer = tokenizer_of(model, required=needed)
+    vocabulary, limit = model.config.get_text_config().vocab_size, position_limit(model.config)
+    requests: list[Request] = []
+    by_adapter, counts, stop_ids = defaultdict(list), [], {}
+    for index, (prompt, own) in enumerate(zip(given, each, strict=True)):
+        ids = encode(prompt, tokenizer, own.pop("chat"), vocabulary)
+        if len(ids) >= limit:
+            raise InputError(f"a prompt of {len(ids)} tokens leaves no room in the model's {limit}")
+        if own["max_new_tokens"] <= MOST_NEW_TOKENS:
+            own["max_new_tokens"] = min(own["max_new_tokens"], limit - len(ids))
+        if (stops := own["stop_tokens"]) not in stop_ids:
+            stop_ids[stops] = _stop_ids(model, tokenizer, stops)
+        own["stop_tokens"] = stop_ids[stops]
+        seeds, group = _seeds(own.pop("seed"), own.pop("n")), by_adapter[own.pop("adapter")]
+        settings = Settings(**own)
+        counts.append(len(seeds))
+        for entropy in seeds:
+            text = None if tokenizer is None else Detokenizer(tokenizer, ids)
+            show = stream and partial(stream, len(requests))
+            requests.append(Request(index, ids.tolist(), settings, entropy, text, show))
+            group.append(requests[-1])
+    known = {None, NO_ADAPTER, *model.peft_config} if hasattr(model, "disable_adapter") else {None}
+    if unknown := by_adapter.keys() - known:
+        raise InputError(f"the model has no adapter named {unknown.pop()!r}")
+    advance = counter(progress, "Generating", sum(r.settings.max_new_tokens for r in requests))
+    for name, group in by_adapter.items():
+        with _active(model, name):
+            engine.run(model, group, engine.Options(max_batch_size, max_cache_bytes, draft), advance)
+    done = (request.completion for request in requests)
+    results = list(done) if n is None else [list(islice(done, count)) for count in counts]
+    return results[0] if single else results
 
 
-def _emit(writers: list[_Writer], tokens: list[int], logits: Tensor | None) -> bool:
-    rows = [None] * len(tokens) if logits is None else logits
-    ended = [w.add(token, row) for w, token, row in zip(writers, tokens, rows, strict=True)]
-    return all(ended)
+def _check_engine_options(model: Any, draft: Any, batch_size: int | None, budget: int | None) -> None:
+    if not callable(getattr(model, "generate", None)):
+        raise InputError(f"generate takes a loaded language model, not {type(model).__name__}")
+    if not (draft is None or draft == "ngram" or callable(getattr(draft, "generate", None))):
+        raise InputError(f"draft must be 'ngram' or a loaded language model, not {draft!r:.40}")
+    for name, value in (("max_batch_size", batch_size), ("max_cache_bytes", budget)):
+        if value is not None and value < 1:
+            raise InputError(f"{name} must be 1 or more, not {value}")
 
 
-def _by_room(rows: list[Tensor], config: Any, wanted: int) -> dict[int, list[int]]:
-    """The prompts, longest first, by how many tokens each can add before the model's limit."""
-    limit, batches = position_limit(config), defaultdict(list)
-    for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
-        if len(rows[index]) >= limit:
-            raise InputError(
-                f"a prompt of {len(rows[index])} tokens leaves no room in the model's {limit}"
-            )
-        batches[min(wanted, limit - len(rows[index]))].append(index)
-    return batches
+def _for_each_prompt(count: int, **settings: Any) -> list[dict[str, Any]]:
+    for name, value in settings.items():
+        if name in ("stop", "stop_tokens"):  # One prompt's are themselves a list.
+            value = _as_tuple(value)
+            if value and all(each is None or isinstance(each, list | tuple | set) for each in value):
+                value = [_as_tuple(each) for each in value]
+            else:
+                value = [value] * count
+        elif isinstance(value, str) or not isinstance(value, Sequence):
+            value = [value] * count
+        if len(value) != count:
+            raise InputError(f"{name} has {len(value)} values for {count} prompt(s)")
+        settings[name] = value
+    return [dict(zip(settings, own, strict=True)) for own in zip(*settings.values(), strict=True)]
 
 
-def _seeds(seed: int | Sequence[int], count: int) -> list[int]:
-    seeds = list(seed) if isinstance(seed, Sequence) else [seed] * count
-    if len(seeds) != count or any(value < 0 for value in seeds):
-        raise InputError(f"seed must be a number from 0 up, or {count} of them, not {seed}")
-    return seeds
+def _as_tuple(stops: Any) -> tuple[Any, ...] | None:
+    return None if stops is None else (stops,) if isinstance(stops, str) else tuple(stops)
 
 
-def _stop_ids(model: Any, tokenizer: Any, given: Iterable[int | str] | None) -> set[int]:
+def _seeds(seed: int | None, n: int | None) -> list[Any]:
+    """One for each sample. The first sample is what the prompt gives without `n`."""
+    if seed is not None and seed < 0:
+        raise InputError(f"seed must be 0 or more, not {seed}")
+    if n is not None and not 1 <= n <= MOST_SAMPLES:
+        raise InputError(f"n must be 1 to {MOST_SAMPLES}, not {n}")
+    seed = secrets.randbits(128) if seed is None else seed
+    return [seed, *(np.random.SeedSequence(seed, spawn_key=[i]) for i in range(1, n or 1))]
+
+
+def _stop_ids(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, given: Iterable[Any] | None
+) -> frozenset[int]:
     if given is None:
         ends = model.generation_config.eos_token_id
-        ends = [
-            *(ends if isinstance(ends, list) else [ends]),
-            getattr(tokenizer, "eos_token_id", None),
-        ]
-        return {end for end in ends if end is not None}
+        ends = ends if isinstance(ends, list) else [ends]
+        return frozenset([*ends, getattr(tokenizer, "eos_token_id", None)]) - {None}
     stops = set()
-    for stop in [given] if isinstance(given, str) else given:
-        ids = [stop]
-        if isinstance(stop, str):
-            reader = tokenizer_of(model, required=True) if tokenizer is None else tokenizer
-            ids = reader.encode(stop, add_special_tokens=False)
-        if len(ids) != 1:
+    for stop in given:
+        if not isinstance(stop, str):
+            if not hasattr(stop, "__index__"):
+                raise InputError(f"a stop token must be an id or a string, not {stop!r}")
+            stops.add(int(stop))
+            continue
+        reader = tokenizer_of(model, required=True) if tokenizer is None else tokenizer
+        if len(ids := reader.encode(stop, add_special_tokens=False)) != 1:
             raise InputError(f"a stop token must be one token, but {stop!r} is {len(ids)}")
-        stops.add(int(ids[0]))
-    return stops
+        stops.add(ids[0])
+    return frozenset(stops)
+
+
+@contextmanager
+def _active(model: Any, adapter: str | None) -> Iterator[None]:
+    """Switch to one of a PeftModel's adapters, and back. None leaves the model as it is."""
+    if adapter is None:
+        yield
+        return
+    # PEFT also makes the adapter that it switches to trainable, and freezes the others.
+    before, trained = model.active_adapter, {x: x.requires_grad for x in model.parameters()}
+    try:
+        with model.disable_adapter() if adapter == NO_ADAPTER else nullcontext():
+            if adapter != NO_ADAPTER:
+                model.set_adapter(adapter)
+            yield
+    finally:
+        model.set_adapter(before)
+        for parameter, flag in trained.items():
+            parameter.requires_grad_(flag)

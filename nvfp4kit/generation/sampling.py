@@ -1,52 +1,88 @@
-"""Chooses tokens so that a row's choice depends only on its own logits and its own seed."""
+"""Turns a step's logits into tokens and log-probabilities, each row by its own request's settings.
 
-import math
-from dataclasses import dataclass
+A token depends only on its logits and on a draw that the seed fixes for its position.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nvfp4kit import kernels
 from nvfp4kit.errors import InputError
-from nvfp4kit.kernels.reduce import first_largest
+from nvfp4kit.generation.graphs import Download, upload
+from nvfp4kit.generation.requests import Request
+from nvfp4kit.kernels.sampling import penalize, sample
 
 
-@dataclass(frozen=True)
-class Sampler:
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int | None = None
-    top_p: float = 1.0
+class Row(NamedTuple):
+    """What a row of logits is for. In the prompt, its token is known and is only scored."""
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"the temperature must be 0 or more, not {self.temperature}")
-        if self.top_k is not None and self.top_k < 1:
-            raise InputError(f"top_k must be 1 or more, not {self.top_k}")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
-
-    def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """Tokens [batch, 1] for logits [batch, vocabulary] and uniform draws [batch, 1]."""
-        if not self.temperature:
-            return first_largest(logits)
-        order = None
-        if self.top_k or self.top_p < 1:
-            logits, order = logits.sort(dim=1, descending=True, stable=True)
-        logits = logits[:, : self.top_k].float()
-        scaled = (logits - logits.amax(1, keepdim=True)) / max(self.temperature, 1e-30)
-        # In integers a running sum is exact, so it does not matter how torch orders it.
-        weights = (kernels.softmax(scaled).nan_to_num(0) * 2.0**40).long()
-        running = weights.flatten().cumsum(0).view(weights.shape)
-        running = running - (running[:, :1] - weights[:, :1])
-        total, last = running[:, -1:], weights.shape[1] - 1
-        if self.top_p < 1:
-            enough = torch.searchsorted(running, (total.double() * self.top_p).ceil().long())
-            total = running.gather(1, enough.clamp(max=last))
-        picked = torch.searchsorted(running, (total * draws).long(), right=True).clamp(max=last)
-        return picked if order is None else order.gather(1, picked)
+    request: Request
+    position: int  # of the token that it predicts
+    draft: Sequence[int] = ()  # the guesses that it takes for granted, after the request's tokens
 
 
-def uniform_draws(seeds: list[int], steps: int) -> Tensor:
-    """float64 [len(seeds), steps]. A row's first draws do not depend on how many follow."""
-    return torch.from_numpy(np.stack([np.random.default_rng(seed).random(steps) for seed in seeds]))
+def choose(logits: Tensor, rows: Sequence[Row]) -> Tensor:
+    """int64 tokens on the device, with -1 for a row whose logits are not numbers."""
+    settings = [row.request.settings for row in rows]
+    if any(each.repetition_penalty != 1 for each in settings):
+        seen = np.full((len(rows), max(row.position for row in rows)), -1)
+        for history, (request, position, draft) in zip(seen, rows, strict=True):
+            known = request.ids[:position]
+            known.extend(draft)
+            history[: len(known)] = known
+        penalties = np.array([each.repetition_penalty for each in settings], np.float32)
+        logits = penalize(logits, *upload(logits.device, seen, penalties))
+    if not any(each.temperature for each in settings):
+        return sample(logits)
+    numbers = [(s.temperature, min(s.top_k or 0, 1 << 30), s.top_p, s.min_p) for s in settings]
+    draws = np.array([row.request.draw(row.position) for row in rows])
+    return sample(logits, *upload(logits.device, np.array(numbers, np.float32), draws))
+
+
+class Choice:
+    """The tokens for some rows of logits. They stay on the device until `deliver` needs them."""
+
+    def __init__(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        self.rows, self.tokens = rows, choose(logits, rows)
+        settings = [row.request.settings for row in rows]
+        self._logits = logits.clone() if any(each.return_logits for each in settings) else None
+        results, most = [self.tokens], max(each.top_logprobs for each in settings)
+        if most or any(each.logprobs or each.prompt_logprobs for each in settings):
+            scores = kernels.log_softmax(logits.float())
+            known = [r.ids[at] if at < r.prompt_length else -1 for r, at, _ in rows]
+            (given,) = upload(logits.device, np.array(known))
+            scored = given.where(given >= 0, self.tokens.clamp(min=0))
+            results.append(scores.gather(1, scored[:, None])[:, 0])
+            if most:  # `topk` would order ties differently in another batch.
+                ranked = scores.sort(dim=1, descending=True, stable=True)
+                results += ranked.indices[:, :most].contiguous(), ranked.values[:, :most].contiguous()
+        self._results = Download(results)
+
+    def deliver(self) -> int:
+        """Give each request its results. Those that follow a stop or a wrong guess are dropped.
+        Returns the number of new tokens, with those that a stop has saved."""
+        (tokens, *scores), done = self._results.lists(), 0
+        for index, (request, position, draft) in enumerate(self.rows):
+            if request.finished or (draft and request.ids[position - len(draft) :].tolist() != draft):
+                continue
+            if tokens[index] < 0:
+                raise InputError(
+                    f"the model's logits for token {position} of prompt {request.index} are NaN or "
+                    "infinite. Check its weights, or use bfloat16 or float32 if it is in float16."
+                )
+            settings, completion = request.settings, request.completion
+            if position < request.prompt_length:
+                completion.prompt_logprobs.append(scores[0][index])  # type: ignore[union-attr]
+                continue
+            if completion.logprobs is not None:
+                completion.logprobs.append(scores[0][index])
+            if completion.top_logprobs is not None:
+                top = (values[index][: settings.top_logprobs] for values in scores[1:])
+                completion.top_logprobs.append(dict(zip(*top, strict=True)))
+            kept = self._logits is not None and settings.return_logits
+            request.add(tokens[index], self._logits[index] if kept else None)  # type: ignore[index]
+            done += 1 + request.finished * (request.end - len(request.ids))
+        return done

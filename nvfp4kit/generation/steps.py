@@ -1,104 +1,130 @@
-"""Sends the one-token steps of transformers' own `generate` through the fused decoder.
+"""Sends the one-token steps of transformers' own `generate` through the model's program.
 
 Called module by module, a step spends its time in Python and not on the weights. The bits are
 the same either way, so anything unusual just takes the ordinary forward pass.
 """
 
 import inspect
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from nvfp4kit.generation.decoder import Decoder, fingerprint, is_fusable
 from nvfp4kit.generation.graphs import Replayed
+from nvfp4kit.generation.program import CACHE_NAMES, Program, program_of
+from nvfp4kit.kernels.attend import attend_to_cache
 from nvfp4kit.kernels.devices import on_device
+from nvfp4kit.kernels.paged import KVCache
+from nvfp4kit.models.source import is_causal
 
 # A takeover that lasted fewer steps than this cost more than it saved.
 WORTHWHILE_STEPS = 4
-_CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
-CACHE_FIELD = next(n for n in _CACHE_NAMES if n in CausalLMOutputWithPast.__dataclass_fields__)
+CACHE_FIELD = next(n for n in CACHE_NAMES if n in CausalLMOutputWithPast.__dataclass_fields__)
 _UNDERSTOOD = {
-    "input_ids",
-    "attention_mask",
-    "position_ids",
-    "use_cache",
-    "return_dict",
-    "logits_to_keep",
-    *_CACHE_NAMES,
-}
+    "input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep",
+    *CACHE_NAMES,
+}  # fmt: skip
+
+
+class _StaticStep(NamedTuple):
+    """A step over [batch, key heads, capacity, width], where a sequence starts after its padding."""
+
+    layers: Sequence[KVCache]
+    slots: Tensor
+    padding: Tensor
+    ends: Tensor
+    spans: dict[int | None, Tensor]  # for each size of window, once a layer has needed them
+
+    def attention(
+        self, q: Tensor, layer: KVCache, window: int | None, scale: float, softcap: float | None
+    ) -> Tensor:
+        if window not in self.spans:
+            first = self.padding.maximum(self.ends - window) if window else self.padding
+            self.spans[window] = torch.stack([first, self.ends, first * 0], 1)[:, None]
+        rest = self.spans[window], self.padding, scale, softcap or 0.0
+        return attend_to_cache(q[:, :, None], layer.keys, layer.values, *rest)[:, 0]
 
 
 class _Stepper:
     """Takes over the storage of one DynamicCache, whose layers become views of a static one."""
 
-    def __init__(self, model: Any, batch: int, length: int) -> None:
+    def __init__(self, program: Program, layers: list[Any], length: int) -> None:
+        self.program, self.steps = program, 0
         self.capacity = -(-(length + length // 4 + 128) // 256) * 256
-        self._decoder, self._graph = Decoder(model, batch, self.capacity), Replayed()
-        self._halves = [half for layer in self._decoder.cache for half in layer]
-        self._lent: list[Tensor] = []
-        self.marks, self.steps = fingerprint(model), 0
+        self._layers, self._lent = list[KVCache](), list[Tensor]()
+        for layer in layers:
+            halves = []
+            for given in (layer.keys, layer.values):
+                batch, heads, kept, width = given.shape
+                halves.append(given.new_zeros(batch, heads, self.capacity, width))
+                halves[-1][:, :, length - kept : length] = given
+            self._layers.append(KVCache(*halves))
+        self._inputs = torch.zeros(3, batch, dtype=torch.long, device=program.device)
+        self._rows = torch.arange(batch, device=program.device)
+        self._graph = Replayed(program.device)
 
-    def holds(self, held: list[Tensor]) -> bool:
-        return len(held) == len(self._lent) and all(
-            a is b for a, b in zip(held, self._lent, strict=True)
-        )
+    def holds(self, layers: list[Any]) -> bool:
+        held = [half for layer in layers for half in (layer.keys, layer.values)]
+        return list(map(id, held)) == list(map(id, self._lent))
 
-    def adopt(self, held: list[Tensor]) -> None:
-        for half, given in zip(self._halves, held, strict=True):
-            half[:, :, : given.shape[2]] = given
-
-    def step(
-        self, layers: list[Any], length: int, ids: Tensor, positions: Tensor, padding: Tensor
-    ) -> Tensor:
+    def step(self, layers: list[Any], length: int, ids: Tensor, positions: Tensor) -> Tensor:
         self.steps += 1
-        logits = self._graph(ids.device, self._logits, ids, positions, padding)
-        self._lent = list(self._decoder.cache[..., : length + 1, :].flatten(0, 1))
-        for layer, keys, values in zip(layers, self._lent[::2], self._lent[1::2], strict=True):
-            layer.keys, layer.values = keys, values
+        torch.stack([ids[:, 0], positions, length - positions], out=self._inputs)
+        logits, self._lent = self._graph(self._logits), []
+        for layer, static in zip(layers, self._layers, strict=True):
+            first = 0
+            if layer.is_sliding:
+                first, layer.cumulative_length = max(length + 2 - layer.sliding_window, 0), length + 1
+            layer.keys, layer.values = (x.narrow(2, first, length + 1 - first) for x in static[:2])
+            self._lent += layer.keys, layer.values
         return logits[:, None].clone()
 
-    def _logits(self, ids: Tensor, positions: Tensor, padding: Tensor) -> Tensor:
-        return self._decoder.logits(*self._decoder.hidden(ids, positions, padding=padding))
+    def _logits(self) -> Tensor:
+        ids, positions, padding = self._inputs
+        places = positions + padding
+        slots = self._rows * self.capacity + places
+        cache = _StaticStep(self._layers, slots, padding.int(), (places + 1).int(), {})
+        return self.program(ids, positions, self._rows, cache)
 
 
 # None marks a cache that is not worth taking over, as when beam search reorders it at each step.
 _steppers: WeakKeyDictionary[Any, _Stepper | None] = WeakKeyDictionary()
 
 
-def _fast_step(model: Any, inputs: dict[str, Any]) -> Any:
+def _fast_step(model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
     """The forward pass's output, or None if this is not a plain step of decoding."""
-    name = next((name for name in _CACHE_NAMES if inputs.get(name) is not None), None)
-    cache: Any = inputs.get(name or "")
-    ids = inputs.get("input_ids")
+    cache: Any = next((inputs[n] for n in CACHE_NAMES if inputs.get(n) is not None), None)
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if (
         type(cache) is not DynamicCache
         or ids is None
         or ids.shape[1:] != (1,)
         or not inputs.get("return_dict")
         or isinstance(inputs.get("logits_to_keep"), Tensor)
-        or any(
-            key not in _UNDERSTOOD and not (v is None or v is False) for key, v in inputs.items()
-        )
+        or any(key not in _UNDERSTOOD and not (v is None or v is False) for key, v in inputs.items())
         or cache.offloading
-        or any(type(layer) is not DynamicLayer for layer in cache.layers)
+        or not all(map(_is_plain, cache.layers))
         or not (length := cache.get_seq_length())
-        or (
-            placed := _placed(ids, inputs.get("attention_mask"), inputs.get("position_ids"), length)
-        )
-        is None
-        or (stepper := _stepper_for(model, cache, len(ids), length)) is None
+        or (stepper := _stepper_for(model, cache, length)) is None
+        or (positions := _positions(ids, mask, inputs.get("position_ids"), length)) is None
     ):
         return None
-    logits = stepper.step(cache.layers, length, ids, *placed)
+    logits = stepper.step(cache.layers, length, ids, positions)
     return CausalLMOutputWithPast(logits=logits, **{CACHE_FIELD: cache})
 
 
-def _placed(ids: Tensor, mask: Any, positions: Any, length: int) -> tuple[Tensor, Tensor] | None:
-    """Each sequence's position and left padding, if the inputs say no more than that."""
+def _is_plain(layer: Any) -> bool:
+    known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+    return known and layer.is_initialized and not getattr(layer, "record_past", False)
+
+
+def _positions(ids: Tensor, mask: Any, positions: Any, length: int) -> Tensor | None:
+    """Each sequence's position, if the inputs say no more than how it is padded on the left."""
     mask = ids.new_ones(len(ids), length + 1) if mask is None else mask
     if not isinstance(mask, Tensor) or mask.shape != (len(ids), length + 1):
         return None
@@ -107,25 +133,24 @@ def _placed(ids: Tensor, mask: Any, positions: Any, length: int) -> tuple[Tensor
     usual = (real[:, 1:] >= real[:, :-1]).all() & real[:, -1].all()
     if positions is not None:
         usual &= (positions == own).all()
-    return (own, (length - own[:, 0]).int()) if usual else None
+    return own[:, 0] if usual else None
 
 
-def _stepper_for(model: Any, cache: Any, batch: int, length: int) -> _Stepper | None:
-    held = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    if cache in _steppers:
-        stepper = _steppers[cache]
-        if stepper is None:
-            return None
-        intact = stepper.holds(held) and stepper.marks == fingerprint(model)
-        if intact and length < stepper.capacity:
-            return stepper
-        if stepper.steps < WORTHWHILE_STEPS:
-            _steppers[cache] = None
-            return None
-    usable = is_fusable(model) and len(held) == 2 * model.config.num_hidden_layers
-    _steppers[cache] = stepper = _Stepper(model, batch, length) if usable else None
-    if stepper:
-        stepper.adopt(held)
+def _stepper_for(model: PreTrainedModel, cache: DynamicCache, length: int) -> _Stepper | None:
+    stepper = _steppers.get(cache)
+    if stepper is None and cache in _steppers:
+        return None
+    program = program_of(model)
+    usable = program and program.mirrors_cache and len(program.layers) == len(cache.layers)
+    if not (program and usable and length < program.reach):
+        stepper = None
+    elif stepper and stepper.program is program and stepper.holds(cache.layers):
+        stepper = stepper if length < stepper.capacity else _Stepper(program, cache.layers, length)
+    elif stepper and stepper.steps < WORTHWHILE_STEPS:
+        stepper = None
+    else:
+        stepper = _Stepper(program, cache.layers, length)
+    _steppers[cache] = stepper
     return stepper
 
 
@@ -159,6 +184,6 @@ class _Forward:
         return type(model).forward(model, *args, **inputs)
 
 
-def add_fast_steps(model: Any) -> None:
-    if is_fusable(model):
+def add_fast_steps(model: PreTrainedModel) -> None:
+    if is_causal(model):
         model.forward = _Forward(model)

@@ -100,3 +100,30 @@ def model(model: str, batch: tuple[int, ...], no_compile: bool, **shared: Any) -
         lambda **where: bench_model(model, batches=batch, compiled=not no_compile, **where),
         **shared,
     )
+
+
+@bench.command()
+@click.argument("model")
+@click.option(
+    "--load", "names", multiple=True, metavar="NAME",
+    help="one, many, mixed, queue, top-p, prefill, samples, draft or long. Repeat it for several.",
+)  # fmt: skip
+@click.option(
+    "--variant", type=click.Choice(["lora", "fp8"]),
+    help="Add a rank-16 LoRA to q, v and down, or make attention and down_proj FP8.",
+)  # fmt: skip
+@options.kv_cache
+@options.device
+@_output
+@options.as_json
+def loads(
+    model: str, names: tuple[str, ...], variant: str | None, kv_cache: str | None, **shared: Any
+) -> None:
+    """The engine under loads of many requests.
+
+    MODEL is a checkpoint, or a named shape with random weights. On a CPU the default is the load
+    `one`, and on a GPU all but `queue`.
+    """
+    from nvfp4kit.bench.loads import bench_loads
+
+    _run(lambda **where: bench_loads(model, names, variant, kv_cache, **where), **shared)

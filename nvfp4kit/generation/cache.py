@@ -1,0 +1,122 @@
+"""The paged KV cache (PagedAttention, arXiv 2309.06180), and the states of recurrent layers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.formats.spec import Format
+from nvfp4kit.kernels.norms import Norm
+from nvfp4kit.kernels.paged import KVCache, Sequences, new_cache, paged_attention
+from nvfp4kit.kernels.rope import rope_and_cache
+
+
+class CacheLayer(NamedTuple):
+    """What one attention layer keeps for each token."""
+
+    key_heads: int
+    key_width: int
+    value_width: int
+    dtype: torch.dtype
+    format: Format | None = None
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+    def pages(self, count: int, device: torch.device | str) -> KVCache:
+        return new_cache(count, *self[:4], device, *self[4:])
+
+    @property
+    def page_bytes(self) -> int:
+        page = self.pages(1, "meta")
+        return page.keys.nbytes + page.values.nbytes
+
+
+class StepCache(Protocol):
+    """A KV cache as one step sees it."""
+
+    @property
+    def layers(self) -> Sequence[KVCache]: ...
+
+    @property
+    def slots(self) -> Tensor:
+        """Where each of the step's tokens goes."""
+
+    def attention(
+        self, q: Tensor, layer: KVCache, window: int | None, scale: float, softcap: float | None
+    ) -> Tensor: ...
+
+
+def attend(
+    cache: StepCache, index: int, heads: Sequence[Tensor], angles: Sequence[Tensor | None],
+    norms: Sequence[Any], options: tuple[int | None, float, float | None],
+) -> Tensor:  # fmt: skip
+    """A layer's attention, from q, k and v [tokens, heads, width] as its projections give them."""
+    (q, k, v), (cos, sin) = map(_dense_heads, heads), angles
+    layer, norms = cache.layers[index], [norm and Norm(*norm) for norm in norms]
+    q = rope_and_cache(q, k, v, cos, sin, layer, cache.slots, *norms)
+    return cache.attention(q, layer, *options)
+
+
+def _dense_heads(x: Any) -> Any:
+    return x.contiguous() if isinstance(x, Tensor) and x.stride(2) != 1 else x
+
+
+class PagedStep(NamedTuple):
+    layers: Sequence[KVCache]
+    slots: Tensor
+    sequences: Sequences
+
+    def attention(
+        self, q: Tensor, layer: KVCache, window: int | None, scale: float, softcap: float | None
+    ) -> Tensor:
+        return paged_attention(q, layer, self.sequences, window=window, scale=scale, softcap=softcap)
+
+
+class PagedCache:
+    """Pages of keys and values, and a slot of recurrent state for each running request."""
+
+    def __init__(
+        self, layers: Sequence[CacheLayer], states: Sequence[Tensor], device: torch.device
+    ) -> None:
+        """`states` are those of one sequence."""
+        self._kinds, self._device = layers, device
+        self.layers = [layer.pages(0, device) for layer in layers]
+        self.pages = self.slots = 0
+        self.page_bytes = sum(layer.page_bytes for layer in layers)
+        self.slot_bytes = sum(state.nbytes for state in states)
+        # States of one shape share a pool [states, slots, ...], so one gather fetches them all.
+        self._groups: dict[Any, list[int]] = {}
+        for index, state in enumerate(states):
+            self._groups.setdefault((state.shape[1:], state.dtype), []).append(index)
+        self._pools: list[Tensor] = []
+
+    @property
+    def nbytes(self) -> int:
+        return self.pages * self.page_bytes + self.slots * self.slot_bytes
+
+    def resize(self, pages: int) -> None:
+        """Layer by layer, so that growing never holds two whole caches."""
+        kept = min(pages, self.pages)
+        for index, kind in enumerate(self._kinds):
+            old, new = self.layers[index], kind.pages(pages, self._device)
+            new.keys[:kept], new.values[:kept] = old.keys[:kept], old.values[:kept]
+            self.layers[index] = new
+        self.pages = pages
+
+    def make_slots(self, count: int) -> None:
+        self.slots, self._pools = count, []
+        for (shape, dtype), members in self._groups.items():
+            pool = torch.zeros(len(members), count, *shape, dtype=dtype, device=self._device)
+            self._pools.append(pool)
+
+    def read_states(self, slots: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Copies for `write_states`, and each layer's view of them."""
+        copies, states = [pool.index_select(1, slots) for pool in self._pools], {}
+        for copy, members in zip(copies, self._groups.values(), strict=True):
+            states.update(zip(members, copy, strict=True))
+        return copies, [states[index] for index in sorted(states)]
+
+    def write_states(self, slots: Tensor, copies: list[Tensor]) -> None:
+        for pool, copy in zip(self._pools, copies, strict=True):
+            pool.index_copy_(1, slots, copy)

@@ -1,0 +1,94 @@
+"""Generation through transformers' own loop, for a model that has no program.
+
+transformers keeps the cache and the masks of a fixed batch. The choice of tokens stays ours.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from nvfp4kit.errors import InputError
+from nvfp4kit.generation.requests import Request
+from nvfp4kit.generation.sampling import Choice, Row
+from nvfp4kit.generation.scheduler import MOST_ROWS
+from nvfp4kit.models.source import position_limit
+
+
+def cannot_fit(request: Request, needed: int, budget: int) -> InputError:
+    return InputError(
+        f"prompt {request.index}, with {request.prompt_length} tokens and up to "
+        f"{request.settings.max_new_tokens} new ones, needs {needed:,} bytes of KV cache, and "
+        f"there are {budget:,}. Lower max_new_tokens, or raise max_cache_bytes."
+    )
+
+
+def run(
+    model: PreTrainedModel, requests: Sequence[Request], batch_size: int, budget: int,
+    advance: Callable[[int], None],
+) -> None:  # fmt: skip
+    for request in requests:
+        if request.settings.prompt_logprobs:
+            _score_prompt(model, request)
+    for batch in _batches(model, requests, batch_size, budget):
+        _generate(model, batch, advance)
+
+
+def _batches(
+    model: PreTrainedModel, requests: Sequence[Request], batch_size: int, budget: int
+) -> Iterator[list[Request]]:
+    """Prompts of like length, whose padded rows stay within the model's limit and the budget."""
+    config, limit = model.config.get_text_config(), position_limit(model.config)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    token_bytes = 2 * config.num_hidden_layers * key_heads * width * model.dtype.itemsize
+    batch: list[Request] = []
+    steps = 0
+    for request in sorted(requests, key=lambda request: -request.prompt_length):
+        steps = max(steps, request.settings.max_new_tokens)
+        length = (batch[0] if batch else request).prompt_length + steps
+        is_full = len(batch) == batch_size or (len(batch) + 1) * length * token_bytes > budget
+        if batch and (is_full or length > limit):
+            yield batch
+            batch, steps = [], request.settings.max_new_tokens
+        batch.append(request)
+    yield batch
+
+
+def _score_prompt(model: PreTrainedModel, request: Request) -> None:
+    if model.config.is_encoder_decoder:
+        raise InputError("prompt_logprobs needs a decoder, and this model encodes its prompt")
+    logits = model(input_ids=torch.tensor([request.ids], device=model.device)).logits[0, :-1]
+    for start in range(0, len(logits), MOST_ROWS):
+        part = logits[start : start + MOST_ROWS]
+        Choice(part, [Row(request, start + 1 + index) for index in range(len(part))]).deliver()
+
+
+def _generate(model: PreTrainedModel, batch: list[Request], advance: Callable[[int], None]) -> None:
+    prompts = [torch.tensor(request.ids) for request in batch]
+    ids, mask = (
+        pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)
+        for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
+    )
+
+    def choose(_: Tensor, scores: Tensor) -> Tensor:
+        choice = Choice(scores.to(model.dtype), [Row(each, len(each.ids)) for each in batch])
+        advance(choice.deliver())
+        return torch.full_like(scores, -torch.inf).scatter(1, choice.tokens[:, None].clamp(0), 0.0)
+
+    def stop(ids: Tensor, _: Any, **__: Any) -> Tensor:
+        return ids.new_full((len(ids),), all(each.finished for each in batch), dtype=torch.bool)
+
+    # Everything that the checkpoint's own settings could add to the loop is switched off.
+    kept = ("bos_token_id", "decoder_start_token_id", "transformers_version")
+    off = {k: None for k in model.generation_config.to_diff_dict() if k not in kept and k[0] != "_"}
+    plain = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0}
+    steps = max(request.settings.max_new_tokens for request in batch)
+    model.generate(
+        input_ids=ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[stop],
+        **off | plain | {"max_new_tokens": steps, "eos_token_id": None},
+    )  # fmt: skip

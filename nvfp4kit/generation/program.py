@@ -1,0 +1,259 @@
+"""A model's forward pass as a function of a step's tokens and a KV cache.
+
+The model's own code is the only definition of what it computes. It is traced once, with no cache;
+`fusion` then turns its attention into attention over a cache. A model for which that would not give
+its own results has no program, and the reason is logged.
+"""
+
+import inspect
+import logging
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
+from transformers import DynamicCache, PreTrainedModel
+
+from nvfp4kit.errors import first_line
+from nvfp4kit.generation import tracing
+from nvfp4kit.generation.cache import PagedCache, PagedStep, StepCache
+from nvfp4kit.generation.fusion import fuse, ours
+from nvfp4kit.generation.tracing import Trace, Untraceable
+from nvfp4kit.invariance.model import outside_guarantee
+from nvfp4kit.kernels.ops import FAKES
+from nvfp4kit.kernels.paged import PAGE, Sequences, write_cache
+from nvfp4kit.models.source import position_limit
+from nvfp4kit.runtime import attention
+from nvfp4kit.runtime.fingerprint import Fingerprint, has_global_hooks
+from nvfp4kit.runtime.fusion import join_siblings
+
+CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
+LONGEST = 1 << 20
+_PRIMES = (13, 17, 19, 23, 29, 31, 41, 43, 47, 53, 59, 61, 67, 71, 79, 83, 89, 97)
+# Other code may have side effects, or read state that no fingerprint covers.
+_LIBRARIES = {"nvfp4kit", "peft", "torch", "transformers"}
+
+
+class _Uncached(DynamicCache):
+    """Keeps recurrent states. Keys and values only pass through it, and are noted."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(config=model.config)
+        self.passed: list[Tensor] = []
+        self.order: list[int] = []
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        self.passed += keys, values
+        self.order.append(layer_idx)
+        return keys, values
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return 0
+
+    def states(self) -> list[tuple[dict[int, Tensor], int]]:
+        """Where each recurrent or convolution state is held."""
+        kinds = ("conv_states", "recurrent_states")
+        holders = [getattr(layer, kind, {}) for layer in self.layers for kind in kinds]
+        return [(held, key) for held in holders for key in held if held[key] is not None]
+
+
+class Program:
+    """Call it with int64 ids and positions [tokens], and the `rows` of those that need logits."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        _check_code(model)
+        join_siblings(model)
+        self.device = model.device
+        self.reach = min(position_limit(model.config), LONGEST)  # the longest sequence it is for
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        parameters = inspect.signature(base.forward).parameters
+        self._cache_name = next((name for name in CACHE_NAMES if name in parameters), "cache")
+        self._selects_rows = "logits_to_keep" in parameters
+        ids = torch.tensor([3, 1, 2], device=self.device)
+        plain, cache = self._forward(model, ids[None], _Uncached(model))
+        self.states = [held[key].to("meta") for held, key in cache.states()]
+        self._trace(model, cache)
+        self._check_against(model, ids, plain[0])
+
+    def __call__(
+        self, ids: Tensor, positions: Tensor, rows: Tensor, cache: StepCache,
+        states: Sequence[Tensor] = (),
+    ) -> Tensor:  # fmt: skip
+        """With recurrent `states`, which it updates, each token is the next of its own sequence."""
+        return self._function(len(ids), len(rows), ids, positions, rows, cache, *states)
+
+    def _forward(self, model: PreTrainedModel, ids: Tensor, cache: Any, **inputs: Any) -> Any:
+        inputs[self._cache_name] = cache
+        return model(input_ids=ids, use_cache=True, return_dict=True, **inputs).logits, cache
+
+    def _trace(self, model: PreTrainedModel, cache: _Uncached) -> None:
+        tokens, wanted = _primes(model)
+        ids, positions, rows, stand_in = (
+            torch.zeros(size, dtype=torch.long, device=self.device)
+            for size in (tokens, tokens, wanted, 0)
+        )
+        cache.passed, cache.order, states = [], [], []
+        for held, key in cache.states():
+            held[key] = held[key].repeat_interleave(tokens, 0)
+            states.append(held[key])
+
+        def work() -> list[Tensor]:
+            shape, selects = (-1, 1) if states else (1, -1), self._selects_rows and not states
+            inputs = {"logits_to_keep": rows} if selects else {}
+            inputs["position_ids"] = positions.view(shape)
+            with attention.windows_from(self._window):
+                logits = self._forward(model, ids.view(shape), cache, **inputs)[0].flatten(0, 1)
+            for state, (held, key) in zip(states, cache.states(), strict=True):
+                if held[key] is not state:
+                    state.copy_(held[key])
+            return [logits if selects or states else logits[rows], *cache.passed]
+
+        inputs = ids, positions, rows, stand_in, *states
+        trace, nodes = tracing.record(work, inputs, (tokens, wanted))
+        output = trace.graph.output_node()
+        logits, *passed = output.args[0]  # type: ignore[misc]
+        output.args = (logits,)
+        attentions = trace.graph.find_nodes(op="call_function", target=ours.attention.default)
+        # Whether layer i of a transformers cache holds just what the i-th attention reads.
+        read = [arg for node in attentions for arg in node.args[1:3]]
+        self.mirrors_cache = passed == read
+        if states and passed != [x.args[0] if x.target is ours.round_kv.default else x for x in read]:
+            raise Untraceable("it has recurrent layers, and its attention reads no plain KV cache")
+        self.mirrors_cache &= cache.order == list(range(len(attentions)))
+        self._limit_reach(trace, nodes[1])
+        self.layers = fuse(trace, nodes[3], lambda: tracing.prune(trace, nodes[4:]))
+        if not self.layers:
+            raise Untraceable("it has no attention layer")
+        tracing.check_replayable(trace, self.device)
+        self.compared = trace.compared
+        self._function = tracing.to_function(trace)
+
+    def _window(self, sees: Callable[..., Tensor]) -> int | None:
+        """The sliding window, if any, with which a transformers mask function is causal."""
+        with _disable_current_modes():
+            keys = torch.arange(self.reach, device=self.device)
+            queries = keys[[self.reach // 3, -2, -1], None]
+            seen = sees(keys[:1], keys[:1], queries, keys)
+            window = int(seen[-1].sum())
+            if not torch.equal(seen, (keys <= queries) & (keys > queries - window)):
+                raise Untraceable("its mask is neither causal nor a sliding window")
+        return window if window < self.reach else None
+
+    def _limit_reach(self, trace: Trace, positions: Node) -> None:
+        """Python may branch on positions, as LongRoPE does. The trace then holds for as long as
+        the branches that it took stay the same."""
+        for node, taken in trace.branches:
+            sources = tracing.ancestors(node) - {positions, *trace.constants}
+            if any(source.op == "placeholder" or source.target in FAKES for source in sources):
+                raise Untraceable("its Python code reads an activation")
+
+            def differs(position: int, node: Node = node, taken: Any = taken) -> bool:
+                given = torch.full(positions.meta["shape"], position, device=self.device)
+                return tracing.evaluate(node, trace.constants | {positions: given}) != taken
+
+            if differs(self.reach - 1):
+                self.reach = bisect_left(range(self.reach), True, key=differs)
+
+    def read_prompt(
+        self, model: PreTrainedModel, ids: Tensor, rows: int, cache: PagedCache, slots: Tensor,
+        slot: Tensor,
+    ) -> Tensor:  # fmt: skip
+        """For a model with recurrent layers: its own forward pass over a whole prompt, whose keys
+        go to `slots` and whose states to `slot`. Returns the logits of the last `rows` tokens."""
+        kept = {"logits_to_keep": max(rows, 1)} if self._selects_rows else {}
+        positions = torch.arange(len(ids), device=self.device)[None]
+        logits, left = self._forward(model, ids[None], _Uncached(model), position_ids=positions, **kept)
+        heads = iter(x[0].transpose(0, 1).contiguous() for x in left.passed)
+        for layer in cache.layers:
+            write_cache(layer, next(heads), next(heads), slots)
+        copies, states = cache.read_states(slot)
+        for state, (held, key) in zip(states, left.states(), strict=True):
+            state.copy_(held[key])
+        cache.write_states(slot, copies)
+        return logits[0, logits.shape[1] - rows :]
+
+    def _check_against(self, model: PreTrainedModel, ids: Tensor, plain: Tensor) -> None:
+        """Compute the last of three tokens in a later step than the others, after a stranger's.
+        Anything but attention that mixes tokens, or counts them by itself, then shows."""
+        cache = PagedCache(self.layers, self.states, self.device)
+        cache.resize(2)
+        cache.make_slots(2)
+
+        def on_device(*values: Any, dtype: torch.dtype = torch.long) -> list[Tensor]:
+            return [torch.tensor(value, dtype=dtype, device=self.device) for value in values]
+
+        def step(tokens: Tensor, places: Any, starts: Any, lengths: Any, states: Any = ()) -> Tensor:
+            slots, rows = on_device(places, [0, 1])
+            tables = on_device(starts, lengths, [[0], [1]], dtype=torch.int32)
+            view = PagedStep(cache.layers, slots, Sequences(*tables, max(starts[2] - starts[1], 1)))
+            return self(tokens, slots % PAGE, rows, view, states)
+
+        states: list[Tensor] = []
+        if self.states:
+            self.read_prompt(model, ids[:2], 0, cache, *on_device([PAGE, PAGE + 1], [1]))
+            states = cache.read_states(*on_device([0, 1]))[1]
+        else:
+            step(ids[:2], [PAGE, PAGE + 1], [0, 0, 2], [0, 2])
+        found = step(ids[1:], [0, PAGE + 2], [0, 1, 2], [1, 3], states)[1].float()
+        error = (found - plain[-1].float()).norm() / plain[-1].float().norm()
+        # Layers outside the guarantee round differently in another batch.
+        slack = 16 * torch.finfo(torch.bfloat16).eps if outside_guarantee(model) else 0
+        if not error <= min(slack, 200 * torch.finfo(model.dtype).eps):
+            raise Untraceable(f"a replay's logits differ from its own by {error:.1e}")
+
+
+def _check_code(model: PreTrainedModel) -> None:
+    config = model.config
+    if config.is_encoder_decoder or config.get_text_config()._attn_implementation != attention.NAME:
+        raise Untraceable("it has attention of its own")
+    for module in model.modules():
+        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+        if module.training or not all(map(_is_library_code, (module.forward, *hooks))):
+            raise Untraceable(f"a {type(module).__name__} is in training mode, hooked or patched")
+    if has_global_hooks():
+        raise Untraceable("every module is hooked")
+
+
+def _is_library_code(function: Any) -> bool:
+    function = getattr(function, "func", function)  # of a partial
+    # A wrapper may have taken the name and `__module__` of what it wraps, but not its globals.
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return home.partition(".")[0] in _LIBRARIES
+
+
+def _primes(model: nn.Module) -> list[int]:
+    sizes = {size for x in (*model.parameters(), *model.buffers()) for size in x.shape}
+    sizes |= set(map(int, re.findall(r"(?<![.\w])\d+(?![.\w])", str(model.config))))
+    return [prime for prime in _PRIMES if all(size % prime for size in sizes - {0})][:2]
+
+
+_programs: WeakKeyDictionary[nn.Module, tuple[Fingerprint, Program | None]] = WeakKeyDictionary()
+
+
+def program_of(model: PreTrainedModel) -> Program | None:
+    """It is traced anew after any change to the model. Call this outside inference mode and with
+    gradients off."""
+    if torch.is_autocast_enabled(model.device.type):
+        return None
+    known = _programs.get(model)
+    if known and known[0].matches(model):
+        return known[1]
+    try:
+        program = Program(model)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Its code may fail in any way on the stand-ins for mask and cache.
+        message = "%s runs without replay: %s"
+        logging.getLogger(__name__).info(message, type(model).__name__, first_line(error))
+        program = None
+    _programs[model] = Fingerprint(model, program.compared if program else ()), program
+    return program
+
+
+def forget(model: nn.Module) -> None:
+    _programs.pop(model, None)

@@ -1,0 +1,115 @@
+"""A program is the model's own forward pass, in fewer launches, or the model runs without one."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+
+import nvfp4kit
+from nvfp4kit import generate
+from nvfp4kit.generation import tracing
+from nvfp4kit.generation.program import Program, program_of
+from tiny_models import SMALL, build, convert, save
+
+PROMPTS = [list(range(3, 3 + length)) for length in (1, 40, 7)]
+OPTIONS = {"max_new_tokens": 7, "temperature": 1.0, "stop_tokens": (), "return_logits": True}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+}  # fmt: skip
+
+
+@pytest.fixture
+def load(tmp_path, device):
+    def make(family, dtype="bfloat16", **changes):
+        source = save(build(family, SMALL, pad_token_id=0, **changes), tmp_path / "source")
+        return nvfp4kit.load(convert(source, tmp_path / "packed", recipe="fast"), device, dtype)
+
+    return make
+
+
+@torch.no_grad()
+def assert_generates_like_forward(model, prompts=PROMPTS, **options):
+    for prompt, done in zip(prompts, generate(model, prompts, **OPTIONS | options), strict=True):
+        ids = torch.tensor([prompt + done.tokens[:-1]], device=model.device)
+        assert torch.equal(done.logits, model(ids).logits[0, len(prompt) - 1 :])
+
+
+@torch.no_grad()
+def calls(model):
+    """How often the program calls each function that is not a view."""
+    with mock.patch.object(tracing, "to_function", side_effect=tracing.to_function) as spy:
+        Program(model)
+    nodes = spy.call_args.args[0].graph.nodes
+    found = Counter(n.target.__name__.strip("_") for n in nodes if n.op == "call_function")
+    return {k: v for k, v in found.items() if k not in ("reshape", "slice.Tensor", "getitem", "mul")}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("gemma3_text", {}), ("olmo2", {}),
+     ("phi3", {"partial_rotary_factor": 0.75})],
+)  # fmt: skip
+def test_blocks_are_fused_by_pattern(family, changes, load):
+    deep = {"num_hidden_layers": 4} if family != "gemma3_text" else {}
+    model = load(family, **changes, **deep)
+    found, layers = calls(model), model.config.num_hidden_layers
+    assert found["attend"] == found["gated_activation"] == layers
+    assert sum(count for name, count in found.items() if "matmul" in name) == 4 * layers + 1
+    assert "neg.default" not in found
+    assert found.get("add.Tensor", 0) <= 1
+    assert_generates_like_forward(model)
+
+
+@pytest.mark.parametrize("family", ["phi", "granite", "cohere", "starcoder2", "deepseek_v3"])
+def test_blocks_of_other_kinds_are_replayed_with_their_own_ops(family, load):
+    model = load(family)
+    assert_generates_like_forward(model)
+    with torch.no_grad():
+        assert program_of(model)
+
+
+def test_recurrent_layers_keep_a_state_for_each_request(load):
+    model = load("qwen3_5_text", "float32", **HYBRID)
+    together = generate(model, PROMPTS * 2, max_batch_size=4, **OPTIONS)
+    with torch.no_grad():
+        assert len(program_of(model).states) == 2
+        for prompt, done in zip(PROMPTS * 2, together, strict=True):
+            logits = model(torch.tensor([prompt + done.tokens[:-1]], device=model.device)).logits
+            torch.testing.assert_close(done.logits, logits[0, len(prompt) - 1 :], rtol=0, atol=1e-4)
+
+
+def test_a_branch_on_positions_limits_the_programs_reach(load):
+    rope = {
+        "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32,
+        "short_factor": [1.0] * 8, "long_factor": [4.0] * 8,
+    }  # fmt: skip
+    model = load("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    assert_generates_like_forward(model)
+    with torch.no_grad():
+        assert program_of(model).reach == 32
+
+
+def test_a_model_that_mixes_tokens_outside_attention_has_no_program(load):
+    model = load("llama")
+    mixer = torch.nn.Sequential(model.model.norm, torch.nn.Softmax(dim=1)).eval()
+    model.model.norm = mixer
+    with torch.no_grad(), pytest.raises(tracing.Untraceable, match="logits differ"):
+        Program(model)
+
+
+def test_a_hook_sees_every_step(load):
+    model, seen = load("llama"), []
+    generate(model, PROMPTS[2], **OPTIONS)
+    model.model.layers[0].register_forward_hook(lambda _, x, __: seen.append(x[0].shape[1]))
+    generate(model, PROMPTS[2], **OPTIONS)
+    assert seen == [7, 1, 1, 1, 1, 1, 1]
+
+
+def test_a_patched_forward_may_read_anything(load, monkeypatch):
+    model, strength = load("llama"), [1.0]
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda _, x: x * strength[0])
+    assert_generates_like_forward(model)
+    strength[0] = 5.0
+    assert_generates_like_forward(model)
