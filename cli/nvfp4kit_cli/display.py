@@ -82,6 +82,11 @@ def show_json(result: Any) -> None:
     click.echo(result.model_dump_json(indent=2))
 
 
+def show_left_behind(names: Sequence[str]) -> None:
+    if names:
+        paragraph(f"Left behind, as no part of the model: {', '.join(names)}")
+
+
 def show_scores(scores: Any) -> None:
     rows = [["Model", "Perplexity", "KL from FP32", "Median", "99th", "Top-1 agreement"]]
     ours = ["NVFP4", figure(scores.perplexity, 3, scores.perplexity_error)]

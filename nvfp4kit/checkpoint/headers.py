@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.errors import CheckpointError, first_line
 
-SINGLE = "model.safetensors"
+SINGLE, PICKLE = "model.safetensors", "pytorch_model.bin"
 INDEX = f"{SINGLE}.index.json"
 # Each type's name in torch, and its size.
 KINDS = {
@@ -63,10 +63,10 @@ def weight_map(folder: Path, single: str) -> dict[str, str]:
     return listed
 
 
-def read_headers(folder: Path) -> dict[str, Header]:
+def read_headers(folder: Path, single: str = SINGLE) -> dict[str, Header]:
     """Every header is checked against its file's size, and the index against the headers."""
-    headers, listed = dict[str, Header](), weight_map(folder, SINGLE)
-    for path in (folder / name for name in sorted(set(listed.values()) or {SINGLE})):
+    headers, listed = dict[str, Header](), weight_map(folder, single)
+    for path in (folder / name for name in sorted(set(listed.values()) or {single})):
         with reading(path), safe_open(path, "np", backend="pread") as file:
             # safetensors has checked that the tensors fill the end of the file with no gap.
             offset = path.stat().st_size

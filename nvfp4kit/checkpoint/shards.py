@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nvfp4kit.checkpoint.headers import (
     KINDS,
+    PICKLE,
     SINGLE,
     Header,
     has_weights,
@@ -21,7 +22,7 @@ from nvfp4kit.checkpoint.headers import (
 )
 from nvfp4kit.errors import CheckpointError, first_line
 
-PICKLE, PIECE_BYTES = "pytorch_model.bin", 16 << 20
+PIECE_BYTES = 16 << 20
 DTYPES = {kind: getattr(torch, name) for kind, (name, _) in KINDS.items()}
 CPU = torch.device("cpu")
 
@@ -68,8 +69,8 @@ class Safetensors(Shards):
     """Tensors come by plain reads. Unlike a memory map those leave nothing resident and outlive the
     file, and unlike the library's own they let other threads run."""
 
-    def __init__(self, folder: Path) -> None:
-        self.headers = read_headers(folder)
+    def __init__(self, folder: Path, single: str = SINGLE) -> None:
+        self.headers = read_headers(folder, single)
         self.entries = {key: Entry(DTYPES[h.kind], h.shape) for key, h in self.headers.items()}
         self.files = sorted({header.path for header in self.headers.values()})
 
@@ -110,9 +111,9 @@ class Safetensors(Shards):
 class Pickles(Shards):
     """torch's own format, through its loader that builds tensors and nothing else."""
 
-    def __init__(self, folder: Path) -> None:
-        listed = weight_map(folder, PICKLE)
-        self.files = [folder / name for name in sorted(set(listed.values()) or {PICKLE})]
+    def __init__(self, folder: Path, single: str = PICKLE) -> None:
+        listed = weight_map(folder, single)
+        self.files = [folder / name for name in sorted(set(listed.values()) or {single})]
         self.tensors = {key: x for path in self.files for key, x in _unpickled(path).items()}
         self.entries = {key: Entry(x.dtype, tuple(x.shape)) for key, x in self.tensors.items()}
         if lacking := listed.keys() - self.tensors.keys():
@@ -147,6 +148,7 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
     return found
 
 
-def open_shards(folder: Path) -> Shards:
-    pickled = has_weights(folder, PICKLE) and not has_weights(folder, SINGLE)
-    return Pickles(folder) if pickled else Safetensors(folder)
+def open_shards(folder: Path, single: str = SINGLE, pickled: str = PICKLE) -> Shards:
+    if has_weights(folder, pickled) and not has_weights(folder, single):
+        return Pickles(folder, pickled)
+    return Safetensors(folder, single)

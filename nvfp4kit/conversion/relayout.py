@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -66,6 +67,8 @@ def convert(
         scheme = None if dense else contents.scheme
         config = contents.config_to_save() if kind is DEFAULT_LAYOUT else None
         write_config(folder, source.settings, scheme, kind, config)
+    if left := source.left_behind:
+        warnings.warn(f"left behind, as no part of the model: {', '.join(left)}", stacklevel=3)
     return target
 
 

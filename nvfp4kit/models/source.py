@@ -6,18 +6,36 @@ import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 
+from nvfp4kit import __version__
 from nvfp4kit.checkpoint.contents import Contents, read_contents
-from nvfp4kit.checkpoint.folder import is_hub_id, locate, read_json, side_files, write_json
+from nvfp4kit.checkpoint.folder import (
+    CONFIG,
+    fingerprint,
+    is_document,
+    is_hub_id,
+    left_behind,
+    locate,
+    read_json,
+    side_files,
+    without_private,
+    write_json,
+)
+from nvfp4kit.checkpoint.headers import PICKLE, SINGLE
+from nvfp4kit.checkpoint.modelopt import SIDE_FILE
 from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.checkpoint.shards import Shards, open_shards
 from nvfp4kit.errors import CheckpointError, first_line
 from nvfp4kit.kernels.ops import FLOATS
 
+if TYPE_CHECKING:  # Importing these takes seconds, which a plain error should not wait for.
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+ADAPTER_CONFIG = "adapter_config.json"
 # Settings in a config with which transformers would download and run a kernel.
 _KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
 MOST_LAYERS = 4096
@@ -30,12 +48,22 @@ class Source:
     folder: Path
     settings: dict[str, Any]  # config.json
     shards: Shards
+    adapter: Path | None = None  # the config of a PEFT adapter beside the weights
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str]) -> "Source":
+    def open(cls, model: str | os.PathLike[str], *, with_adapter: bool = True) -> "Source":
+        """`with_adapter=False` is for a checkpoint that we have just written, in a folder where the
+        user may keep an adapter."""
         name, folder = os.fspath(model), locate(model)
-        settings = read_json(folder / "config.json")
-        return cls(name, name if is_hub_id(model) else None, folder, settings, open_shards(folder))
+        adapter = folder / ADAPTER_CONFIG if (folder / ADAPTER_CONFIG).exists() else None
+        if adapter and not (folder / CONFIG).exists():
+            raise CheckpointError(f"{name} holds only an adapter. Put the model's files beside it.")
+        try:
+            settings = without_private(read_json(folder / CONFIG))
+        except RecursionError:
+            raise CheckpointError(f"{folder / CONFIG} is nested too deeply") from None
+        hub_id, shards = name if is_hub_id(model) else None, open_shards(folder)
+        return cls(name, hub_id, folder, settings, shards, adapter if with_adapter else None)
 
     @cached_property
     def quantization(self) -> Any:
@@ -44,18 +72,38 @@ class Source:
     @cached_property
     def contents(self) -> Contents:
         """Of a quantized checkpoint. Any other is refused."""
-        return read_contents(self.name, self.quantization, self.shards.headers)
+        contents = read_contents(self.name, self.quantization, self.shards.headers)
+        if self.adapter:
+            raise CheckpointError(
+                f"{self.name} has an adapter beside its packed weights, which would not be "
+                f"applied. Move {ADAPTER_CONFIG} and its weights to a folder of their own, or "
+                "beside the original model, where `quantize` merges them."
+            )
+        return contents
+
+    @cached_property
+    def _other_files(self) -> list[Path]:
+        """Every file of the model that holds no weights."""
+        indexes = [self.folder / f"{name}.index.json" for name in (SINGLE, PICKLE)]
+        configs = [self.folder / CONFIG, self.folder / SIDE_FILE, *indexes, self.adapter]
+        return [path for path in configs if path and path.is_file()] + side_files(self.folder)
 
     @property
     def paths(self) -> list[Path]:
         """All that an output must not replace."""
-        return [self.folder, *self.shards.files, *side_files(self.folder)]
+        return [self.folder, *self.shards.files, *self._other_files]
 
     @property
-    def stamp(self) -> list[list[Any]]:
-        """Changes when its weights or its config do."""
-        files = [*self.shards.files, self.folder / "config.json"]
-        return [[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in files]
+    def left_behind(self) -> list[str]:
+        """What is in the folder, but has no part in an output."""
+        return left_behind(self.folder, [*self.shards.files, *self._other_files])
+
+    @property
+    def stamp(self) -> list[Any]:
+        """Changes with anything of the model's that could change a result, and with our version."""
+        weights = [[x.name, x.stat().st_size, x.stat().st_mtime_ns] for x in self.shards.files]
+        others = [[x.name, fingerprint(x)] for x in self._other_files if not is_document(x)]
+        return [__version__, *weights, *others]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -63,7 +111,7 @@ class Source:
         return self.config.dtype if self.config.dtype in FLOATS else torch.float32
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> "PreTrainedConfig":
         """The transformers config, as if the model were not quantized."""
         kind = self.settings.get("model_type")
         if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -73,7 +121,7 @@ class Source:
             )
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                write_json(Path(scratch) / "config.json", _plain(self.settings))
+                write_json(Path(scratch) / CONFIG, _plain(self.settings))
                 config = transformers.AutoConfig.from_pretrained(scratch, trust_remote_code=False)
         except Exception as error:  # Each config class validates in its own way.
             reason = " ".join(str(error).split())
@@ -82,7 +130,7 @@ class Source:
         return config
 
     @cached_property
-    def model_class(self) -> Any:
+    def model_class(self) -> "type[PreTrainedModel]":
         names = self.config.architectures or []
         found = getattr(transformers, str(names[0]), None) if names else None
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
@@ -95,7 +143,7 @@ class Source:
         )
 
     @cached_property
-    def skeleton(self) -> Any:
+    def skeleton(self) -> "PreTrainedModel":
         """The model on the meta device."""
         config, model_class = self.config, self.model_class
         try:
@@ -116,12 +164,12 @@ def _plain(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def position_limit(config: Any) -> int:
+def position_limit(config: "PreTrainedConfig") -> int:
     """The most tokens that a sequence may have."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
-def is_causal(model: Any) -> bool:
+def is_causal(model: "PreTrainedModel") -> bool:
     """Whether it is a decoder that predicts each next token."""
     writes = isinstance(model, transformers.GenerationMixin) and model.get_output_embeddings()
     return bool(writes) and not model.config.is_encoder_decoder
@@ -134,9 +182,11 @@ def check_tokens(source: Source, largest: int) -> None:
         )
 
 
-def load_tokenizer(folder: Path, config: Any) -> Any:
+def load_tokenizer(folder: Path, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase":
     # Given no files, transformers would make up a tokenizer with an empty vocabulary.
-    if not any(any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model")):
+    if not any(
+        any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model", "tekken.json")
+    ):
         raise CheckpointError(f"{config.name_or_path} has no tokenizer files")
     try:
         return transformers.AutoTokenizer.from_pretrained(

@@ -1,5 +1,7 @@
-"""Shows a source's tensors as plain dense ones: FP8 decoded, experts apart and ties stored once."""
+"""Shows a source's tensors as plain dense ones: FP8 decoded, an adapter merged, experts apart
+and ties stored once."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,11 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from nvfp4kit.checkpoint.quant_config import stated_in
 from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.formats.spec import CODES, FP8, KV_SCALES, SCALES
+from nvfp4kit.models.adapter import Adapter
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.stacked import Slab, plain_names, unstack
 
@@ -48,16 +52,44 @@ class _View(Shards):
         return made.stored_bytes if made else self._base.stored_bytes(key)
 
 
-def open_dense(model: Any) -> Source:
+def open_dense(model: str | os.PathLike[str]) -> Source:
     """A folder or hub model that is not in NVFP4 yet."""
     return dense_view(Source.open(model))
 
 
 def dense_view(source: Source) -> Source:
-    shards = _experts_apart(source.skeleton, _decoded(source, _tied_once(source)))
-    viewed = replace(source, shards=shards)
+    shards = _decoded(source, _tied_once(source))
+    if source.adapter:
+        source, shards = _merged(source, shards)
+    viewed = replace(source, shards=_experts_apart(source.skeleton, shards))
     vars(viewed).update(config=source.config, skeleton=source.skeleton)
     return viewed
+
+
+def untied(settings: dict[str, Any]) -> dict[str, Any]:
+    """config.json for a model whose head has a weight of its own."""
+    nested = {key: untied(x) for key, x in settings.items() if key == "text_config" and x}
+    return settings | nested | {"tie_word_embeddings": False}
+
+
+def _alias(shards: Shards, key: str) -> _Derived:
+    return _Derived(shards.entries[key], shards.stored_bytes(key), partial(shards.read_exact, key))
+
+
+def _merged(source: Source, shards: Shards) -> tuple[Source, Shards]:
+    adapter = Adapter(source, shards.entries)
+    if adapter.untied:  # It changes an embedding and not the head, or the other way round.
+        source = replace(source, settings=untied(source.settings))
+        shards = _View(
+            shards, {new: _alias(shards, old) for new, old in adapter.untied.items()}, set()
+        )
+    derived = {
+        key: _alias(shards, key)._replace(read=partial(adapter.merged, shards, key))
+        for key in adapter.changes
+    }
+    merged = _View(shards, derived, set())
+    merged.files = [*shards.files, *adapter.tensors.files]
+    return source, merged
 
 
 def _tied_once(source: Source) -> Shards:
@@ -131,7 +163,7 @@ def _read_fp8(
     return values.mul_(scales if lead else scales[0])
 
 
-def _experts_apart(model: Any, shards: Shards) -> Shards:
+def _experts_apart(model: PreTrainedModel, shards: Shards) -> Shards:
     def read(slab: Slab, device: torch.device, _: int | None) -> Tensor:
         whole = shards.read_exact(slab.key, device, slab.expert)
         return (whole.T if slab.transposed else whole)[slab.rows]
@@ -144,7 +176,6 @@ def _experts_apart(model: Any, shards: Shards) -> Shards:
         nbytes = shards.stored_bytes(slab.key) * entry.numel // whole.numel
         derived[key] = _Derived(entry, nbytes, partial(read, slab))
     for key, name in plain_names(model, shards.entries.keys() - hidden).items():
-        entry = shards.entries[key]
-        derived[name] = _Derived(entry, shards.stored_bytes(key), partial(shards.read_exact, key))
+        derived[name] = _alias(shards, key)
         hidden.add(key)
     return _View(shards, derived, hidden)

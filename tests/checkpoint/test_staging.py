@@ -2,11 +2,16 @@ import errno
 import os
 import subprocess
 import sys
+import warnings
+from itertools import count
+from pathlib import Path
 
 import pytest
 
+from nvfp4kit.checkpoint.folder import MANIFEST
 from nvfp4kit.checkpoint.staging import check_output, staged
 from nvfp4kit.errors import OutputError
+from tiny_models import contents, convert
 
 
 @pytest.fixture
@@ -38,7 +43,7 @@ def test_a_killed_run_leaves_no_output_and_does_not_block_the_next(tmp_path):
     assert not (tmp_path / "out").exists()
     with staged(tmp_path / "out", overwrite=False) as folder:
         (folder / "whole").touch()
-    assert [path.name for path in tmp_path.rglob("*")] == ["out", "whole"]
+    assert {path.name for path in tmp_path.rglob("*")} == {"out", "whole", MANIFEST}
 
 
 def test_a_second_run_on_one_output_is_refused_and_harms_nothing(tmp_path):
@@ -63,10 +68,116 @@ def test_overwrite_spares_the_source_and_folders_that_are_not_ours(source, tmp_p
     for output in (source, source.parent, source / "inside"):
         with pytest.raises(OutputError, match="is, holds or lies inside the source"):
             check_output(output, [source], True, 1)
-    with pytest.raises(OutputError, match="not a quantized checkpoint"):
+    with pytest.raises(OutputError, match="a model that nvfp4kit did not write"):
         check_output(source, [tmp_path / "other"], True, 1)
 
 
 def test_too_little_disk_is_reported_first(source, tmp_path):
     with pytest.raises(OutputError, match="MB are free"):
         check_output(tmp_path / "out", [source], False, 10**18)
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
+
+
+def produce(output, files):
+    check_output(output, [output.parent / "source"], True, 1)
+    with staged(output, overwrite=True) as folder:
+        write(folder, files)
+
+
+def visible(folder):
+    return {name: text for name, text in contents(folder).items() if name != MANIFEST}
+
+
+OLD = {"config.json": b"1", "model-1.safetensors": b"1", "README.md": b"1", "pool/a.json": b"1"}
+NEW = {"config.json": b"2", "model.safetensors": b"2", "README.md": b"2", "dense/a.json": b"2"}
+THEIRS = {".git/HEAD": b"x", "model.gguf": b"x", "adapter_config.json": b"x", "pool/notes": b"x"}
+
+
+def test_overwrite_removes_our_stale_files_and_nothing_else(tmp_path):
+    produce(out := tmp_path / "out", OLD)
+    write(out, THEIRS)
+    write(tmp_path / ".out.partial", {"notes": b"x"})
+
+    produce(out, NEW)
+
+    assert visible(out) == NEW | THEIRS
+    assert contents(tmp_path / ".out.partial") == {"notes": b"x"}
+
+
+def test_a_file_of_the_users_that_is_in_the_way_is_kept_under_another_name(tmp_path):
+    produce(out := tmp_path / "out", OLD)
+    write(out, {"README.md": b"edited", "README.md.bak": b"older", "dense": b"a file"})
+    write(out, {"hf_quant_config.json": b"would shadow config.json"})
+
+    with pytest.warns(UserWarning, match="is kept as"):
+        produce(out, NEW)
+
+    assert visible(out) == NEW | {
+        "README.md.1.bak": b"edited",
+        "README.md.bak": b"older",
+        "dense.bak": b"a file",
+        "hf_quant_config.json.bak": b"would shadow config.json",
+    }
+
+
+def test_nothing_is_removed_through_a_link(tmp_path):
+    produce(out := tmp_path / "out", OLD)
+    (out / "pool").rename(tmp_path / "elsewhere")
+    (out / "pool").symlink_to(tmp_path / "elsewhere")
+
+    with pytest.warns(UserWarning, match=r"pool\.bak"):
+        produce(out, OLD | {"pool/a.json": b"2"})
+
+    assert contents(tmp_path / "elsewhere") == {"a.json": b"1"}
+    assert (out / "pool/a.json").read_bytes() == b"2"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("killed", [True, False], ids=["kill", "error"])
+def test_a_stop_at_any_rename_loses_nothing_and_leaves_no_mix_that_loads(killed, tmp_path):
+    for step in count():
+        produce(out := tmp_path / str(step) / "out", OLD)
+        write(out, THEIRS)
+        if not (child := os.fork()):
+            calls, rename = count(), Path.rename
+
+            def failing(path, target, calls=calls, rename=rename, step=step):
+                if next(calls) == step:
+                    os._exit(1) if killed else os.listdir(path / "missing")  # noqa: PTH208
+                return rename(path, target)
+
+            Path.rename = failing
+            try:
+                produce(out, NEW)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        if os.waitpid(child, 0)[1] == 0:
+            break
+        found = visible(out)
+        assert THEIRS.items() <= found.items()
+        assert found == OLD | THEIRS or (killed and "config.json" not in found)
+        with warnings.catch_warnings(action="error"):
+            produce(out, NEW)
+        assert visible(out) == NEW | THEIRS and list(out.parent.iterdir()) == [out]
+    assert step > len(OLD) + len(NEW)
+
+
+def test_an_output_with_no_manifest_is_known_by_its_record(source, tmp_path, monkeypatch):
+    wanted = contents(convert(source, tmp_path / "wanted"))
+    with monkeypatch.context() as patch:
+        patch.setattr("nvfp4kit.checkpoint.writer.SHARD_BYTES", 30_000)
+        out = convert(source, tmp_path / "out", recipe="rtn", layout="modelopt")
+    (out / MANIFEST).unlink()
+    write(out, THEIRS | {"README.md": b"edited"})
+
+    with pytest.warns(UserWarning, match=r"README\.md\.bak"):
+        convert(source, out, overwrite=True)
+
+    assert contents(out) == wanted | THEIRS | {"README.md.bak": b"edited"}

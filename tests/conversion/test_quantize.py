@@ -91,6 +91,7 @@ def test_side_files_are_copied_but_not_secrets_or_other_weights(source, tmp_path
         (source / name).write_text("x")
     names = set(contents(convert(source, tmp_path / "out")))
     assert names == {
+        ".nvfp4kit.json",
         "LICENSE",
         "README.md",
         "chat_template.jinja",
