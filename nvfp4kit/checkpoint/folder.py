@@ -82,6 +82,7 @@ def _download(repository: str) -> Path:
         for weights, pickled in (("model", "pytorch_model"), ("adapter_model", "adapter_model")):
             if not any(folder.glob(f"{weights}*.safetensors")):
                 rest.append(f"{pickled}*.bin")
+        rest.append(CONFIG)  # The hub client warns if nothing matches.
         snapshot_download(repository, revision=folder.name, allow_patterns=rest, tqdm_class=_Bar)
         return folder
     except Exception as error:  # The hub client raises its own, its HTTP library's and OS errors.
