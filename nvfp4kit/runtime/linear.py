@@ -1,6 +1,8 @@
 """Linear layers that hold quantized weights. They keep no dense copy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 
 from nvfp4kit import kernels
 from nvfp4kit.checkpoint.layers import from_parts
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import InputError, check_arguments
 from nvfp4kit.formats.base import QuantizedTensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.formats.spec import FP8, NVFP4, Format
@@ -16,9 +18,34 @@ from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.quantize import Method, quantize_tensor
 
 
+class Seal:
+    """Breaks when one of its layers is changed or hooked, or hands out a tensor."""
+
+    def __init__(self, layers: Iterable["QuantizedLinear"]) -> None:
+        for layer in layers:
+            layer._seal = self
+        self.intact = True
+
+
+def _breaking_seal(method: Callable[..., Any]) -> Any:
+    @wraps(method)
+    def call(layer: "QuantizedLinear", *args: Any, **kwargs: Any) -> Any:
+        if layer._seal:
+            layer._seal.intact = False
+        return method(layer, *args, **kwargs)
+
+    return call
+
+
 class QuantizedLinear(nn.Module):
     """`nn.Linear` with a weight in any format, which it dequantizes for each call. Its subclasses
     have kernels instead. Its `state_dict` is in the compressed-tensors layout."""
+
+    _seal: Seal | None = None
+    __getattr__ = _breaking_seal(nn.Module.__getattr__)
+    __setattr__ = _breaking_seal(nn.Module.__setattr__)
+    register_forward_hook = _breaking_seal(nn.Module.register_forward_hook)
+    register_forward_pre_hook = _breaking_seal(nn.Module.register_forward_pre_hook)
 
     def __init__(
         self, weight: QuantizedTensor, bias: Tensor | None = None,
@@ -107,7 +134,8 @@ class NVFP4Linear(QuantizedLinear):
     matmul = staticmethod(kernels.nvfp4_matmul)
 
     @classmethod
-    def from_linear(cls, layer: Any, method: Method = "search") -> Self:
+    @check_arguments
+    def from_linear(cls, layer: nn.Module, method: Method = "search") -> Self:
         """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, on its own device. It is not changed."""
         if not (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"):
             raise InputError(f"from_linear takes a Linear or Conv1D, not {type(layer).__name__}")
@@ -120,6 +148,8 @@ class NVFP4Linear(QuantizedLinear):
     @property
     def weight(self) -> NVFP4Tensor:
         """Spelled out, since the general form costs a microsecond more on each call."""
+        if self._seal:
+            self._seal.intact = False
         held: Any = self._buffers
         tiles = held["code_tiles"], held["scale_tiles"]
         return NVFP4Tensor(*tiles, held["global_scale"], **self._fields)
@@ -138,17 +168,14 @@ def linear_type(format: Format) -> type[QuantizedLinear]:
 
 def end_to_end(layers: Sequence[NVFP4Linear], name: str) -> Tensor:
     """The layers' buffers end to end. Each layer is left holding its own rows of the result."""
-    parts = [getattr(layer, name) for layer in layers]
-    whole = parts[0]._base
-    if whole is not None and whole.shape[0] == sum(map(len, parts)):
-        views = whole.split([len(part) for part in parts])
-        if all(
-            a.data_ptr() == b.data_ptr() and a.shape == b.shape
-            for a, b in zip(views, parts, strict=True)
-        ):
+    parts: list[Any] = [layer._buffers[name] for layer in layers]
+    whole, heights = parts[0]._base, [part.shape[0] for part in parts]
+    if whole is not None and whole.shape == (sum(heights), *parts[0].shape[1:]):
+        starts = accumulate((part.nbytes for part in parts[:-1]), initial=whole.data_ptr())
+        if list(starts) == [part.data_ptr() for part in parts]:
             return whole
     with torch.inference_mode(False):
-        whole, start = torch.cat(parts), 0
-        for layer, part in zip(layers, parts, strict=True):
-            setattr(layer, name, whole[start : (start := start + len(part))])
+        whole = torch.cat(parts)
+        for layer, view in zip(layers, whole.split(heights), strict=True):
+            layer._buffers[name] = view
     return whole

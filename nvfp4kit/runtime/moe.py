@@ -1,8 +1,8 @@
 """A mixture's experts, in place of transformers' stacked ones."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, repeat
-from operator import contains, itemgetter
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,7 +12,11 @@ from nvfp4kit import kernels
 from nvfp4kit.kernels.blocks import gated_silu
 from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.moe import Stack, combine, grouped_matmul
-from nvfp4kit.runtime.linear import NVFP4Linear, end_to_end
+from nvfp4kit.runtime.fingerprint import has_global_hooks, is_hooked, snapshot, still_equal
+from nvfp4kit.runtime.linear import NVFP4Linear, Seal, end_to_end
+
+_code = attrgetter("__call__", "forward", "matmul", "rounded", "round_inputs", "weight")
+_OWN_CODE = _code(NVFP4Linear)
 
 
 class Experts(nn.Module):
@@ -66,11 +70,36 @@ def _stacked(experts: list[list[NVFP4Linear]]) -> _Step:
     return _Step(stack, end_to_end(layers, "input_global_scale").view(shape) if rounds else None)
 
 
+def _is_silu(act_fn: nn.Module) -> bool:
+    kind = type(act_fn)
+    unpatched = kind.forward.__module__ == kind.__module__ and not is_hooked(act_fn)
+    return unpatched and getattr(act_fn, "name", "") == "silu"
+
+
+def _stackable(experts: list[list[Any]]) -> bool:
+    layers = list(chain.from_iterable(experts))
+    return (
+        all(type(x) is NVFP4Linear and x.bias is None and not is_hooked(x) for x in layers)
+        and len({layer.rounds_inputs for layer in layers}) == 1
+        and len({tuple(layer.out_features for layer in expert) for expert in experts}) == 1
+    )
+
+
+def _tensors(steps: Sequence[_Step]) -> list[Tensor]:
+    return [x for step in steps for x in (*step.stack, step.input_scales) if x is not None]
+
+
+def _addresses(steps: Sequence[_Step]) -> list[int]:
+    return [x.data_ptr() for x in _tensors(steps)]
+
+
 class NVFP4Experts(Experts):
     """Two grouped matmuls serve all experts. Each expert's NVFP4Linear holds a view of their
     weights. If one is replaced or hooked, as by an adapter, the experts run one by one instead."""
 
     _steps: tuple[_Step, _Step] | None = None
+    _seal = Seal(())
+    _sealed: list[Any] | None = None
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         compiling = torch.compiler.is_compiling() and self._steps
@@ -81,9 +110,7 @@ class NVFP4Experts(Experts):
         """The forward pass, for a caller that has asked `is_grouped`."""
         first, second = self._steps  # type: ignore[misc]
         inner = first(autocast(x), choices)
-        if getattr(self.act_fn, "name", "") == "silu" and not (
-            inner.requires_grad or torch.compiler.is_compiling()
-        ):
+        if not (inner.requires_grad or torch.compiler.is_compiling()) and _is_silu(self.act_fn):
             inner = gated_silu(inner)
         else:
             gate, up = inner.chunk(2, 1)
@@ -92,40 +119,45 @@ class NVFP4Experts(Experts):
 
     def is_grouped(self) -> bool:
         """Whether the grouped matmuls stand for the layers as they are. It may stack them."""
-        # Each call of the model asks this of thousands of layers, so the loops are all in C.
-        held = [child._modules for child in self._modules.values() if type(child) is nn.ModuleDict]
-        layers = list(chain.from_iterable(map(dict.values, held)))
-        states, first = list(map(vars, layers)), self._layers(0)[0]
-        if (
-            set(map(type, layers)) != {NVFP4Linear}
-            or len(layers) != 3 * self.num_experts
-            or any(map(itemgetter("_forward_hooks"), states))
-            or any(map(itemgetter("_forward_pre_hooks"), states))
-            or any(map(contains, states, repeat("forward")))
-            or len(set(map(itemgetter("rounds_inputs"), states))) > 1
-        ):
+        if _code(NVFP4Linear) != _OWN_CODE or has_global_hooks():
             return False
-        known = (
-            self._steps
-            and self._steps[0].stack.code_tiles.data_ptr() == first.code_tiles.data_ptr()
-        )
-        if not (
-            known
-            and self._steps
-            and (self._steps[0].input_scales is not None) == first.rounds_inputs
-        ):
-            experts = [self._layers(number) for number in range(self.num_experts)]
-            self._steps = _stacked([x[:2] for x in experts]), _stacked([x[2:] for x in experts])
-            scales = self._steps[0].input_scales
-            self._shares_inputs = scales is None or torch.equal(scales[:, 0], scales[:, 1])
-        return self._shares_inputs
+        # Each call of the model asks this, and looking at thousands of layers would take 40 ms.
+        if self._seal.intact and still_equal(self._sealed, self._marks()):
+            return True
+        experts = [self._layers(number) for number in range(self.num_experts)]
+        if not _stackable(experts):
+            return False
+        steps = _stacked([x[:2] for x in experts]), _stacked([x[2:] for x in experts])
+        if self._steps is None or _addresses(steps) != _addresses(self._steps):
+            self._steps = steps
+        del steps  # Its views would count in the marks.
+        scales = self._steps[0].input_scales
+        if scales is not None and not torch.equal(scales[:, 0], scales[:, 1]):
+            return False
+        self._seal = Seal(chain.from_iterable(experts))
+        self._sealed = snapshot(self._marks())
+        return True
+
+    def _marks(self) -> list[Any]:
+        """What a Seal cannot see: a replaced module, a write to the input scales, and a view that
+        has left its stack, which the count of the memory's users tells."""
+        stacks = _tensors(self._steps or ())
+        users = [torch._C._storage_Use_Count(x.untyped_storage()._cdata) for x in stacks]
+        layers = [child._modules for child in self._modules.values() if child is not None]
+        return [users, layers, self._steps and self._steps[0].input_scales]
+
+    def state_summary(self) -> list[Any] | None:
+        """All that a Fingerprint needs in place of the layers, if they are grouped."""
+        if not self.is_grouped():
+            return None
+        own = {name: x for name, x in vars(self).items() if not name.startswith("_seal")}
+        return [own, type(self.act_fn).forward, vars(self.act_fn)]
 
     @property
     def addresses(self) -> list[int]:
-        """Of what a graph of `grouped` would read."""
-        held = [x for step in self._steps or () for x in (*step.stack, step.input_scales)]
-        return [x.data_ptr() for x in held if x is not None]
+        return _addresses(self._steps or ())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._steps = None  # or they would keep the weights on the device that they leave
+        # The stacks would keep the weights on the device that they leave.
+        self._steps = self._sealed = None
         return super()._apply(fn, recurse)
