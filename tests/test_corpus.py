@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvfp4kit.data.rows import read_corpus, token_rows
+from nvfp4kit.data.rows import chat_text, read_corpus, token_rows
 from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.errors import InputError
 from tiny_models import byte_tokenizer
@@ -39,6 +39,15 @@ def test_json_lines_as_people_save_them_mean_the_same(tmp_path):
         ("[" * 100_000, "a.jsonl", "nested too deeply"),
         ('{"text": " "}', "a.jsonl", "holds no text"),
         (LINES[0], "a.txt", "looks like JSON"),
+        ('{"id": 1, "conversations": []}', "a.txt", "looks like JSON"),
+        ('{"messages": "[]", "text": "x"}', "a.jsonl", "a list of `messages`"),
+        ('{"messages": [{"content": "x"}]}', "a.jsonl", "message 1, needs a `role`"),
+        ('{"messages": [{"role": "user", "content": null}]}', "a.jsonl", "needs text.* not None"),
+        ('{"messages": [{"role": "user", "said": "x"}]}', "a.jsonl", "needs text"),
+        ('{"messages": [{"role": "user", "content": {"a": 1}}]}', "a.jsonl", "needs text"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "a.jsonl", "'image'"),
+        ('{"messages": [{"role": "user", "content": ""}]}', "a.jsonl", "holds no text"),
+        ('{"conversations": [{}], "image": "a.png"}', "a.jsonl", "has `image`"),
     ],
     ids=lambda value: value[:12],
 )
@@ -47,12 +56,53 @@ def test_a_bad_record_is_named(content, name, message, tmp_path):
         read(tmp_path, content, name)
 
 
+CHAT = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Yes?"},
+]
+
+
+@pytest.mark.parametrize("record", [
+    {"messages": [{"Role": x["role"], "Value": x["content"], "name": None} for x in CHAT]},
+    {"messages": [x | {"content": [{"type": "text", "text": x["content"]}]} for x in CHAT]},
+    {"system": "Be brief.",
+     "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]},
+], ids=["value", "parts", "sharegpt"])  # fmt: skip
+def test_the_common_chat_layouts_mean_the_same(record, tmp_path):
+    assert read(tmp_path, json.dumps(record)) == [CHAT]
+
+
+def templated(body, messages=CHAT):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}" + body + "{% endfor %}"
+    return chat_text(messages, tokenizer, "a.jsonl")
+
+
+def test_a_template_gets_text_in_the_form_that_it_reads():
+    parts = "{% for part in m.content %}{{ part.text }}{% endfor %}"
+    assert templated("{{ m.content }}") == templated(parts) == "Be brief.HiYes?"
+
+
+def test_a_templates_date_does_not_follow_the_clock():
+    assert templated("{{ strftime_now('%Y') }} {{ m.content }}", CHAT[1:2]) == "2025 Hi"
+
+
+def test_what_a_template_would_leave_out_is_refused():
+    calls = [*CHAT, {"role": "assistant", "content": "", "tool_calls": ["f"]}]
+    with pytest.raises(InputError, match="leaves out those with 'system'"):
+        templated("{% if m.role != 'system' %}{{ m.content }}{% endif %}")
+    with pytest.raises(InputError, match="leaves out those with 'tool_calls'"):
+        templated("{{ m.content }}", calls)
+    assert templated("{{ m.content }}{{ m.tool_calls }}", calls).endswith("Yes?['f']")
+
+
 VALUES = st.recursive(
     st.none() | st.integers() | st.text(max_size=5),
     lambda inner: (
         st.lists(inner, max_size=2)
         | st.dictionaries(
-            st.sampled_from(["text", "messages", "role", "content"]), inner, max_size=3
+            st.sampled_from(["text", "messages", "role", "content", "type"]), inner, max_size=3
         )
     ),
 )

@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from nvfp4kit import Recipe
-from nvfp4kit.comparison.request import contenders, read_request
+from nvfp4kit.comparison.request import candidates, read_request
 from nvfp4kit.comparison.result import Comparison
 from nvfp4kit.conversion.report import Report, Sizes
 from nvfp4kit_cli.main import main
@@ -42,7 +42,7 @@ def test_the_evaluation_recipe_is_valid_and_every_recipe_key_is_explained(tmp_pa
     )
     (tmp_path / "all.yaml").write_text(block)
     (tmp_path / "mine.yaml").write_text("method: rtn")
-    assert len(contenders(read_request(tmp_path / "all.yaml", {}))) == 4
+    assert len(candidates(read_request(tmp_path / "all.yaml", {}))) == 4
     page = (ROOT / "docs/recipes.md").read_text("utf-8")
     assert all(f"| `{key}` |" in page for key in Recipe.model_fields)
 

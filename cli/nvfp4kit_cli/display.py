@@ -7,12 +7,17 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from nvfp4kit.reporting.markup import figure
 from nvfp4kit.reporting.progress import Progress
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from nvfp4kit.evaluation.scores import Scores
 
 LOG_SECONDS = 30
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -78,7 +83,7 @@ def paragraph(text: str) -> None:
     click.echo(harmless(textwrap.fill(text, 100)))
 
 
-def show_json(result: Any) -> None:
+def show_json(result: "BaseModel") -> None:
     click.echo(result.model_dump_json(indent=2))
 
 
@@ -87,16 +92,24 @@ def show_left_behind(names: Sequence[str]) -> None:
         paragraph(f"Left behind, as no part of the model: {', '.join(names)}")
 
 
-def show_scores(scores: Any) -> None:
-    rows = [["Model", "Perplexity", "KL from FP32", "Median", "99th", "Top-1 agreement"]]
+def show_scores(scores: "Scores") -> None:
+    from nvfp4kit.evaluation.scores import FIRST_TOKEN, KL_COLUMNS
+
+    rows = [["Model", "Perplexity", "KL from FP32", *KL_COLUMNS, "Top-1 agreement"]]
     ours = ["NVFP4", figure(scores.perplexity, 3, scores.perplexity_error)]
-    if scores.kl is not None:
-        rows.append(["FP32", figure(scores.reference_perplexity, 3), "", "", "", ""])
-        ours += [figure(scores.kl, 4, scores.kl_error), figure(scores.kl_median, 4)]
-        ours += [figure(scores.kl_p99, 3), f"{scores.top1_agreement:.1%}"]
-    table([row[: len(ours)] for row in (*rows, ours)])
     kind = "rounded (W4A4)" if scores.rounded_activations else "weights only"
-    paragraph(f"{scores.conditions}, {kind}." + " ± is one standard error." * (scores.windows > 1))
+    notes = [f"{scores.conditions}, {kind}."]
+    if scores.windows > 1:
+        notes.append("± is one standard error.")
+    if scores.kl is not None:
+        rows.append(["FP32", figure(scores.reference_perplexity, 3), *[""] * 6])
+        ours += [figure(scores.kl, 4, scores.kl_error), *scores.kl_cells]
+        ours.append(f"{scores.top1_agreement:.1%}")
+        notes.append(FIRST_TOKEN)
+    if scores.kv_scales_ignored:
+        notes.append("The checkpoint's KV-cache scales were not applied.")
+    table([row[: len(ours)] for row in (*rows, ours)])
+    paragraph(" ".join(notes))
 
 
 def _figure(value: float) -> str:

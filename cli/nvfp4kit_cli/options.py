@@ -15,7 +15,7 @@ calibration = click.option(
     "--calibration",
     type=PATH,
     metavar="FILE",
-    help="Text, JSON Lines or hub:NAME[:CONFIG[:SPLIT]].  [default: the model writes its own]",
+    help="Text, JSON Lines, bundled or hub:NAME[:CONFIG[:SPLIT]].  [default: the recipe's]",
 )
 calibration_rows = click.option(
     "--calibration-rows", type=int, metavar="N", help="Rows of 512 tokens.  [default: the recipe's]"

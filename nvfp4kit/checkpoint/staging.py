@@ -222,7 +222,7 @@ def _move(moves: list[Move]) -> None:
 
 @contextmanager
 def staged_together(output: Path, overwrite: bool, processes: ProcessGroup) -> Iterator[Path]:
-    """The leader stages the folder. The others must see the same file system."""
+    """The main process stages the folder. The others must see the same file system."""
     with ExitStack() as stack:
         with processes.together():
             if processes.is_main:

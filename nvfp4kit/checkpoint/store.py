@@ -16,6 +16,7 @@ from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.errors import OutputError
 
 Tensors = dict[str, Tensor]
+FACTS = "facts.json"
 
 
 class Store:
@@ -29,7 +30,7 @@ class Store:
 
     def open_for(self, facts: Mapping[str, Any], discard: bool, output: Path) -> None:
         """`facts` holds all that the pieces depend on, under names that an error can use."""
-        folder, stamp = self._folder, self._folder / "facts.json"
+        folder, stamp = self._folder, self._folder / FACTS
         folder.mkdir(exist_ok=True)
         if pieces := list(folder.glob("*.safetensors")):
             before = read_json(stamp)
@@ -68,7 +69,7 @@ class Store:
             }
 
     def __setitem__(self, name: str, tensors: Mapping[str, Tensor]) -> None:
-        """Every member of the team gives the same tensors, and the leader writes them."""
+        """Every process gives the same tensors, and the main one writes them."""
         self._processes.gather(None)  # by when all have seen that the piece is absent
         with self._processes.together():
             if self._processes.is_main:

@@ -34,10 +34,10 @@ class Request(BaseModel):
     tasks: list[str] = []
 
 
-class Contender(NamedTuple):
+class Candidate(NamedTuple):
     name: str
     recipe: Recipe | None  # or else it is a checkpoint from elsewhere
-    checkpoint: str | None
+    checkpoint: str = ""
 
 
 def read_request(given: str | os.PathLike[str], changes: dict[str, Any]) -> Request:
@@ -76,19 +76,19 @@ def _from_folder(request: Request, folder: Path) -> dict[str, Any]:
     }
 
 
-def contenders(request: Request) -> list[Contender]:
+def candidates(request: Request) -> list[Candidate]:
     """Their names are distinct, also as names of folders."""
-    found = [Contender(*_named_recipe(item, request), None) for item in request.recipes]
-    found += [Contender(Path(name).resolve().name, None, name) for name in request.checkpoints]
+    found = [Candidate(*_named_recipe(item, request)) for item in request.recipes]
+    found += [Candidate(Path(name).resolve().name, None, name) for name in request.checkpoints]
     if not found:
         raise RecipeError("there is nothing to compare. Give a recipe or a checkpoint.")
     taken = set[str]()
-    for at, contender in enumerate(found):
-        name, number = contender.name, 1
+    for at, candidate in enumerate(found):
+        name, number = candidate.name, 1
         while folder_name(name) in taken:
-            name = f"{contender.name} ({(number := number + 1)})"
+            name = f"{candidate.name} ({(number := number + 1)})"
         taken.add(folder_name(name))
-        found[at] = contender._replace(name=name)
+        found[at] = candidate._replace(name=name)
     return found
 
 

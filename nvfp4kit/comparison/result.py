@@ -1,10 +1,14 @@
-"""What `compare` found. It is report.json, and every table and plot reads only this."""
+"""What `compare` found: report.json, and its tables for the terminal, Markdown and HTML."""
 
 from typing import Any
 
 from pydantic import BaseModel
 
-from nvfp4kit.evaluation.scores import Scores
+from nvfp4kit.evaluation.scores import FIRST_TOKEN, KL_COLUMNS, Scores
+from nvfp4kit.reporting.markup import figure, size
+
+Rows = list[list[str]]  # Row 0 is the heading.
+WORST_LAYERS = 5
 
 
 class ChangedToken(BaseModel):
@@ -30,3 +34,68 @@ class Comparison(BaseModel):
     fp32_bytes: int
     entries: list[Entry]  # the least KL first
     versions: dict[str, str]
+
+
+def ranking(comparison: Comparison) -> Rows:
+    ranks = {entry.name: rank for rank, entry in enumerate(comparison.entries, 1)}
+    rows = [["Name", "Size", "Bits", "KL", *KL_COLUMNS, "Top-1", "Perplexity", "Within noise of"]]
+    for entry in comparison.entries:
+        found = entry.scores
+        rows.append([
+            f"{ranks[entry.name]}. {entry.name}" + " [W4A4]" * found.rounded_activations,
+            size(found.memory.disk_bytes) if found.memory else "-",
+            f"{entry.bits_per_weight:.2f}",
+            figure(found.kl, 4, found.kl_error),
+            *found.kl_cells,
+            f"{found.top1_agreement:.1%}",
+            figure(found.perplexity, 3, found.perplexity_error),
+            ", ".join(str(ranks[name]) for name in entry.within_noise_of) or "none",
+        ])  # fmt: skip
+    perplexity = figure(comparison.entries[0].scores.reference_perplexity, 3)
+    return [*rows, ["FP32", size(comparison.fp32_bytes), "32", *[""] * 6, perplexity, ""]]
+
+
+def method(comparison: Comparison) -> str:
+    entries = comparison.entries
+    ignored = ", ".join(entry.name for entry in entries if entry.scores.kv_scales_ignored)
+    return (
+        f"{entries[0].scores.conditions}. KL is from FP32, in nats a token, and ± is one standard "
+        f"error. {FIRST_TOKEN} Two KLs are within noise if their difference, paired over windows, "
+        "is not significant at 95%."
+    ) + (f" The KV-cache scales of {ignored} were not applied." if ignored else "")
+
+
+def tasks(comparison: Comparison) -> Rows:
+    """Empty if none were run."""
+    listed = [
+        {(x.task, x.metric): x for x in entry.scores.tasks or ()} for entry in comparison.entries
+    ]
+    rows = [["Task", "Metric", "FP32", *(entry.name for entry in comparison.entries)]]
+    for key, first in listed[0].items():
+        cells = (
+            figure(x[key].value, 4, x[key].standard_error) if key in x else "-" for x in listed
+        )
+        rows.append([*key, figure(first.reference_value, 4), *cells])
+    return rows if rows[1:] else []
+
+
+def worst_layers(entry: Entry) -> Rows:
+    worst = sorted(entry.scores.layers or (), key=lambda layer: -layer.share)[:WORST_LAYERS]
+    return [
+        ["Layer", "Error", "Sensitivity"],
+        *([x.name, f"{x.error:.1%}", f"{x.share:.1%}"] for x in worst),
+    ]
+
+
+def changed_tokens(entry: Entry) -> Rows:
+    rows = [["After", "Token", "KL", "Probability in FP32", "Probability here"]]
+    for x in entry.changed_tokens:
+        chances = f"{x.reference_probability:.1%}", f"{x.probability:.1%}"
+        rows.append(
+            [_visible(x.context), _visible(x.token).replace(" ", "·"), f"{x.kl:.2f}", *chances]
+        )
+    return rows
+
+
+def _visible(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -1,28 +1,37 @@
-"""`compare`: converts with each recipe, and scores each checkpoint against one reference pass."""
+"""`compare`: converts with each recipe, and scores each checkpoint against one reference pass.
+
+Finished work stays in the output's work directory, under a digest of all that it depends on.
+"""
 
 import hashlib
+import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from filelock import FileLock, Timeout
 
 from nvfp4kit import __version__
-from nvfp4kit.checkpoint.store import Tensors
-from nvfp4kit.comparison.render import write_reports
-from nvfp4kit.comparison.request import as_list, contenders, read_request
+from nvfp4kit.checkpoint.folder import CARD, read_json, replace_text
+from nvfp4kit.checkpoint.staging import changed_files
+from nvfp4kit.checkpoint.store import FACTS, Store, Tensors
+from nvfp4kit.comparison.render import REPORTS, write_reports
+from nvfp4kit.comparison.request import as_list, candidates, folder_name, read_request
 from nvfp4kit.comparison.result import ChangedToken, Comparison, Entry
-from nvfp4kit.comparison.work_directory import Given, Maker, claimed, digest, fresh_store
+from nvfp4kit.conversion.pipeline import quantize
+from nvfp4kit.data.rows import read_corpus
 from nvfp4kit.data.text import read_text
-from nvfp4kit.errors import check_arguments
+from nvfp4kit.errors import OutputError, check_arguments
 from nvfp4kit.evaluation.quality import Scorer
 from nvfp4kit.evaluation.scores import Scores
-from nvfp4kit.evaluation.statistics import differ
-from nvfp4kit.evaluation.tasks import split_tasks, task_facts
-from nvfp4kit.evaluation.tokens import Tally
+from nvfp4kit.evaluation.tasks import TaskNames, split_tasks, task_facts
+from nvfp4kit.evaluation.tokens import TokenScores, differ
 from nvfp4kit.inspection.inspect import inspect
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.views import open_dense
@@ -30,22 +39,28 @@ from nvfp4kit.recipe.schema import Recipe
 from nvfp4kit.reporting.progress import Progress, silent
 
 CHANGED_TOKENS, CONTEXT_TOKENS = 10, 12
+WORK = ".work"
+VERSIONS = {
+    "nvfp4kit": __version__, "torch": torch.__version__, "transformers": transformers.__version__,
+}  # fmt: skip
+StrPath = str | os.PathLike[str]
+RecipeLike = Recipe | StrPath | dict[str, Any]
 
 
 @check_arguments
 def compare(
-    model: Given,
-    output: Given,
+    model: StrPath,
+    output: StrPath,
     *,
-    recipes: Sequence[Recipe | Given | dict[str, Any]] | Recipe | Given | dict[str, Any] = (),
-    checkpoints: Sequence[Given] | Given = (),
-    calibration: Given | None = None,
+    recipes: Sequence[RecipeLike] | RecipeLike = (),
+    checkpoints: Sequence[StrPath] | StrPath = (),
+    calibration: StrPath | None = None,
     calibration_rows: int | None = None,
-    data: Given | None = None,
+    data: StrPath | None = None,
     window: int | None = None,
     windows: int | None = None,
     stride: int | None = None,
-    tasks: str | Sequence[Given] = (),
+    tasks: TaskNames = (),
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str = torch.float32,
     progress: Progress = silent,
@@ -62,57 +77,132 @@ def compare(
         "data": data and os.fspath(data), "window": window, "windows": windows, "stride": stride,
         "tasks": split_tasks(tasks),
     })  # fmt: skip
-    field, original, text = contenders(request), open_dense(request.model), read_text(request.data)
-    cuts, folder = (request.window, request.windows, request.stride), Path(output).expanduser()
-    scorer = Scorer(original, original, text, cuts, True, request.tasks, device, dtype)
-    tokens = hashlib.sha256(torch.cat([window.ids for window in scorer.windows]).numpy().data)
-    asked = [original.stamp, tokens.hexdigest(), text.name, cuts, scorer.device.type, __version__]
-    with claimed(folder, original) as work:
-        makers = {c.name: Maker(c, request.model, original, folder, scorer) for c in field}
-        states, results = fresh_store(work / "reference", asked), fresh_store(work / "scores", None)
+    ranked, folder = candidates(request), Path(output).expanduser()
+    original, text = open_dense(request.model), read_text(request.data)
+    scorer = Scorer(
+        original, original, text, window=request.window, windows=request.windows,
+        stride=request.stride, layers=True, tasks=request.tasks, device=device, dtype=dtype,
+    )  # fmt: skip
+    ids = hashlib.sha256(torch.cat([window.ids for window in scorer.windows]).numpy().data)
+    setting = [original.stamp, scorer.device.type, VERSIONS]
+    scoring = [setting, ids.hexdigest(), text.name, request.window, request.windows, request.stride]
+    with _work_directory(folder, original) as work:
+        states, results = _store(work / "reference", scoring), _store(work / "scores", None)
+        # All are checked first, so that a mistake in the last does not wait for the others.
+        conversions = {}
+        for name, recipe, checkpoint in ranked:
+            if recipe:
+                target = folder / folder_name(name)
+                conversions[name] = _Conversion(
+                    request.model, recipe, target, scorer.device, setting
+                )
+            else:
+                scorer.check(Source.open(checkpoint))
         entries, kls = [], {}
-        for name, maker in makers.items():
+        for name, _, checkpoint in ranked:
 
             def named(stage: str, done: int, total: int, name: str = name) -> None:
                 progress(f"{name}: {stage}", done, total)
 
-            scorer.check(source := Source.open(maker.checkpoint(named)))
-            key = digest([asked, source.stamp, str(scorer.dtype), task_facts(request.tasks)])
+            source = (
+                conversions[name].run(named) if name in conversions else Source.open(checkpoint)
+            )
+            scorer.check(source)
+            key = _digest([scoring, source.stamp, str(scorer.dtype), task_facts(request.tasks)])
             if key not in results:
-                results[key] = _packed(*scorer.score(source, True, states, named))
-            scores, tally = _unpacked(results[key])
-            entries.append(_entry(name, source, scores, tally, scorer))
-            kls[name] = tally.kl
+                results[key] = _as_tensors(*scorer.score(source, True, states, named))
+            scores, tokens = _from_tensors(results[key])
+            entries.append(_entry(name, source, scores, tokens, scorer))
+            kls[name] = tokens.kl
         entries.sort(key=lambda entry: entry.scores.kl or 0)
+        shown = original.hub_id or original.folder.resolve().name
         for entry in entries:
             others = (other.name for other in entries if other is not entry)
             entry.within_noise_of = [
                 x for x in others if not differ(kls[entry.name], kls[x], scorer.counts)
             ]
-            entry.scores.reference = shown = original.hub_id or original.folder.resolve().name
-        libraries = {"torch": torch.__version__, "transformers": transformers.__version__}
+            entry.scores.reference = shown
+        fp32_bytes = sum(4 * entry.numel for entry in original.shards.entries.values())
         comparison = Comparison(
-            model=shown,
-            fp32_bytes=sum(4 * entry.numel for entry in original.shards.entries.values()),
-            entries=entries,
-            versions={"nvfp4kit": __version__, **libraries},
+            model=shown, fp32_bytes=fp32_bytes, entries=entries, versions=VERSIONS
         )
         write_reports(comparison, folder)
     return comparison
 
 
-def _packed(scores: Scores, tally: Tally) -> Tensors:
+@contextmanager
+def _work_directory(folder: Path, original: Source) -> Iterator[Path]:
+    work = folder / WORK
+    if folder.resolve().is_relative_to(original.folder.resolve()):
+        raise OutputError(f"{folder} is or lies inside the source. Choose another output.")
+    if not (work / "reference" / FACTS).exists():  # No comparison has been written here.
+        names = [*REPORTS, f"{WORK}/*.json", f"{WORK}/reference/*", f"{WORK}/scores/*"]
+        if theirs := next((path for name in names for path in folder.glob(name)), None):
+            name = theirs.relative_to(folder)
+            raise OutputError(f"{folder} holds a {name} from elsewhere. Choose another output.")
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        with FileLock(work / "lock", timeout=0):
+            yield work
+    except Timeout:
+        raise OutputError(f"another run is writing {folder}") from None
+    except OSError as error:
+        raise OutputError(f"cannot write {folder}: {error.strerror}") from error
+
+
+def _digest(facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+def _store(folder: Path, facts: Any) -> Store:
+    """It is emptied if the facts have changed."""
+    store = Store(folder)
+    store.open_for({"request": _digest(facts)}, True, folder)
+    return store
+
+
+class _Conversion:
+    """A recipe's checkpoint in the output folder. Making one checks that it can be written."""
+
+    def __init__(
+        self, model: str, recipe: Recipe, target: Path, device: torch.device, setting: Any
+    ) -> None:
+        self._target, self._stamp = target, target.parent / WORK / f"{target.name}.json"
+        self._quantize = partial(
+            quantize, model, target, recipe=recipe, device=device, evaluate=False, overwrite=True,
+            distributed=False,
+        )  # fmt: skip
+        text = recipe.calibration and read_corpus(recipe.calibration, recipe.rows).digest
+        self._facts = {"done": _digest([setting, recipe.for_record(), text])}
+        if target.exists() and not self._stamp.exists():
+            raise OutputError(f"{target} is from elsewhere. Rename it, or its recipe.")
+        made = target.exists() and read_json(self._stamp) == self._facts
+        self._is_done = made and changed_files(target) <= {CARD}
+        if not self._is_done:
+            self._quantize(dry_run=True)
+
+    def run(self, progress: Progress) -> Source:
+        if not self._is_done:
+            replace_text(self._stamp, json.dumps({"done": None}))
+            self._quantize(progress=progress)
+            replace_text(self._stamp, json.dumps(self._facts))
+        return Source.open(self._target, with_adapter=False)
+
+
+def _as_tensors(scores: Scores, tokens: TokenScores) -> Tensors:
     text = bytearray(scores.model_dump_json().encode())
-    return tally._asdict() | {"scores": torch.frombuffer(text, dtype=torch.uint8)}
+    return tokens._asdict() | {"scores": torch.frombuffer(text, dtype=torch.uint8)}
 
 
-def _unpacked(tensors: Tensors) -> tuple[Scores, Tally]:
-    return Scores.model_validate_json(tensors.pop("scores").numpy().tobytes()), Tally(**tensors)
+def _from_tensors(tensors: Tensors) -> tuple[Scores, TokenScores]:
+    scores = Scores.model_validate_json(tensors.pop("scores").numpy().tobytes())
+    return scores, TokenScores(**tensors)
 
 
-def _entry(name: str, source: Source, scores: Scores, tally: Tally, scorer: Scorer) -> Entry:
-    summary, changed, ends = inspect(source.folder), [], torch.tensor(scorer.counts).cumsum(0)
-    for at in tally.kl.topk(min(CHANGED_TOKENS, len(tally.kl))).indices.tolist():
+def _entry(name: str, source: Source, scores: Scores, tokens: TokenScores, scorer: Scorer) -> Entry:
+    summary, changed = inspect(source.folder), []
+    ends = torch.tensor(scorer.counts).cumsum(0)
+    for at in tokens.kl.topk(min(CHANGED_TOKENS, len(tokens.kl))).indices.tolist():
         number = int(torch.searchsorted(ends, at, right=True))
         window = scorer.windows[number].ids
         ids = window[: len(window) - int(ends[number]) + at + 1].tolist()
@@ -120,9 +210,9 @@ def _entry(name: str, source: Source, scores: Scores, tally: Tally, scorer: Scor
             ChangedToken(
                 context=scorer.tokenizer.decode(ids[-CONTEXT_TOKENS - 1 : -1]),
                 token=scorer.tokenizer.decode(ids[-1:]),
-                kl=tally.kl[at].item(),
-                reference_probability=math.exp(-tally.reference_loss[at]),
-                probability=math.exp(-tally.loss[at]),
+                kl=tokens.kl[at].item(),
+                reference_probability=math.exp(-tokens.reference_loss[at]),
+                probability=math.exp(-tokens.loss[at]),
             )
         )
     return Entry(

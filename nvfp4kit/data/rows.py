@@ -2,18 +2,21 @@
 
 import random
 from collections.abc import Iterator
-from typing import Any
+from datetime import date
 
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from nvfp4kit.data.text import MOST_BYTES, Document, Text, leading_bos, read_text
+from nvfp4kit.data.text import MOST_BYTES, Document, Message, Text, leading_bos, read_text
 from nvfp4kit.errors import InputError, first_line
 from nvfp4kit.recipe.schema import ROW
 
 # Rows are drawn from this many times as much text as they hold, read in pieces of so many letters.
 _SPREAD, _PIECE = 8, 1 << 16
+# Some chat templates print the date, which would make each day's calibration differ.
+_TODAY = date(2025, 1, 1)
 
 
 def read_corpus(given: str, rows: int) -> Text:
@@ -21,11 +24,13 @@ def read_corpus(given: str, rows: int) -> Text:
     return read_text(given, min(_SPREAD * rows * ROW * 4, MOST_BYTES))
 
 
-def token_rows(text: Text, tokenizer: Any, length: int, count: int, seed: int) -> Tensor:
+def token_rows(
+    text: Text, tokenizer: PreTrainedTokenizerBase, length: int, count: int, seed: int
+) -> Tensor:
     """At most `count` rows from all over the text, with no padding. A short text gives one row."""
-    chance, pieces = random.Random(seed), list(_pieces(text.documents))
+    generator, pieces = random.Random(seed), list(_pieces(text.documents))
     taken, held = dict[int, list[int]](), 0
-    for index in chance.sample(range(len(pieces)), len(pieces)):
+    for index in generator.sample(range(len(pieces)), len(pieces)):
         taken[index] = _tokens(*pieces[index], tokenizer, text.name)
         if (held := held + len(taken[index])) >= _SPREAD * count * length:
             break
@@ -34,7 +39,7 @@ def token_rows(text: Text, tokenizer: Any, length: int, count: int, seed: int) -
         raise InputError(f"{text.name} is too short to calibrate on: it has {len(ids)} token(s)")
     room = min(length - len(start), len(ids))
     places = range(0, len(ids) - room + 1, room)
-    chosen = chance.sample(places, min(count, len(places)))
+    chosen = generator.sample(places, min(count, len(places)))
     return torch.tensor([start + ids[at : at + room] for at in chosen], device="cpu")
 
 
@@ -48,14 +53,39 @@ def _pieces(documents: list[Document]) -> Iterator[tuple[Document, bool]]:
             yield document[at : at + _PIECE], at + _PIECE >= len(document) and len(documents) > 1
 
 
-def _tokens(piece: Document, ends: bool, tokenizer: Any, name: str) -> list[int]:
-    if not isinstance(piece, str):
-        if not tokenizer.chat_template:
-            raise InputError(f"{name} holds chat messages, but the model has no chat template")
-        try:
-            piece = str(tokenizer.apply_chat_template(piece, tokenize=False))
-        except (TemplateError, TypeError, ValueError) as error:
-            reason = first_line(error)
-            raise InputError(f"the chat template refused messages of {name}: {reason}") from error
-    ids = tokenizer(piece, add_special_tokens=False, verbose=False).input_ids
+def _tokens(
+    piece: Document, ends: bool, tokenizer: PreTrainedTokenizerBase, name: str
+) -> list[int]:
+    text = piece if isinstance(piece, str) else chat_text(piece, tokenizer, name)
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     return ids + ([tokenizer.eos_token_id] if ends and tokenizer.eos_token_id is not None else [])
+
+
+def chat_text(messages: list[Message], tokenizer: PreTrainedTokenizerBase, name: str) -> str:
+    """Through the model's chat template. Templates skip in silence what they do not know, so a
+    trial with a marker in each message first shows that none is lost."""
+    if not tokenizer.chat_template:
+        raise InputError(f"{name} holds chat messages, but the model has no chat template")
+
+    def render(turns: list[Message], as_parts: bool) -> str:
+        if as_parts:
+            turns = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in turns]
+        return str(
+            tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=_TODAY.strftime)
+        )
+
+    marked = [x | {"content": x["content"] and f"marker{n}."} for n, x in enumerate(messages)]
+    reasons = []
+    for as_parts in (False, True):  # The templates of some vision-language models need parts.
+        try:
+            trial = render(marked, as_parts)
+            lost = [x["role"] for x in marked if x["content"] not in trial]
+            if any("tool_calls" in x for x in marked):
+                plain = [{key: x[key] for key in x.keys() - {"tool_calls"}} for x in marked]
+                lost += ["tool_calls"] * (render(plain, as_parts) == trial)
+            if not lost and not (as_parts and "'text': 'marker" in trial):
+                return render(messages, as_parts)
+            reasons += [f"it leaves out those with {what!r}" for what in lost]
+        except (TemplateError, TypeError, ValueError) as error:
+            reasons.append(first_line(error))
+    raise InputError(f"the chat template refused messages of {name}: {reasons[0]}")

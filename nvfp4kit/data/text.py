@@ -3,20 +3,29 @@
 import hashlib
 import json
 import os
+import re
+import reprlib
 from dataclasses import dataclass
 from importlib import resources
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nvfp4kit.errors import InputError, first_line
 from nvfp4kit.recipe.schema import HUB_PREFIX, WIKITEXT, is_file
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 MOST_BYTES = 64 << 20
 SAMPLE_NAME = "built-in sample"
 _MOST_RECORDS = 1 << 18
 _RECORDS = (".jsonl", ".ndjson")
-Document = str | list[dict[str, Any]]  # or chat messages
+_LIKE_A_RECORD = re.compile(r'\s*\{(.*,)?\s*"(text|messages|conversations)"\s*:', re.IGNORECASE)
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's
+Message = dict[str, Any]
+Document = str | list[Message]
 
 
 @dataclass(frozen=True)
@@ -26,7 +35,7 @@ class Text:
 
     @classmethod
     def of(cls, name: str, documents: list[Document]) -> "Text":
-        if not (kept := [d for d in documents if not isinstance(d, str) or d.strip()]):
+        if not (kept := [d for d in documents if _has_text(d)]):
             raise InputError(f"{name} holds no text")
         return cls(name, kept)
 
@@ -39,6 +48,12 @@ class Text:
     @property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(self.documents, sort_keys=True).encode()).hexdigest()
+
+
+def _has_text(document: Document) -> bool:
+    if isinstance(document, str):
+        return bool(document.strip())
+    return any(turn["content"].strip() or turn.get("tool_calls") for turn in document)
 
 
 def read_text(path: str | os.PathLike[str] | None, letters: int = MOST_BYTES) -> Text:
@@ -54,9 +69,7 @@ def read_text(path: str | os.PathLike[str] | None, letters: int = MOST_BYTES) ->
         return _data_set(str(path), letters)
     content, name = _decoded(path), Path(path).name
     if not name.lower().endswith(_RECORDS):
-        if name.lower().endswith(".json") or content.lstrip().startswith(
-            ('{"text"', '{"messages"')
-        ):
+        if name.lower().endswith(".json") or _LIKE_A_RECORD.match(content[:4096]):
             raise InputError(f"{path} looks like JSON. Save it with a record a line, as .jsonl.")
         return Text.of(name, [content])
     lines = enumerate(content.split("\n"), 1)
@@ -108,16 +121,51 @@ def _record(line: str, place: str) -> Document:
         raise InputError(f"{place} is not valid JSON: {first_line(error)}") from error
 
 
+def _fields(record: Any) -> dict[str, Any]:
+    return {key.strip().lower(): x for key, x in record.items()} if isinstance(record, dict) else {}
+
+
 def _document_of(record: Any, place: str) -> Document:
-    fields = {key.lower(): x for key, x in record.items()} if isinstance(record, dict) else {}
-    found = fields.get("messages") or fields.get("text")
-    turns = isinstance(found, list) and all(isinstance(x, dict) and "role" in x for x in found)
-    if not (isinstance(found, str) or (turns and found)):
-        raise InputError(f"{place} needs `text`, or `messages` that each have a `role`")
-    json.dumps(found, ensure_ascii=False, default=str).encode()  # Tokenizers need valid Unicode.
-    if isinstance(found, str):
-        return found
-    return [turn | {"role": str(turn["role"]).strip().lower()} for turn in found]
+    fields = _fields(record)
+    turns = fields.get("messages") or fields.get("conversations")
+    document: Document
+    if isinstance(turns, list):
+        _refuse_media(fields, place)
+        if fields.get("system"):  # ShareGPT keeps the system prompt beside the turns.
+            turns = [{"role": "system", "content": fields["system"]}, *turns]
+        document = [_message(turn, f"{place}, message {n},") for n, turn in enumerate(turns, 1)]
+    elif isinstance(fields.get("text"), str) and not turns:
+        document = fields["text"]
+    else:
+        raise InputError(f"{place} needs `text`, or a list of `messages`")
+    json.dumps(document, ensure_ascii=False, default=str).encode()  # Tokenizers need valid Unicode.
+    return document
+
+
+def _message(turn: Any, place: str) -> Message:
+    """From OpenAI's layout or ShareGPT's, with its content as one string."""
+    fields = {key: value for key, value in _fields(turn).items() if value is not None}
+    role = fields.pop("role", None) or fields.pop("from", None)
+    if not isinstance(role, str):
+        raise InputError(f"{place} needs a `role`")
+    _refuse_media(fields, place)
+    content = fields.pop("content", fields.pop("value", "" if fields.get("tool_calls") else None))
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = str(_fields(part).get("type", "text")).strip().lower()
+        if kind not in _TEXT_PARTS:
+            raise InputError(f"{place} has a part of type {kind!r}, and only text can be read")
+        texts.append(_fields(part).get("text", part))
+        if not isinstance(texts[-1], str):
+            raise InputError(f"{place} needs text as its `content`, not {reprlib.repr(part)}")
+    role = role.strip().lower()
+    return fields | {"role": _ROLES.get(role, role), "content": "".join(texts)}
+
+
+def _refuse_media(fields: dict[str, Any], place: str) -> None:
+    for key, value in fields.items():
+        if key.removesuffix("s") in ("image", "video", "audio") and value:
+            raise InputError(f"{place} has `{key}`, and only text can be read")
 
 
 def _decoded(path: str | os.PathLike[str]) -> str:
@@ -136,12 +184,12 @@ def _decoded(path: str | os.PathLike[str]) -> str:
     return content
 
 
-def leading_bos(tokenizer: Any) -> list[int]:
+def leading_bos(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """BOS, if the tokenizer starts texts with it."""
     bos = tokenizer.bos_token_id
     return [bos] if bos is not None and tokenizer("a").input_ids[0] == bos else []
 
 
-def document_mark(tokenizer: Any) -> list[int]:
+def document_mark(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """What comes before a document: BOS, or else EOS, or nothing."""
     return [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None][:1]

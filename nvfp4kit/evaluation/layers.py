@@ -7,7 +7,7 @@ from nvfp4kit.calibration.model import OffloadedModel
 from nvfp4kit.calibration.sensitivity import measure_damage
 from nvfp4kit.checkpoint.layers import read_layer
 from nvfp4kit.errors import InputError
-from nvfp4kit.evaluation.scores import LayerDamage
+from nvfp4kit.evaluation.scores import LayerScore
 from nvfp4kit.evaluation.windows import Window
 from nvfp4kit.models.layers import Group, Layer, match_layers, match_quantized, with_head
 from nvfp4kit.models.source import Source
@@ -21,7 +21,7 @@ CLEAR = 8  # standard errors
 def score_layers(
     checkpoint: Source, original: Source, windows: list[Window], rounds: bool,
     device: torch.device, progress: Progress,
-) -> list[LayerDamage]:  # fmt: skip
+) -> list[LayerScore]:  # fmt: skip
     """On the start of a few windows, spread over the text."""
     contents = checkpoint.contents
     stored, shapes = (
@@ -59,7 +59,7 @@ def score_layers(
     )
     total = sum(damage.kl for damage in found.values()) or 1
     return [
-        LayerDamage(
+        LayerScore(
             name=own.name,
             format=own.format.name,
             error=found[x.name].error,

@@ -4,23 +4,20 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.folder import is_hub_id
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.errors import CheckpointError, InputError, OutputError, check_arguments
 from nvfp4kit.evaluation.reference import Reference
 from nvfp4kit.evaluation.scores import Memory, Scores
-from nvfp4kit.evaluation.statistics import mean_and_error, quantile
-from nvfp4kit.evaluation.tasks import Tasks
-from nvfp4kit.evaluation.tokens import Tally, take_tally
-from nvfp4kit.evaluation.windows import Window, checked_length, token_windows
+from nvfp4kit.evaluation.tasks import TaskNames, Tasks
+from nvfp4kit.evaluation.tokens import TokenScores, mean_and_error, quantile, score_tokens
+from nvfp4kit.evaluation.windows import Window, bos_placement, checked_length, token_windows
 from nvfp4kit.invariance.model import no_invariance_warning
 from nvfp4kit.kernels.devices import choose_device, choose_dtype, dtype_name, on_device
 from nvfp4kit.loading.load import load_source
@@ -39,7 +36,7 @@ def evaluate(
     windows: int | None = None,
     stride: int | None = None,
     layers: bool = False,
-    tasks: str | Sequence[str | os.PathLike[str]] = (),
+    tasks: TaskNames = (),
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str = torch.float32,
     quantize_activations: bool = True,
@@ -50,97 +47,98 @@ def evaluate(
     `reference` defaults to the hub model that the checkpoint was made from; without one, only the
     perplexity is measured. The text is cut into windows of `window` tokens (1,024, or the model's
     limit if that is less), which slide if there is a `stride`. The first `windows` are scored.
-    `layers` adds each layer's error and share of the damage, and `tasks` runs those of
+    `layers` adds each layer's error and sensitivity, and `tasks` runs those of
     lm-evaluation-harness on both models.
     """
     text, source = read_text(data), Source.open(checkpoint)
-    quant_config.layout_of(source.name, source.quantization)
-    recorded = quant_config.record_of(source.quantization).get("source")
-    if reference is None and is_hub_id(str(recorded or "")):
-        reference = recorded
+    recorded = source.contents.scheme.record or {}
+    if reference is None and is_hub_id(str(recorded.get("source") or "")):
+        reference = recorded["source"]
     if layers and reference is None:
         raise InputError("scoring each layer needs the original model as the reference")
     original = None if reference is None else open_dense(reference)
-    scorer = Scorer(source, original, text, (window, windows, stride), layers, tasks, device, dtype)
-    scorer.check(source)
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            store = Store(Path(scratch), durable=False)
-            return scorer.score(source, quantize_activations, store, progress)[0]
-    except OSError as error:
-        raise OutputError(f"cannot keep the reference's results: {error}") from error
+    scorer = Scorer(
+        source, original, text, window=window, windows=windows, stride=stride, layers=layers,
+        tasks=tasks, device=device, dtype=dtype,
+    )  # fmt: skip
+    return scorer.score_once(source, quantize_activations, progress)
+
+
+def evaluate_sources(
+    checkpoint: Source, original: Source, *, device: torch.device, progress: Progress = silent
+) -> Scores:
+    """`evaluate` with its defaults, for a checkpoint and a dense model that are open already."""
+    scorer = Scorer(checkpoint, original, read_text(None), device=device)
+    return scorer.score_once(checkpoint, True, progress)
 
 
 class Scorer:
     """One text, cut for one model, against which any number of its checkpoints are scored."""
 
     def __init__(
-        self, model: Source, original: Source | None, text: Text,
-        cuts: tuple[int | None, int | None, int | None], layers: bool, tasks: str | Sequence[str],
-        device: torch.device | str | None, dtype: torch.dtype | str,
+        self, model: Source, original: Source | None, text: Text, *, window: int | None = None,
+        windows: int | None = None, stride: int | None = None, layers: bool = False,
+        tasks: TaskNames = (), device: torch.device | str | int | None = None,
+        dtype: torch.dtype | str = torch.float32,
     ) -> None:  # fmt: skip
-        """`cuts` is the window, the most windows and the stride."""
-        self._text, (window, self._most, self._stride), self._layers = text, cuts, layers
-        self.device, self.dtype = (
-            choose_device(device),
-            choose_dtype(model.dtype if dtype == "auto" else dtype),
-        )
-        self.window = checked_length(
-            model.name, position_limit(model.config), window, self._most, self._stride
-        )
+        self._text, self._most, self._stride, self._layers = text, windows, stride, layers
         self._model = original or model
-        self.tokenizer, self.windows = self._cut(self._model)
+        self.device = choose_device(device)
+        self.dtype = choose_dtype(model.dtype if dtype == "auto" else dtype)
+        limit = position_limit(model.config)
+        self._length = checked_length(model.name, limit, window, windows, stride)
+        self.tokenizer, self.windows = self._tokenize(self._model)
+        self.counts = [window.scored for window in self.windows]
         self._reference = Reference(original, self.device) if original else None
         self._tasks = Tasks(tasks) if tasks else None
 
-    def _cut(self, source: Source) -> tuple[Any, list[Window]]:
+    def _tokenize(self, source: Source) -> tuple[PreTrainedTokenizerBase, list[Window]]:
         if not is_causal(source.skeleton):
             kind = type(source.skeleton).__name__
             raise InputError(
                 f"{source.name} is a {kind}, and only causal language models can be scored"
             )
         tokenizer = load_tokenizer(source.folder, source.config)
-        windows = token_windows(self._text, tokenizer, self.window, self._most, self._stride)
+        windows = token_windows(self._text, tokenizer, self._length, self._most, self._stride)
         check_tokens(source, max(int(window.ids.max()) for window in windows))
         return tokenizer, windows
 
-    @property
-    def counts(self) -> list[int]:
-        return [window.scored for window in self.windows]
-
     def check(self, source: Source) -> None:
         """Refuse a checkpoint that cannot be compared, and warn of one that has seen the text."""
-        quant_config.layout_of(source.name, source.quantization)
+        record = source.contents.scheme.record or {}
         if source is not self._model:
-            theirs = self._cut(source)[1]
+            theirs = self._tokenize(source)[1]
             sizes = {x.config.get_text_config().vocab_size for x in (source, self._model)}
             same = (torch.equal(a.ids, b.ids) for a, b in zip(theirs, self.windows, strict=False))
             if len(sizes) > 1 or len(theirs) != len(self.windows) or not all(same):
                 raise InputError(f"{source.name} and {self._model.name} have different tokenizers")
-        if (
-            quant_config.record_of(source.quantization).get("calibration_sha256")
-            == self._text.digest
-        ):
+        if record.get("calibration_sha256") == self._text.digest:
             message = f"{source.name} was calibrated on {self._text.name}, which flatters its score"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=2)
+
+    def score_once(self, source: Source, quantize_activations: bool, progress: Progress) -> Scores:
+        self.check(source)
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                store = Store(Path(scratch), durable=False)
+                return self.score(source, quantize_activations, store, progress)[0]
+        except OSError as error:
+            raise OutputError(f"cannot keep the reference's results: {error}") from error
 
     def score(
-        self, source: Source, rounds: bool, store: Store, progress: Progress
-    ) -> tuple[Scores, Tally]:
+        self, source: Source, quantize_activations: bool, store: Store, progress: Progress
+    ) -> tuple[Scores, TokenScores]:
         """The reference runs first, unless the store has its results, and is gone by the time that
         the checkpoint is loaded."""
+        reference, windows = self._reference, self.windows
         with on_device(self.device), torch.inference_mode(False):
-            if reference := self._reference:
-                reference.run(
-                    self.windows, store, counter(progress, "Reference", len(self.windows))
-                )
-            truth = (reference.head, store) if reference else None
+            if reference:
+                reference.run(windows, store, counter(progress, "Reference", len(windows)))
             with no_invariance_warning():
-                model = load_source(source, self.device, self.dtype, rounds)
-            tally = take_tally(
-                model, self.windows, truth, counter(progress, "Scoring", len(self.windows))
-            )
-            scores = self._summary(source, model, tally)
+                model = load_source(source, self.device, self.dtype, quantize_activations)
+            advance = counter(progress, "Scoring", len(windows))
+            tokens = score_tokens(model, windows, reference, store, advance)
+            scores = self._summary(source, model, tokens)
             if self._tasks:
                 scores.tasks = self._tasks.run(model, self.tokenizer)
             del model
@@ -150,42 +148,41 @@ class Scorer:
                 from nvfp4kit.evaluation.layers import score_layers
 
                 scores.layers = score_layers(
-                    source, reference.source, self.windows, rounds, self.device, progress
+                    source, reference.source, windows, quantize_activations, self.device, progress
                 )
-        return scores, tally
+        return scores, tokens
 
-    def _summary(self, source: Source, model: Any, tally: Tally) -> Scores:
-        (loss, loss_error), (kl, kl_error) = (
-            mean_and_error(x, self.counts) for x in (tally.loss, tally.kl)
-        )
-        reference_loss = tally.reference_loss.double().mean().item()
-        for name, value in (
-            (source.name, loss),
-            (self._model.name, reference_loss),
-            (source.name, kl),
-        ):
-            if not value < 700:
-                raise CheckpointError(f"{name} gives NaN or infinite logits on {self._text.name}")
+    def _summary(self, source: Source, model: PreTrainedModel, tokens: TokenScores) -> Scores:
+        loss, loss_error = mean_and_error(tokens.loss, self.counts)
+        kl, kl_error = mean_and_error(tokens.kl, self.counts)
+        reference_loss = tokens.reference_loss.double().mean().item()
+        for culprit, value in ((source, loss), (self._model, reference_loss), (source, kl)):
+            if not value < 700:  # Past that, a perplexity overflows.
+                raise CheckpointError(
+                    f"{culprit.name} gives NaN or infinite logits on {self._text.name}"
+                )
         held = sum(x.numel() * source.dtype.itemsize for x in model.parameters())
         memory = Memory(
             disk_bytes=sum(path.stat().st_size for path in source.shards.files),
             resident_bytes=held + sum(x.nbytes for x in model.buffers()),
-            peak_bytes=int(tally.peak_bytes),
+            peak_bytes=int(tokens.peak_bytes),
         )
         scores = Scores(
             perplexity=math.exp(loss), reference_perplexity=None, kl=None, reference=None,
-            data=self._text.name, window=self.window, windows=len(self.windows),
-            tokens=len(tally.loss), dtype=dtype_name(self.dtype), device=self.device.type,
-            stride=self._stride, log_likelihood=-loss * len(tally.loss), memory=memory,
+            data=self._text.name, window=self._length, windows=len(self.windows),
+            tokens=len(tokens.loss), dtype=dtype_name(self.dtype), device=self.device.type,
+            stride=self._stride, log_likelihood=-loss * len(tokens.loss), memory=memory,
             perplexity_error=loss_error and math.exp(loss) * loss_error,
             rounded_activations=any(getattr(m, "rounds_inputs", False) for m in model.modules()),
+            bos=bos_placement(self.tokenizer, self._stride),
+            kv_scales_ignored=source.contents.scheme.kv_scales,
         )  # fmt: skip
         if self._reference:
-            scores.reference, scores.reference_perplexity = (
-                self._model.name,
-                math.exp(reference_loss),
-            )
+            scores.reference = self._model.name
+            scores.reference_perplexity = math.exp(reference_loss)
             scores.kl, scores.kl_error = kl, kl_error
-            scores.kl_median, scores.kl_p99 = quantile(tally.kl, 0.5), quantile(tally.kl, 0.99)
-            scores.top1_agreement = tally.agree.double().mean().item()
+            scores.kl_median, scores.kl_p99 = quantile(tokens.kl, 0.5), quantile(tokens.kl, 0.99)
+            scores.kl_max = tokens.kl.max().item()
+            scores.kl_first_token = tokens.first_kl.max().item()
+            scores.top1_agreement = tokens.top1_agrees.double().mean().item()
         return scores

@@ -1,82 +1,136 @@
-"""The source model in plain transformers and FP32, which scores are measured against."""
+"""The source model as transformers defines it, in FP32, which scores are measured against."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
+from nvfp4kit import kernels
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.evaluation.windows import Window, batches
 from nvfp4kit.kernels.devices import free_bytes
 from nvfp4kit.loading.offload import Linear, load_offloaded, zero_output
 from nvfp4kit.models.head import Head, head_input
-from nvfp4kit.models.layers import Layer, match_layers
+from nvfp4kit.models.layers import Layer, match_layers, with_head
 from nvfp4kit.models.source import Source
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
-# A model that is read from disk for each batch takes this many times as much at once.
-_STREAMED = 4
+# A streamed model reads its weights again for each batch, so its batches are this much larger.
+_STREAMED_BATCHES = 4
+# On a CPU, reading a weight costs little beside multiplying by it, so only a small model is held.
+MOST_HELD_BYTES = 1 << 30
 
 
-def scored_states(model: Any, windows: list[Window]) -> list[Tensor]:
-    """For each of these windows of one length, the head's input for its scored tokens."""
+def head_inputs(model: PreTrainedModel, windows: list[Window]) -> list[Tensor]:
+    """For windows of one length: the head's input at position 0, and then for each scored token."""
     ids = torch.stack([window.ids[:-1] for window in windows])
     hidden = head_input(model, ids.to(model.get_input_embeddings().weight.device))
-    return [row[-window.scored :] for row, window in zip(hidden, windows, strict=True)]
+    return [
+        torch.cat([row[:1], row[-window.scored :]])
+        for row, window in zip(hidden, windows, strict=True)
+    ]
+
+
+class _FastOnCPU(TorchFunctionMode):
+    """Gives FP32 linear layers and plain causal attention to our dense kernels. On AMD's CPUs,
+    torch's own reach less than half of their speed."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        wanted = func is F.linear or func is F.scaled_dot_product_attention
+        if wanted and len(args) > 1 and args[0].is_cpu and args[0].dtype == torch.float32:
+            if func is F.linear:
+                return kernels.linear(*args, **kwargs)
+            given = {key for key, x in kwargs.items() if isinstance(x, Tensor) or x}
+            square = len(args) == 3 and args[0].ndim == 4 and args[0].shape[2] == args[1].shape[2]
+            if square and given - {"scale", "enable_gqa"} == {"is_causal"}:
+                return kernels.attention(*args, causal=True, scale=kwargs.get("scale"))
+        return func(*args, **kwargs)
 
 
 class Reference:
-    """One pass leaves what its head is given in a store. Logits then take only the head."""
+    """One pass leaves the head's inputs in a store. Logits then take only the head."""
 
     def __init__(self, source: Source, device: torch.device) -> None:
         self.source, self._device = source, device
         self._match = match_layers(source.skeleton, source.shards.entries)
+        self._fp32_bytes = sum(4 * entry.numel for entry in source.shards.entries.values())
+        head = with_head(source.skeleton, self._match)[1]
+        self._head_layer = head if head and not head.obstacle else None
+        self._head: Head | None = None
 
     @property
     def _fits(self) -> bool:
-        wide_bytes = sum(4 * entry.numel for entry in self.source.shards.entries.values())
-        return wide_bytes < 0.6 * min(free_bytes(self._device), free_bytes(CPU))
+        return self._fp32_bytes < 0.6 * min(free_bytes(self._device), free_bytes(CPU))
 
     def _from_disk(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, layer.read(self.source.shards, self._device).float(), bias)
 
-    def _build(self, linear: Linear | None) -> Any:
-        """With `linear` in place of the blocks' layers, if one is given."""
+    def _load(self, streamed: bool, linear: list[Linear]) -> PreTrainedModel:
+        """If it is `streamed`, the blocks' linear layers hold no weights and call `linear[0]`."""
         tied = self.source.skeleton.all_tied_weights_keys
         layers = [
             layer
             for layer in self._match.layers
-            if linear
+            if streamed
             and not (layer.obstacle or f"{layer.module}.weight" in (*tied, *tied.values()))
             and any(part.isdigit() for part in layer.module.split("."))
         ]
-        run = [linear or zero_output]
-        return load_offloaded(self.source, self._match, layers, run, torch.float32, self._device)
+        return load_offloaded(self.source, self._match, layers, linear, torch.float32, self._device)
 
-    def model(self) -> Any:
-        """Where FP32 would not fit, the blocks' weights stay on disk until each is used."""
-        return self._build(None if self._fits else self._from_disk)
-
-    @cached_property
-    def head(self) -> Head:
-        return Head(self._build(zero_output))
+    def model(self) -> PreTrainedModel:
+        """For many small batches, so it is held whole if it fits."""
+        return self._load(not self._fits, [self._from_disk])
 
     @torch.no_grad()
     def run(self, windows: list[Window], store: Store, advance: Callable[[int], None]) -> None:
         """Fills in the windows that the store lacks, each under its number."""
         lacking = [number for number in range(len(windows)) if str(number) not in store]
         advance(len(windows) - len(lacking))
-        if not lacking:
+        if self._head and not lacking:
             return
-        tokens = BATCH_TOKENS[self._device.type] * (1 if self._fits else _STREAMED)
-        model, numbers = self.model(), iter(lacking)
+        large = self._device.type == "cpu" and self._fp32_bytes > MOST_HELD_BYTES
+        streamed = large or not (lacking and self._fits)
+        linear: list[Linear] = [self._from_disk]
+        model, numbers = self._load(streamed, linear), iter(lacking)
+        tokens = BATCH_TOKENS[self._device.type] * (_STREAMED_BATCHES if streamed else 1)
         for batch in batches([windows[number] for number in lacking], tokens):
-            for states in scored_states(model, batch):
+            with _FastOnCPU():
+                found = head_inputs(model, batch)
+            for states in found:
                 store[str(next(numbers))] = {"states": states}
             advance(len(batch))
-        if tokens == BATCH_TOKENS[self._device.type]:
-            self.head = Head(model)
+        linear[0] = zero_output  # Probing the head needs none of the blocks' weights.
+        self._head = Head(model)
+        if self._head_layer:
+            self._head.module.weight = None
+
+    def logits_beside(self, other: nn.Module) -> Callable[[Tensor], Tensor]:
+        """From the head's inputs to logits, after `run`. The head is a model's largest tensor, so
+        if the `other` one has the same weight, there is no second copy."""
+        head, weight = self._head, None
+        assert head
+        if self._head_layer:
+            stored = self._head_layer.read(self.source.shards, self._device)
+            theirs = getattr(other, "weight", None)
+            weight = theirs if _is_fp32_copy(theirs, stored) else stored.float()
+
+        def logits(hidden: Tensor) -> Tensor:
+            with _FastOnCPU():
+                return head.logits(hidden, weight)
+
+        return logits
+
+
+def _is_fp32_copy(copy: object, weight: Tensor) -> bool:
+    if not isinstance(copy, Tensor) or (copy.dtype, copy.shape) != (torch.float32, weight.shape):
+        return False
+    pairs = zip(copy.split(1024), weight.split(1024), strict=True)
+    return all(torch.equal(ours, theirs.float()) for ours, theirs in pairs)

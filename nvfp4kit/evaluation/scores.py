@@ -1,6 +1,20 @@
 """The result of scoring a checkpoint."""
 
+from typing import Literal
+
 from pydantic import BaseModel
+
+from nvfp4kit.reporting.markup import figure
+
+KL_COLUMNS = "Median", "99th", "Worst", "First"
+FIRST_TOKEN = "First is the worst KL of a prediction from a window's first token."
+Bos = Literal["every window", "start of text", "none"]
+_BOS_IN_WORDS = {
+    "every window": ", each starting with BOS",
+    "start of text": ", with BOS or EOS only before the text",
+    "none": ", with no BOS",
+    None: "",
+}
 
 
 class Memory(BaseModel):
@@ -9,11 +23,11 @@ class Memory(BaseModel):
     peak_bytes: int  # as its logits are made: allocated on a GPU, or the whole process's on a CPU
 
 
-class LayerDamage(BaseModel):
+class LayerScore(BaseModel):
     name: str
     format: str
     error: float  # of its output on the source's inputs, relative to that output
-    share: float  # of the KL that all layers would cost, each quantized alone
+    share: float  # its sensitivity, the KL that it costs alone, over the sum for all layers
 
 
 class TaskScore(BaseModel):
@@ -39,16 +53,27 @@ class Scores(BaseModel):
     device: str
     stride: int | None = None
     rounded_activations: bool = False  # W4A4, or else weights only
+    bos: Bos | None = None
+    kv_scales_ignored: bool | None = None  # It has FP8 KV-cache scales, and ran without them.
     log_likelihood: float | None = None  # of all scored tokens, in nats
     # Standard errors, from the spread between windows. One window gives none.
     perplexity_error: float | None = None
     kl_error: float | None = None
     kl_median: float | None = None
     kl_p99: float | None = None
+    kl_max: float | None = None
+    # The worst, over windows, of the prediction from position 0, where massive activations arise.
+    kl_first_token: float | None = None
     top1_agreement: float | None = None
     memory: Memory | None = None
-    layers: list[LayerDamage] | None = None
+    layers: list[LayerScore] | None = None
     tasks: list[TaskScore] | None = None
+
+    @property
+    def kl_cells(self) -> list[str]:
+        """For the KL_COLUMNS of a table."""
+        tail = (self.kl_p99, self.kl_max, self.kl_first_token)
+        return [figure(self.kl_median, 4), *(figure(value, 3) for value in tail)]
 
     @property
     def conditions(self) -> str:
@@ -56,5 +81,6 @@ class Scores(BaseModel):
         moved = f" that move by {self.stride:,}" if self.stride else ""
         return (
             f"On {self.tokens:,} tokens of {self.data}, in {self.windows:,} window(s) of up to "
-            f"{self.window:,}{moved}; {self.dtype} activations on {self.device}"
+            f"{self.window:,}{moved}{_BOS_IN_WORDS[self.bos]}; "
+            f"{self.dtype} activations on {self.device}"
         )

@@ -2,23 +2,25 @@
 
 import hashlib
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.errors import InputError, NVFP4KitError, first_line
 from nvfp4kit.evaluation.scores import TaskScore
 
 BATCH = {"cpu": 1, "cuda": 8}
+TaskNames = str | Sequence[str | os.PathLike[str]]
 
 
-def split_tasks(given: str | Sequence[str]) -> list[str]:
-    listed = [given] if isinstance(given, str) else map(str, given)
+def split_tasks(given: TaskNames) -> list[str]:
+    listed = [given] if isinstance(given, str) else map(os.fspath, given)
     return [name.strip() for item in listed for name in item.split(",") if name.strip()]
 
 
@@ -26,7 +28,7 @@ def is_task_file(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 
-def task_facts(given: str | Sequence[str]) -> list[str]:
+def task_facts(given: TaskNames) -> list[str]:
     """Changes if a task does."""
     names = split_tasks(given)
     return [
@@ -37,7 +39,7 @@ def task_facts(given: str | Sequence[str]) -> list[str]:
 class Tasks:
     """Each is the name of one of the harness's tasks, or a task file. Making this checks them."""
 
-    def __init__(self, given: str | Sequence[str]) -> None:
+    def __init__(self, given: TaskNames) -> None:
         try:
             from lm_eval.tasks import TaskManager
         except ModuleNotFoundError:
@@ -51,7 +53,7 @@ class Tasks:
                     f"{name} is neither a task of lm-evaluation-harness nor a task file"
                 )
 
-    def run(self, model: Any, tokenizer: Any) -> list[TaskScore]:
+    def run(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[TaskScore]:
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
@@ -75,7 +77,11 @@ class Tasks:
         ]  # fmt: skip
 
     def add_reference(
-        self, scores: list[TaskScore], load: Callable[[], Any], tokenizer: Any, store: Store
+        self,
+        scores: list[TaskScore],
+        load: Callable[[], PreTrainedModel],
+        tokenizer: PreTrainedTokenizerBase,
+        store: Store,
     ) -> None:
         def run() -> dict[str, torch.Tensor]:
             found = self.run(load(), tokenizer)
@@ -90,5 +96,5 @@ class Tasks:
                 score.reference_value = value.item()
 
 
-def _number(value: Any) -> float | None:
+def _number(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

@@ -1,62 +1,96 @@
-"""Runs a checkpoint over the windows, and keeps a few numbers for each scored token."""
+"""The loss and KL of each scored token, and their statistics."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from nvfp4kit.checkpoint.store import Store
-from nvfp4kit.evaluation.reference import BATCH_TOKENS, scored_states
+from nvfp4kit.evaluation.reference import BATCH_TOKENS, Reference, head_inputs
 from nvfp4kit.evaluation.windows import Window, batches
 from nvfp4kit.kernels.divergence import divergence
 from nvfp4kit.models.head import Head
 
+# Student's t for 95%, for the few degrees of freedom where its series is poor.
+_T = {1: 12.71, 2: 4.30, 3: 3.18}
 
-class Tally(NamedTuple):
+
+class TokenScores(NamedTuple):
     """Without a reference, the checkpoint stands in for it."""
 
-    loss: Tensor  # [tokens], as the others
+    loss: Tensor  # [tokens], as are the next three
     reference_loss: Tensor
     kl: Tensor
-    agree: Tensor
+    top1_agrees: Tensor
+    first_kl: Tensor  # [windows], of the prediction from position 0, whether or not that is scored
     peak_bytes: Tensor  # []
 
 
 @torch.no_grad()
-def take_tally(
-    model: Any,
+def score_tokens(
+    model: PreTrainedModel,
     windows: list[Window],
-    truth: tuple[Head, Store] | None,
+    reference: Reference | None,
+    store: Store,
     advance: Callable[[int], None],
-) -> Tally:
-    head, device, done, peak, found = Head(model), model.device, 0, 0, []
+) -> TokenScores:
+    """The reference has already left its head's inputs in the store."""
+    head, device = Head(model), model.device
+    reference_logits = reference.logits_beside(head.module) if reference else None
+    done, peak, found = 0, 0, []
     for batch in batches(windows, BATCH_TOKENS[device.type]):
-        hidden = wanted = torch.cat(scored_states(model, batch))
-        targets = torch.cat([ids[-scored:] for ids, scored in batch]).to(device)[:, None]
-        if truth:
-            wanted = torch.cat([truth[1][str(done + n)]["states"] for n in range(len(batch))]).to(
-                device
-            )
-        slices = -(-len(hidden) // head.rows)
-        for ours, theirs, tokens in zip(
-            *(x.chunk(slices) for x in (hidden, wanted, targets)), strict=True
-        ):
-            guess = head.logits(ours)
-            right = truth[0].logits(theirs) if truth else guess
-            numbers = divergence(guess, right)
-            numbers[:, :2] -= torch.cat([x.gather(1, tokens).float() for x in (guess, right)], 1)
-            found.append(numbers)
-            on_gpu = device.type == "cuda"
-            peak = max(
-                peak,
-                torch.cuda.memory_allocated(device)
-                if on_gpu
-                else psutil.Process().memory_info().rss,
-            )
-            del guess, right
+        hidden = reference_hidden = torch.cat(head_inputs(model, batch))
+        targets = torch.cat([part for ids, n in batch for part in (ids[1:2], ids[-n:])]).to(device)
+        if reference:
+            states = [store[str(done + number)]["states"] for number in range(len(batch))]
+            reference_hidden = torch.cat(states).to(device)
+        count = -(-len(hidden) // head.rows)
+        slices = (x.chunk(count) for x in (hidden, reference_hidden, targets[:, None]))
+        for ours, theirs, tokens in zip(*slices, strict=True):
+            logits = head.logits(ours)
+            truth = reference_logits(theirs) if reference_logits else logits
+            figures = divergence(logits, truth)
+            figures[:, :2] -= torch.cat([x.gather(1, tokens).float() for x in (logits, truth)], 1)
+            found.append(figures)
+            peak = max(peak, _bytes_in_use(device))
+            del logits, truth
         done += len(batch)
         advance(len(batch))
-    loss, reference_loss, kl, agree = torch.cat(found).cpu().T.contiguous()
-    return Tally(loss, reference_loss, kl.clamp(min=0), agree, torch.tensor(peak))
+    by_window = torch.cat(found).cpu().split([1 + window.scored for window in windows])
+    loss, reference_loss, kl, agrees = torch.cat([rows[1:] for rows in by_window]).T.contiguous()
+    first_kl = torch.stack([rows[0, 2] for rows in by_window]).clamp(min=0)
+    return TokenScores(loss, reference_loss, kl.clamp(min=0), agrees, first_kl, torch.tensor(peak))
+
+
+def _bytes_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return psutil.Process().memory_info().rss
+
+
+def mean_and_error(values: Tensor, counts: list[int]) -> tuple[float, float | None]:
+    """The standard error is clustered by window, since the tokens of one are not independent.
+
+    `counts` gives the tokens of each window.
+    """
+    values, n = values.double(), len(counts)
+    mean = values.mean().item()
+    sums = (values - mean).cumsum(0)[torch.tensor(counts).cumsum(0) - 1]
+    spread = sums.diff(prepend=sums.new_zeros(1)).square().sum().item()
+    return mean, (spread * n / (n - 1)) ** 0.5 / len(values) if n > 1 else None
+
+
+def differ(a: Tensor, b: Tensor, counts: list[int]) -> bool:
+    """Whether two means over the same tokens differ, by a paired t-test over windows at 95%."""
+    gap, error = mean_and_error(a - b, counts)
+    if error is None:
+        return False
+    freedom = len(counts) - 1
+    return abs(gap) > _T.get(freedom, 1.96 + 2.37 / freedom + 3.5 / freedom**2) * error
+
+
+def quantile(values: Tensor, share: float) -> float:
+    return values.kthvalue(max(round(share * len(values)), 1)).values.item()

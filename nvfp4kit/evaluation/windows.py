@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from nvfp4kit.data.text import Text, document_mark, leading_bos
 from nvfp4kit.errors import InputError
+from nvfp4kit.evaluation.scores import Bos
 
 WINDOW, MOST_WINDOW_TOKENS = 1024, 1 << 28
 
@@ -19,7 +21,11 @@ class Window(NamedTuple):
 
 
 def token_windows(
-    text: Text, tokenizer: Any, length: int, most: int | None, stride: int | None = None
+    text: Text,
+    tokenizer: PreTrainedTokenizerBase,
+    length: int,
+    most: int | None,
+    stride: int | None = None,
 ) -> list[Window]:
     """If the tokenizer starts texts with BOS, so does every window.
 
@@ -41,8 +47,15 @@ def token_windows(
     return windows
 
 
+def bos_placement(tokenizer: PreTrainedTokenizerBase, stride: int | None) -> Bos:
+    """Where `token_windows` puts it."""
+    if leading_bos(tokenizer):
+        return "every window"
+    return "start of text" if stride and document_mark(tokenizer) else "none"
+
+
 def _sliding(
-    ids: list[int], tokenizer: Any, length: int, stride: int, most: int | None
+    ids: list[int], tokenizer: PreTrainedTokenizerBase, length: int, stride: int, most: int | None
 ) -> list[Window]:
     """As in lm-evaluation-harness, BOS or EOS precedes the text, and the last window is full."""
     marks = document_mark(tokenizer)
@@ -60,7 +73,9 @@ def _sliding(
     return windows
 
 
-def _leading_tokens(content: str, tokenizer: Any, wanted: int | None) -> list[int]:
+def _leading_tokens(
+    content: str, tokenizer: PreTrainedTokenizerBase, wanted: int | None
+) -> list[int]:
     """At least `wanted` tokens if there are that many, without reading far past them."""
     size = len(content) if wanted is None else 8 * wanted
     while True:

@@ -5,12 +5,12 @@ import torch
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError
-from nvfp4kit.comparison.request import contenders, read_request
+from nvfp4kit.comparison.request import candidates, read_request
 from nvfp4kit.comparison.result import Comparison
 from nvfp4kit.data.text import read_text
-from nvfp4kit.evaluation.statistics import differ
+from nvfp4kit.evaluation.tokens import differ
 from nvfp4kit.recipe.files import built_in
-from tiny_models import convert
+from tiny_models import contents, convert, edit_tensors
 
 HOSTILE = "<img src=x onerror=document.title='ran'> $\\frac$ | [a](b) {{7*7}}"
 
@@ -50,7 +50,8 @@ def test_entries_are_ranked_as_eval_scores_them(compared, short):
     assert nvfp4kit.evaluate(
         out / "fast", short(), data=out.parent / "text.txt"
     ).kl == pytest.approx(fast.scores.kl)
-    assert fast.changed_tokens[0].kl >= fast.scores.kl_p99
+    assert fast.changed_tokens[0].kl == fast.scores.kl_max >= fast.scores.kl_first_token
+    assert f"| {fast.scores.kl_first_token:.3f} |" in (out / "report.md").read_text("utf-8")
     text = (out.parent / "text.txt").read_text()
     assert all((x.context + x.token).strip("\ufffd") in text for x in fast.changed_tokens)
 
@@ -118,7 +119,7 @@ def test_an_evaluation_recipe_states_it_all_from_its_own_folder(source, tmp_path
 
 @pytest.mark.parametrize("name", built_in(evaluations=True))
 def test_the_built_in_evaluation_recipes_are_valid(name):
-    assert len(contenders(read_request(name, {}))) > 2
+    assert len(candidates(read_request(name, {}))) > 2
 
 
 def test_mistakes_are_found_before_any_work_and_nothing_of_the_users_is_replaced(source, tmp_path):
@@ -136,6 +137,32 @@ def test_mistakes_are_found_before_any_work_and_nothing_of_the_users_is_replaced
     (tmp_path / "report.md").write_text("mine")
     with pytest.raises(NVFP4KitError, match=r"holds a report\.md from elsewhere"):
         nvfp4kit.compare(source, tmp_path, recipes="rtn")
+
+
+def test_work_is_redone_for_a_new_template_and_the_users_files_stay(source, tmp_path):
+    def stages():
+        seen = set()
+        nvfp4kit.compare(
+            source, tmp_path / "out", recipes=["rtn"], window=32, windows=2,
+            progress=lambda stage, *_: seen.add(stage),
+        )  # fmt: skip
+        return seen
+
+    stages()
+    theirs = ["rtn/notes.md", "rtn/adapter_config.json", ".work/notes.md", "report.md"]
+    for name in theirs:
+        (tmp_path / "out" / name).write_text("mine")
+    (source / "chat_template.jinja").write_text("{{ messages }}")
+
+    with pytest.warns(UserWarning, match=r"kept as report\.md\.bak"):
+        assert {"rtn: Writing", "rtn: Scoring"} <= stages()
+
+    kept = {name for name, text in contents(tmp_path / "out").items() if text == b"mine"}
+    assert kept == {*theirs[:-1], "report.md.bak"}
+    assert not stages()
+    edit_tensors(tmp_path / "out/rtn", lambda tensors: tensors["model.norm.weight"].neg_())
+    with pytest.warns(UserWarning, match=r"kept as model\.safetensors\.bak"):
+        assert "rtn: Writing" in stages()
 
 
 def test_noise_is_called_a_difference_one_time_in_twenty():

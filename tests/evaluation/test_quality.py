@@ -1,16 +1,24 @@
 import json
 import subprocess
 import sys
+from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from click.testing import CliRunner
 
 import nvfp4kit
-from nvfp4kit import NVFP4KitError, Recipe
+from nvfp4kit import NVFP4KitError, Recipe, kernels
+from nvfp4kit.data.text import Text
 from nvfp4kit.evaluation import layers, reference
+from nvfp4kit.evaluation.reference import Reference
+from nvfp4kit.evaluation.windows import token_windows
 from nvfp4kit.models import head
+from nvfp4kit.models.layers import Layer
+from nvfp4kit_cli.main import main
 from support import SHARED, needs_gpu, needs_shared
 from tiny_models import build, byte_tokenizer, convert, decoded_twin, edit_tensors, save
 
@@ -51,6 +59,9 @@ def test_scores_match_a_plain_loop_when_logits_come_in_slices(
     kl = F.kl_div(guess, truth, log_target=True, reduction="none").sum(1)
     assert scores.kl_median == pytest.approx(kl.median().item(), rel=0.02)
     assert kl.quantile(0.98) < scores.kl_p99 < kl.max()
+    assert scores.kl_max == pytest.approx(kl.max().item(), rel=1e-3)
+    assert scores.kl_first_token == pytest.approx(kl[::63].max().item(), rel=1e-3)
+    assert (scores.bos, scores.kv_scales_ignored) == ("none", False)
     assert scores.top1_agreement == pytest.approx(
         (guess.argmax(1) == truth.argmax(1)).double().mean().item()
     )
@@ -59,6 +70,51 @@ def test_scores_match_a_plain_loop_when_logits_come_in_slices(
     )
     by_window = torch.stack([part.mean() for part in kl.split(63)])
     assert scores.kl_error == pytest.approx(by_window.std().item() / 2, rel=0.3)
+
+
+@pytest.mark.parametrize(("adds_bos", "bos"), [(True, "every window"), (False, "start of text")])
+def test_with_a_stride_the_first_token_is_still_each_windows_first(adds_bos, bos, text, tmp_path):
+    source = save(dense := build(), tmp_path / "source", adds_bos=adds_bos)
+    packed, tokenizer = convert(source, tmp_path / "out"), byte_tokenizer(adds_bos)
+    windows = token_windows(Text("t", [TEXT]), tokenizer, 32, None, 10)
+    ids = torch.stack([window.ids[:1] for window in windows])
+    guess, truth = (m(ids).logits.log_softmax(-1) for m in (nvfp4kit.load(packed, "cpu"), dense))
+
+    scores = nvfp4kit.evaluate(packed, source, data=text, window=32, stride=10, device="cpu")
+
+    wanted = F.kl_div(guess, truth, log_target=True, reduction="none").sum(-1).max().item()
+    assert scores.kl_first_token == pytest.approx(wanted, rel=1e-3)
+    assert (scores.bos, scores.tokens) == (bos, len(TEXT)) and "BOS" in scores.conditions
+
+
+def test_the_command_says_that_kv_scales_were_not_applied(short, tmp_path):
+    recipe = Recipe(method="gptq", calibration_rows=1, kv_cache_scales=True)
+    out = convert(short(), tmp_path / "out", recipe=recipe)
+    arguments = ["eval", str(out), "--reference", str(short()), "--windows", "1"]
+    said = " ".join(CliRunner().invoke(main, arguments).output.split())
+    assert "KV-cache scales were not applied" in said and "Worst First" in said and "no BOS" in said
+
+
+def test_a_large_reference_is_read_once_a_batch_and_shares_its_head(text, tmp_path, monkeypatch):
+    source = save(build(dtype=torch.bfloat16, tie_word_embeddings=True), tmp_path / "source")
+    packed = convert(source, tmp_path / "out")
+    options = {"data": text, "window": 32, "windows": 7, "device": "cpu"}
+    wanted = nvfp4kit.evaluate(packed, source, **options)
+    monkeypatch.setattr(reference, "MOST_HELD_BYTES", 0)
+    monkeypatch.setitem(reference.BATCH_TOKENS, "cpu", 32)
+
+    with (
+        mock.patch.object(Layer, "read", autospec=True, side_effect=Layer.read) as read,
+        mock.patch.object(kernels, "linear", wraps=kernels.linear) as linear,
+        mock.patch.object(Reference, "logits_beside", autospec=True,
+                          side_effect=Reference.logits_beside) as beside,
+    ):  # fmt: skip
+        found = nvfp4kit.evaluate(packed, source, **options)
+
+    assert found.kl == pytest.approx(wanted.kl)
+    reads = Counter(call.args[0].name for call in read.call_args_list)
+    assert reads.pop("lm_head") == 1 and set(reads.values()) == {2}
+    assert linear.call_args.args[1] is beside.call_args.args[1].weight
 
 
 def test_a_reference_too_large_for_fp32_gives_the_same_scores(text, tmp_path, device, monkeypatch):
@@ -117,7 +173,7 @@ def test_wikitext2_is_the_hubs_test_split_joined_by_blank_lines(packed, monkeypa
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_the_layer_that_was_spoiled_has_the_damage(family, short, tmp_path, device):
+def test_the_layer_that_was_spoiled_is_the_most_sensitive(family, short, tmp_path, device):
     recipe = Recipe(method="gptq", calibration_rows=8, activations=family == "llama")
     out, layer = (
         convert(short(family), tmp_path / "out", recipe=recipe),

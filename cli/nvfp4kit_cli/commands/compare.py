@@ -44,15 +44,15 @@ def compare(model: str, output: str, as_json: bool, **settings: Any) -> None:
     MODEL may instead be an evaluation recipe, such as eval-quick, that states the whole comparison.
     """
     import nvfp4kit
-    from nvfp4kit.comparison import tables
+    from nvfp4kit.comparison import result
 
     with display.progress_bar() as progress:
         comparison = nvfp4kit.compare(model, output, progress=progress, **settings)
     if as_json:
         return display.show_json(comparison)
-    display.table(tables.ranking(comparison))
-    display.paragraph(tables.method(comparison))
-    if rows := tables.tasks(comparison):
+    display.table(result.ranking(comparison))
+    display.paragraph(result.method(comparison))
+    if rows := result.tasks(comparison):
         click.echo()
         display.table(rows, left=2)
     click.echo(f"\nWrote report.json, report.md and report.html in {output}")

@@ -1,9 +1,12 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from nvfp4kit.reporting import markup
 from nvfp4kit_cli import display, options
+
+if TYPE_CHECKING:
+    from nvfp4kit.evaluation.scores import Scores
 
 WORST_LAYERS = 20
 
@@ -17,7 +20,7 @@ WORST_LAYERS = 20
     help="The original model.  [default: the hub model that it was made from]",
 )
 @options.scoring
-@click.option("--layers", is_flag=True, help="Add each layer's error and share of the damage.")
+@click.option("--layers", is_flag=True, help="Add each layer's error and sensitivity.")
 @options.weight_only
 @options.device
 @options.dtype("float32")
@@ -33,26 +36,22 @@ def evaluate(checkpoint: str, as_json: bool, **settings: Any) -> None:
         click.echo("Pass --reference MODEL to compare with the original.", err=True)
 
 
-def _show(scores: Any) -> None:
+def _show(scores: "Scores") -> None:
     display.show_scores(scores)
-    disk, resident, peak = map(markup.size, scores.memory.model_dump().values())
-    click.echo(f"\nMemory: {disk} on disk, {resident} resident, {peak} at the peak of scoring.")
+    if scores.memory:
+        disk, resident, peak = map(markup.size, scores.memory.model_dump().values())
+        click.echo(f"\nMemory: {disk} on disk, {resident} resident, {peak} at the peak of scoring.")
     if scores.layers:
         worst = sorted(scores.layers, key=lambda layer: -layer.share)[:WORST_LAYERS]
         rows = [(x.name, x.format, f"{x.error:.1%}", f"{x.share:.1%}") for x in worst]
         click.echo()
-        display.table([("Layer", "Format", "Error", "Share of the damage"), *rows], left=2)
+        display.table([("Layer", "Format", "Error", "Sensitivity"), *rows], left=2)
         if rest := len(scores.layers) - len(worst):
             click.echo(f"--json also gives the other {rest:,}.")
     if scores.tasks:
-        rows = [
-            (
-                x.task,
-                x.metric,
-                markup.figure(x.reference_value, 4),
-                markup.figure(x.value, 4, x.standard_error),
-            )
-            for x in scores.tasks
-        ]
+        rows = [("Task", "Metric", "FP32", "NVFP4")]
+        for x in scores.tasks:
+            ours = markup.figure(x.value, 4, x.standard_error)
+            rows.append((x.task, x.metric, markup.figure(x.reference_value, 4), ours))
         click.echo()
-        display.table([("Task", "Metric", "FP32", "NVFP4"), *rows], left=2)
+        display.table(rows, left=2)
