@@ -22,7 +22,6 @@ from nvfp4kit.generation.tracing import Trace, Untraceable, is_mutated
 from nvfp4kit.kernels.activations import gated_activation
 from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.gemm import can_join, joined_matmul
-from nvfp4kit.kernels.gemm_fp8 import fp8_matmul
 from nvfp4kit.kernels.lora import add_lora
 from nvfp4kit.kernels.norms import Norm, norm_add_norm
 
@@ -132,8 +131,8 @@ class _Rewriter:
         seen: dict[Any, Node] = {}
 
         def first_of_its_kind(node: Any) -> Node | None:
-            if node.target is ours.round_to_nvfp4.default:
-                key = node.args[0], self.trace.value(node.args[1])
+            if node.target is ours.round_inputs.default:
+                key = node.args[0], self.trace.value(node.args[1]), node.args[2]
             else:
                 key = str(node.args), str(node.kwargs)
             if _match(node, node.target) is None or "writes" in node.meta:
@@ -142,31 +141,45 @@ class _Rewriter:
 
         self.apply(first_of_its_kind)
 
+    def quantized(self, node: Any) -> Node | None:
+        """Spell the matmuls of constant NVFP4 and FP8 weights in one way."""
+        held = self.trace.constants
+        if args := _match(node, ours.nvfp4_matmul.default):
+            x, *weight, bias, _ = args
+        elif args := _match(node, ours.fp8_matmul.default):
+            x, *weight, bias = args
+            if _shape(weight[1])[:1] != _shape(weight[0])[:1]:  # one scale for the whole tensor
+                return None
+        else:
+            return None
+        if not all(part in held and held[part].is_contiguous() for part in weight):
+            return None
+        return self.call(node, _shape(node), _matmul, x, weight, bias, _shape(node)[1:])
+
     def join_siblings(self) -> None:
         """One matmul for weights that take the same input and lie end to end, as q, k and v do."""
         by_input, held = defaultdict(list), self.trace.constants
-        for node in self.trace.graph.nodes:
-            args = _match(node, ours.nvfp4_matmul.default)
-            if args and node.users and all(arg in held for arg in args[1:5] if arg is not None):
-                by_input[args[0], held[args[1]].untyped_storage().data_ptr()].append(node)
+        for node in self.trace.graph.find_nodes(op="call_function", target=_matmul):
+            x, weight, *_ = node.args
+            by_input[x, held[weight[0]].untyped_storage().data_ptr()].append(node)
         for (x, _), group in by_input.items():
-            nodes = sorted(group, key=lambda node: held[node.args[1]].data_ptr())
-            codes, scales, factors, biases, widths = zip(*(n.args[1:] for n in nodes), strict=True)
-            tiles = [_end_to_end([held[node] for node in kind]) for kind in (codes, scales)]
+            nodes = sorted(group, key=lambda node: held[node.args[1][0]].data_ptr())
+            weights, biases, _ = zip(*(node.args[1:] for node in nodes), strict=True)
+            stacked = [_end_to_end([held[weight[kind]] for weight in weights]) for kind in (0, 1)]
+            widths = tuple(_shape(node)[1] for node in nodes)
             if (
                 len(nodes) == 1
-                or any(whole is None for whole in tiles)
+                or any(whole is None for whole in stacked)
                 or any(width % 16 for width in widths)
-                or len(set(map(self.trace.value, factors))) > 1
-                or len({bias is None for bias in biases}) > 1
-                or not can_join(widths, _shape(x)[1], held[codes[0]])
+                or len({tuple(map(self.trace.value, weight[2:])) for weight in weights}) > 1
+                or not (set(biases) == {None} or set(biases) <= held.keys())
+                or not can_join(widths, _shape(x)[1], held[weights[0][0]])
             ):
                 continue
-            with self.trace.graph.inserting_before(group[0]):
+            with self.trace.graph.inserting_before(min(nodes)):
                 bias = biases[0] and self.trace.call(torch.cat, list(biases))
-                weight = *map(self.trace.constant, tiles), factors[0]  # type: ignore[arg-type]
-                shape = _shape(x)[0], sum(widths)
-                joined = self.call(x, shape, _joined, x, *weight, bias, widths)
+                weight = [*map(self.trace.constant, stacked), *weights[0][2:]]  # type: ignore[arg-type]
+                joined = self.call(x, (_shape(x)[0], sum(widths)), _matmul, x, weight, bias, widths)
                 for index, node in enumerate(nodes):
                     own = self.columns(joined, sum(widths[:index]), widths[index])
                     node.replace_all_uses_with(own)
@@ -209,7 +222,7 @@ class _Rewriter:
         update, scaling = _match(update, aten.mul.Tensor) or (update, 1.0)
         second = _dense_linear(update)
         first = second and _dense_linear(second[0])
-        if not (first and second and _is_matmul(y) and type(scaling) in (int, float)):
+        if not (first and second and _match(y, _matmul) and type(scaling) in (int, float)):
             return None
         # The kernel adds in place, so nothing else may read y.
         alone = len(y.users) == len(args[0].users) == 1 and _shape(args[0]) == _shape(update)
@@ -227,22 +240,19 @@ class _Rewriter:
                 own, (tokens, count, width) = _source(part), _shape(part)
                 whole, start, _ = _columns(own) or (own, 0, 0)
                 product, by_token = _source(whole), _shape(own)[-1] == count * width
-                if _is_matmul(product) and by_token and _shape(product)[0] == tokens:
+                if _match(product, _matmul) and by_token and _shape(product)[0] == tokens:
                     heads[index] = self.call(part, _shape(part), _heads, product, start, count, width)
             node.update_arg(2, heads)
         return None
 
     def defer_sums(self, node: Node) -> Node | None:
         """Leave the parts of a split-K matmul for its only readers to add as they load them."""
-        if not _is_matmul(node) or not all(
+        if not _match(node, _matmul) or not all(
             user.target in (_heads, _norm_add_norm) and node not in user.args[1:]
             for user in node.users
         ):
             return None
-        if node.target is ours.fp8_matmul.default:
-            return self.call(node, _shape(node), _deferred_fp8, *node.args)
-        widths = node.args[5] if node.target is _joined else node.args[5:]
-        return self.call(node, _shape(node), _joined, *node.args[:5], widths, True)
+        return self.call(node, _shape(node), _matmul, *node.args, True)
 
     def by_token(self, heads: Node) -> Node:
         """[batch, heads, tokens, width] as [tokens, heads, width]."""
@@ -285,19 +295,15 @@ class _Rewriter:
 def _end_to_end(parts: list[Tensor]) -> Tensor | None:
     if any(a.data_ptr() + a.nbytes != b.data_ptr() for a, b in pairwise(parts)):
         return None
-    return parts[0].as_strided((sum(map(len, parts)), parts[0].shape[1]), parts[0].stride())
+    return parts[0].as_strided((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].stride())
 
 
-def _joined(
-    x: Tensor, codes: Tensor, scales: Tensor, factor: Tensor, bias: Tensor | None,
-    widths: tuple[int, ...], defer: bool = False,
-) -> Tensor | SplitSum:  # fmt: skip
-    weight = NVFP4Tensor(codes, scales, factor, (sum(widths), x.shape[1]))
-    return joined_matmul(x, weight, bias, widths[0], defer=defer)
-
-
-def _deferred_fp8(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Any:
-    return fp8_matmul(x, FP8Tensor(values, scales), bias, defer=True)
+def _matmul(
+    x: Tensor, parts: list[Tensor], bias: Tensor | None, widths: tuple[int, ...], defer: bool = False
+) -> Tensor | SplitSum:
+    shape = sum(widths), x.shape[1]
+    weight = FP8Tensor(*parts) if len(parts) == 2 else NVFP4Tensor(*parts, shape)  # type: ignore[call-arg, arg-type]
+    return joined_matmul(x, weight, bias if bias is None else bias.contiguous(), widths[0], defer)
 
 
 def _heads(product: Tensor | SplitSum, start: int, count: int, width: int) -> Tensor | SplitSum:
@@ -315,11 +321,6 @@ def _add_lora(y: Tensor, *rest: Any) -> Tensor:
     return y
 
 
-def _is_matmul(node: Any) -> bool:
-    products = ours.nvfp4_matmul.default, ours.fp8_matmul.default, _joined
-    return any(_match(node, product) for product in products)
-
-
 def _before_cast(node: Node) -> Node:
     args = _match(node, aten._to_copy.default)
     return args[0] if args and set(node.kwargs) == {"dtype"} else node
@@ -328,7 +329,7 @@ def _before_cast(node: Node) -> Node:
 def _dense_linear(node: Any) -> tuple[Node, Node] | None:
     """x and the weight of `kernels.linear(x, weight)`."""
     args = _match(_source(node), ours.matmul.default)
-    transposed = args and args[2] is None and _match(_source(args[1]), aten.t.default)
+    transposed = args and args[2:] == (None, True) and _match(_source(args[1]), aten.t.default)
     return (_source(args[0]), transposed[0]) if transposed else None
 
 
@@ -377,6 +378,7 @@ def fuse(trace: Trace, cache: Node, prune: Callable[[], None]) -> list[CacheLaye
     rewriter, layers = _Rewriter(trace), list[CacheLayer]()
     rewriter.apply(rewriter.simplify)
     rewriter.merge_repeats()
+    rewriter.apply(rewriter.quantized)
     prune()
     rewriter.apply(rewriter.lora)
     rewriter.join_siblings()

@@ -10,6 +10,7 @@ import logging
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -36,7 +37,7 @@ CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
 LONGEST = 1 << 20
 _PRIMES = (13, 17, 19, 23, 29, 31, 41, 43, 47, 53, 59, 61, 67, 71, 79, 83, 89, 97)
 # Other code may have side effects, or read state that no fingerprint covers.
-_LIBRARIES = {"nvfp4kit", "peft", "torch", "transformers"}
+_LIBRARIES = {"kernels", "nvfp4kit", "peft", "torch", "transformers"}
 
 
 class _Uncached(DynamicCache):
@@ -129,7 +130,7 @@ class Program:
         self.layers = fuse(trace, nodes[3], lambda: tracing.prune(trace, nodes[4:]))
         if not self.layers:
             raise Untraceable("it has no attention layer")
-        tracing.check_replayable(trace, self.device)
+        tracing.check_replayable(trace, nodes[:2], self.device)
         self.compared = trace.compared
         self._function = tracing.to_function(trace)
 
@@ -145,19 +146,29 @@ class Program:
         return window if window < self.reach else None
 
     def _limit_reach(self, trace: Trace, positions: Node) -> None:
-        """Python may branch on positions, as LongRoPE does. The trace then holds for as long as
-        the branches that it took stay the same."""
-        for node, taken in trace.branches:
+        """A model may branch on the highest position, as LongRoPE does, in Python or with `where`.
+        The trace then holds for as long as those branches go the same way."""
+
+        def value(node: Node, position: int) -> Any:
+            given = torch.full(positions.meta["shape"], position, device=self.device)
+            return tracing.evaluate(node, trace.constants | {positions: given})
+
+        def differs(node: Node, position: int) -> bool:
+            return bool(value(node, position) != value(node, 0))
+
+        flags = [
+            node
+            for node in trace.graph.nodes
+            if (node.meta.get("shape"), node.meta.get("dtype")) == ((), torch.bool)
+            and any(user.target is torch.ops.aten.where.self for user in node.users)
+        ]
+        for node in (*trace.branches, *flags):
             sources = tracing.ancestors(node) - {positions, *trace.constants}
             if any(source.op == "placeholder" or source.target in FAKES for source in sources):
-                raise Untraceable("its Python code reads an activation")
-
-            def differs(position: int, node: Node = node, taken: Any = taken) -> bool:
-                given = torch.full(positions.meta["shape"], position, device=self.device)
-                return tracing.evaluate(node, trace.constants | {positions: given}) != taken
-
-            if differs(self.reach - 1):
-                self.reach = bisect_left(range(self.reach), True, key=differs)
+                raise Untraceable("it branches on an activation")
+            self.reach = bisect_left(range(self.reach), True, key=partial(differs, node))
+            if node in flags:
+                node.replace_all_uses_with(trace.constant(value(node, 0)))
 
     def read_prompt(
         self, model: PreTrainedModel, ids: Tensor, rows: int, cache: PagedCache, slots: Tensor,
@@ -213,7 +224,8 @@ def _check_code(model: PreTrainedModel) -> None:
         raise Untraceable("it has attention of its own")
     for module in model.modules():
         hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-        if module.training or not all(map(_is_library_code, (module.forward, *hooks))):
+        code = module.forward, type(module).forward, *hooks
+        if module.training or not all(map(_is_library_code, code)):
             raise Untraceable(f"a {type(module).__name__} is in training mode, hooked or patched")
     if has_global_hooks():
         raise Untraceable("every module is hooked")
@@ -223,7 +235,8 @@ def _is_library_code(function: Any) -> bool:
     function = getattr(function, "func", function)  # of a partial
     # A wrapper may have taken the name and `__module__` of what it wraps, but not its globals.
     home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    return home.partition(".")[0] in _LIBRARIES
+    inner = getattr(function, "__wrapped__", None) or getattr(function, "override", None)
+    return home.partition(".")[0] in _LIBRARIES and (inner is None or _is_library_code(inner))
 
 
 def _primes(model: nn.Module) -> list[int]:

@@ -38,7 +38,7 @@ class Trace:
     graph: Graph = field(default_factory=Graph)
     constants: dict[Node, Tensor] = field(default_factory=dict)
     sizes: dict[int, Node] = field(default_factory=dict)  # by the prime that stands for each
-    branches: list[tuple[Node, Any]] = field(default_factory=list)  # values that Python has read
+    branches: list[Node] = field(default_factory=list)  # values that Python has read
     compared: list[Tensor] = field(default_factory=list)  # constants whose values a rewrite has used
 
     def placeholder(self, like: Tensor | None = None) -> Node:
@@ -100,8 +100,16 @@ class _Recorder(TorchDispatchMode):
         node = self.nodes.get(tensor)
         return node is not None and node.meta["base"] not in self.trace.constants
 
+    def _is_scratch(self, target: Tensor, source: Tensor) -> bool:
+        """Whether a buffer is overwritten before it is read, so that it carries no state."""
+        alike = (target.shape, target.dtype) == (source.shape, source.dtype)
+        return alike and target not in self.nodes and target._base is None
+
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, ours = kwargs or {}, op in FAKES
+        if op is aten.copy_.default and self._is_scratch(*args[:2]):
+            self.nodes[args[0]] = self.node_of(args[1])
+            return op(*args, **kwargs)
         named = {name: self.node_of(value, not ours) for name, value in kwargs.items()}
         node = self.trace.call(op, *self.node_of(args, not ours), **named)
         # No value matters to a trace, so our kernels, which do nearly all the work, are not run.
@@ -116,7 +124,7 @@ class _Recorder(TorchDispatchMode):
             outputs = [(self.trace.call(operator.getitem, node, i), x) for i, x in enumerate(result)]
         else:
             outputs = []
-            self.trace.branches += [] if result is None else [(node, result)]
+            self.trace.branches += [] if result is None else [node]
         for output, tensor in outputs:
             self.nodes[tensor] = describe(output, tensor)
             output.meta["base"] = base or output
@@ -192,8 +200,14 @@ def prune(trace: Trace, kept: Iterable[Node]) -> None:
             trace.graph.erase_node(node)
 
 
-def check_replayable(trace: Trace, device: torch.device) -> None:
+def check_replayable(trace: Trace, inputs: Iterable[Node], device: torch.device) -> None:
+    by_token = set(inputs)
     for node in trace.graph.nodes:
+        if not by_token.isdisjoint(node.all_input_nodes):
+            by_token.add(node)
+            sizes = node.meta.get("shape", [0])
+            if all(size % prime for size in sizes for prime in trace.sizes):
+                raise Untraceable(f"{node.target} mixes tokens")
         op: Any = node.target
         tags, place = getattr(op, "tags", ()), node.meta.get("device", device)
         if op is aten.index.Tensor:

@@ -84,7 +84,10 @@ def leave_mode(*_: Any) -> None:
 def _can_take_our_attention(model: Any) -> bool:
     """Attention sinks change the softmax, and the kernel has none."""
     sinks = any(getattr(module, "sinks", None) is not None for module in model.modules())
-    return model._supports_attention_backend and model._can_set_attn_implementation() and not sinks
+    # Hybrids with recurrent layers use the attention interface too, without declaring it.
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    declared = model._supports_attention_backend or "linear_attention" in layer_types
+    return declared and model._can_set_attn_implementation() and not sinks
 
 
 def _counts_positions_from_zero(model: Any) -> bool:

@@ -1,5 +1,8 @@
 """Our attention kernel, behind transformers' attention and mask interfaces."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,20 @@ from transformers.masking_utils import sdpa_mask
 from nvfp4kit.kernels import KeyMask, attention, prepare_mask
 
 NAME = "nvfp4kit"
+
+
+_window_of: ContextVar[Callable[[Any], int | None] | None] = ContextVar("window_of", default=None)
+
+
+@contextmanager
+def windows_from(window_of: Callable[[Any], int | None]) -> Iterator[None]:
+    """Within the block no mask is made, so that a trace holds none. Attention is causal, in the
+    sliding window that `window_of` finds for transformers' mask function."""
+    before = _window_of.set(window_of)
+    try:
+        yield
+    finally:
+        _window_of.reset(before)
 
 
 class _Prepared(NamedTuple):
@@ -25,6 +42,10 @@ def make_mask(
     attention_mask: Tensor | None = None, allow_is_causal_skip: bool = True, **rest: Any,
 ) -> Tensor | None:  # fmt: skip
     """transformers' boolean mask, or None where plain causal or full attention says the same."""
+    if not torch.compiler.is_compiling() and (window_of := _window_of.get()):
+        stand_in = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=rest.get("device"))
+        stand_in.causal_window = window_of(rest["mask_function"])  # type: ignore[attr-defined]
+        return stand_in
     lined_up = (
         not isinstance(q_offset, Tensor) and kv_offset == 0 and q_offset + q_length == kv_length
     )
@@ -84,7 +105,10 @@ def attend(
         not query.dtype == key.dtype == value.dtype
     ):  # Under autocast, rotary leaves q and k in FP32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-    y = attention(query, key, value, mask, causal=causal, scale=scaling, softcap=softcap)
+    options = {"causal": causal, "scale": scaling, "softcap": softcap}
+    if hasattr(mask, "causal_window"):
+        mask, options = None, options | {"causal": True, "window": mask.causal_window}
+    y = attention(query, key, value, mask, **options)
     return y.transpose(1, 2), None
 
 

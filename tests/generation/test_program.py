@@ -48,7 +48,7 @@ def calls(model):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("gemma3_text", {}), ("olmo2", {}),
+    [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("gemma3_text", {}),
      ("phi3", {"partial_rotary_factor": 0.75})],
 )  # fmt: skip
 def test_blocks_are_fused_by_pattern(family, changes, load):
@@ -62,7 +62,7 @@ def test_blocks_are_fused_by_pattern(family, changes, load):
     assert_generates_like_forward(model)
 
 
-@pytest.mark.parametrize("family", ["phi", "granite", "cohere", "starcoder2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["phi", "olmo2", "granite", "cohere", "starcoder2", "deepseek_v3"])
 def test_blocks_of_other_kinds_are_replayed_with_their_own_ops(family, load):
     model = load(family)
     assert_generates_like_forward(model)
