@@ -1,6 +1,7 @@
 """Calibration text, from a file or the hub, to seeded rows of tokens."""
 
 import random
+import re
 from collections.abc import Iterator
 from datetime import date
 
@@ -15,8 +16,9 @@ from nvfp4kit.recipe.schema import ROW
 
 # Rows are drawn from this many times as much text as they hold, read in pieces of so many letters.
 _SPREAD, _PIECE = 8, 1 << 16
-# Some chat templates print the date, which would make each day's calibration differ.
-_TODAY = date(2025, 1, 1)
+# Some chat templates print the date, which would make each day's calibration differ. It is
+# fixed in the template's text, since transformers passes no functions to a template.
+_TODAY, _CLOCK = date(2025, 1, 1), re.compile(r"""strftime_now(\(\s*(['"]).*?\2\s*\))""")
 
 
 def read_corpus(given: str, rows: int) -> Text:
@@ -70,9 +72,8 @@ def chat_text(messages: list[Message], tokenizer: PreTrainedTokenizerBase, name:
     def render(turns: list[Message], as_parts: bool) -> str:
         if as_parts:
             turns = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in turns]
-        return str(
-            tokenizer.apply_chat_template(turns, tokenize=False, strftime_now=_TODAY.strftime)
-        )
+        template = _CLOCK.sub(lambda call: _TODAY.strftime(call[1]), tokenizer.get_chat_template())
+        return str(tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False))
 
     marked = [x | {"content": x["content"] and f"marker{n}."} for n, x in enumerate(messages)]
     reasons = []
