@@ -7,9 +7,7 @@ import torch
 from hypothesis import settings
 
 import tiny_models
-from nvfp4kit import NVFP4KitError
-from nvfp4kit.checkpoint.folder import locate
-from support import needs_gpu
+from support import needs_gpu, real_model
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -22,6 +20,9 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Each worker has one core, but the kernels must still be tested on several threads.
+        torch.set_num_threads(2 if item.path.parent.name == "kernels" else 1)
 
 
 @pytest.fixture(autouse=True)
@@ -97,8 +98,5 @@ def packed(checkpoints, tmp_path):
 def smollm(tmp_path_factory):
     """The real SmolLM2-135M, and its packed folder. SMOLLM2_135M may name a local copy."""
     model = os.environ.get("SMOLLM2_135M", "HuggingFaceTB/SmolLM2-135M")
-    try:
-        folder = locate(model)
-    except NVFP4KitError as error:
-        pytest.skip(f"needs SmolLM2-135M: {error}")
+    folder = real_model(model)
     return folder, tiny_models.convert(model, tmp_path_factory.mktemp("smollm") / "packed")

@@ -1,15 +1,26 @@
 """Helpers that several test files share."""
 
+import os
 from pathlib import Path
 
 import pytest
 import torch
 
 import nvfp4kit
+from nvfp4kit.checkpoint.folder import locate
 
 SHARED = Path(__file__).parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the ../shared folder")
 needs_gpu = pytest.mark.gpu
+
+
+def real_model(name):
+    """Its folder. CI sets NVFP4KIT_NEEDS_HUB, so that a failed download cannot pass as a skip."""
+    try:
+        return locate(name)
+    except nvfp4kit.NVFP4KitError as error:
+        stop = pytest.fail if os.environ.get("NVFP4KIT_NEEDS_HUB") else pytest.skip
+        stop(f"needs {name}: {error}")
 
 
 def relative_error(got, wanted):

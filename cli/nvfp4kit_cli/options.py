@@ -1,10 +1,15 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
+from nvfp4kit.checkpoint.quant_config import LAYOUTS
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 # It checks nothing, since a hub id will do too, but shells complete it as a path.
 PATH = click.Path(readable=False)
 
@@ -29,7 +34,7 @@ weight_only = click.option(
 )
 
 
-def scoring(command: Any) -> Any:
+def scoring(command: Command) -> Command:
     """What to score on, and how."""
     for option in reversed([
         click.option(
@@ -50,14 +55,19 @@ def scoring(command: Any) -> Any:
     return command
 
 
-def complete_recipe(_: Any, __: Any, typed: str) -> list[CompletionItem]:
+def complete_recipe(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
     from nvfp4kit.recipe.files import built_in
 
     names = [CompletionItem(name) for name in built_in(False) if name.startswith(typed)]
     return names or [CompletionItem(typed, "file")]
 
 
-def dtype(default: str | None = None) -> Any:
+def layout(*more: str, **settings: Any) -> Decorator:
+    choice = click.Choice([*LAYOUTS, *more], case_sensitive=False)
+    return click.option("--layout", type=choice, **settings)
+
+
+def dtype(default: str | None = None) -> Decorator:
     return click.option(
         "--dtype",
         type=click.Choice(["float32", "bfloat16", "float16"], case_sensitive=False),

@@ -7,8 +7,8 @@ import transformers
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError
-from nvfp4kit.checkpoint.folder import locate
 from nvfp4kit.data.text import read_text
+from support import real_model
 from tiny_models import convert
 
 lm_eval = pytest.importorskip("lm_eval")
@@ -65,10 +65,7 @@ def test_gpt2s_log_likelihood_is_the_harnesss_rolling_one(tmp_path):
     from lm_eval.api.instance import Instance
     from lm_eval.models.huggingface import HFLM
 
-    try:
-        source = locate("gpt2")
-    except NVFP4KitError as error:
-        pytest.skip(f"needs gpt2: {error}")
+    source = real_model("gpt2")
     (tmp_path / "text.txt").write_text(text := read_text(None).content[:1500], encoding="utf-8")
     packed = convert(source, tmp_path / "out")
     scores = nvfp4kit.evaluate(

@@ -11,11 +11,8 @@ from nvfp4kit_cli import display, options
 @click.option(
     "-o", "--output", type=options.PATH, metavar="OUT", required=True, help="The folder to write."
 )
-@click.option(
-    "--layout",
-    type=click.Choice(["compressed-tensors", "modelopt", "dense"], case_sensitive=False),
-    required=True,
-    help="dense is an ordinary checkpoint of the decoded weights.",
+@options.layout(
+    "dense", required=True, help="dense is an ordinary checkpoint of the decoded weights."
 )
 @options.overwrite
 @options.as_json

@@ -1,10 +1,13 @@
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from nvfp4kit.reporting import markup
 from nvfp4kit_cli import display, options
+
+if TYPE_CHECKING:
+    from nvfp4kit.inspection.inspect import Summary
 
 MOST_LINES = 12
 
@@ -26,7 +29,7 @@ def inspect(checkpoint: str, check: bool, as_json: bool) -> None:
     click.get_current_context().exit(1 if summary.problems else 0)
 
 
-def _show(summary: Any) -> None:
+def _show(summary: "Summary") -> None:
     layers = f"{summary.nvfp4_layers:,} in NVFP4, {summary.fp8_layers:,} in FP8"
     total, quantized = map(markup.size, (summary.total_bytes, summary.quantized_bytes))
     facts = [
@@ -47,7 +50,5 @@ def _show(summary: Any) -> None:
     display.table([("Dense", "Tensors", "Size"), *rows])
     if summary.problems is not None:
         click.echo()
-        for line in [f"Problem: {problem}" for problem in summary.problems] or [
-            "No problem found."
-        ]:
-            click.echo(display.harmless(line))
+        lines = [f"Problem: {problem}" for problem in summary.problems]
+        click.echo(display.harmless("\n".join(lines) or "No problem found."))
