@@ -16,8 +16,6 @@ from nvfp4kit.recipe.schema import ROW
 
 # Rows are drawn from this many times as much text as they hold, read in pieces of so many letters.
 _SPREAD, _PIECE = 8, 1 << 16
-# Some chat templates print the date, which would make each day's calibration differ. It is
-# fixed in the template's text, since transformers passes no functions to a template.
 _TODAY, _CLOCK = date(2025, 1, 1), re.compile(r"""strftime_now(\(\s*(['"]).*?\2\s*\))""")
 
 
@@ -63,6 +61,14 @@ def _tokens(
     return ids + ([tokenizer.eos_token_id] if ends and tokenizer.eos_token_id is not None else [])
 
 
+def render_chat(tokenizer: PreTrainedTokenizerBase, messages: list[Message]) -> str:
+    """`apply_chat_template` on a fixed date. Some templates print today's, which would make each
+    day's calibration differ. transformers passes no function to a template, so we edit its text.
+    """
+    template = _CLOCK.sub(lambda call: _TODAY.strftime(call[1]), tokenizer.get_chat_template())
+    return str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
+
+
 def chat_text(messages: list[Message], tokenizer: PreTrainedTokenizerBase, name: str) -> str:
     """Through the model's chat template. Templates skip in silence what they do not know, so a
     trial with a marker in each message first shows that none is lost."""
@@ -72,8 +78,7 @@ def chat_text(messages: list[Message], tokenizer: PreTrainedTokenizerBase, name:
     def render(turns: list[Message], as_parts: bool) -> str:
         if as_parts:
             turns = [x | {"content": [{"type": "text", "text": x["content"]}]} for x in turns]
-        template = _CLOCK.sub(lambda call: _TODAY.strftime(call[1]), tokenizer.get_chat_template())
-        return str(tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False))
+        return render_chat(tokenizer, turns)
 
     marked = [x | {"content": x["content"] and f"marker{n}."} for n, x in enumerate(messages)]
     reasons = []
