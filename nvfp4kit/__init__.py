@@ -6,25 +6,25 @@ Names resolve on first use, so importing the package does not import torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nvfp4kit.errors import NVFP4KitError
+from nvfp4kit.errors import NVFP4KitError as NVFP4KitError
 
 if TYPE_CHECKING:
-    from nvfp4kit import kernels
-    from nvfp4kit.comparison.runner import compare
-    from nvfp4kit.conversion.pipeline import quantize
-    from nvfp4kit.conversion.relayout import convert
-    from nvfp4kit.evaluation.quality import evaluate
-    from nvfp4kit.formats.nvfp4 import NVFP4Tensor
-    from nvfp4kit.generation.api import generate
-    from nvfp4kit.inspection.inspect import inspect
-    from nvfp4kit.inspection.verify import verify
-    from nvfp4kit.invariance.mode import set_batch_invariant_mode
-    from nvfp4kit.kernels.norms import TokenMixing
-    from nvfp4kit.kernels.quantize import quantize_tensor
-    from nvfp4kit.loading.load import load
-    from nvfp4kit.recipe.schema import Recipe
-    from nvfp4kit.runtime.linear import NVFP4Linear
-    from nvfp4kit.runtime.moe import NVFP4Experts
+    from nvfp4kit import kernels as kernels
+    from nvfp4kit.comparison.runner import compare as compare
+    from nvfp4kit.conversion.pipeline import quantize as quantize
+    from nvfp4kit.conversion.relayout import convert as convert
+    from nvfp4kit.evaluation.quality import evaluate as evaluate
+    from nvfp4kit.formats.nvfp4 import NVFP4Tensor as NVFP4Tensor
+    from nvfp4kit.generation.api import generate as generate
+    from nvfp4kit.inspection.inspect import inspect as inspect
+    from nvfp4kit.inspection.verify import verify as verify
+    from nvfp4kit.invariance.mode import set_batch_invariant_mode as set_batch_invariant_mode
+    from nvfp4kit.kernels.norms import TokenMixing as TokenMixing
+    from nvfp4kit.kernels.quantize import quantize_tensor as quantize_tensor
+    from nvfp4kit.loading.load import load as load
+    from nvfp4kit.recipe.schema import Recipe as Recipe
+    from nvfp4kit.runtime.linear import NVFP4Linear as NVFP4Linear
+    from nvfp4kit.runtime.moe import NVFP4Experts as NVFP4Experts
 
 __version__ = "0.2.0"
 
@@ -46,25 +46,7 @@ _HOMES = {
     "verify": "inspection.verify",
 }
 
-__all__ = [
-    "NVFP4Experts",
-    "NVFP4KitError",
-    "NVFP4Linear",
-    "NVFP4Tensor",
-    "Recipe",
-    "TokenMixing",
-    "compare",
-    "convert",
-    "evaluate",
-    "generate",
-    "inspect",
-    "kernels",
-    "load",
-    "quantize",
-    "quantize_tensor",
-    "set_batch_invariant_mode",
-    "verify",
-]
+__all__ = sorted([*_HOMES, "NVFP4KitError", "kernels"])
 
 
 def __getattr__(name: str) -> Any:

@@ -82,7 +82,8 @@ def _is_instance(value: Any, annotation: Any) -> bool:
         return True
     if kind in _NUMBERS:
         return isinstance(value, _NUMBERS[kind]) and not isinstance(value, bool)
-    if not isinstance(value, (list, tuple) if kind is list else kind):
+    accepted: Any = (list, tuple) if kind is list else kind
+    if not isinstance(value, accepted):
         return False
     if kind is os.PathLike:
         return isinstance(os.fspath(value), str) and "\0" not in os.fspath(value)

@@ -29,7 +29,7 @@ _MODEL_FILE = re.compile(
         |byte_maps|word_shape|word_pronunciation|(entity_|target_)?vocab(-src|-tgt)?
         |config_sentence_transformers|(tokenizer|generation|processor|(video_)?preprocessor
         |audio_tokenizer|sentence_\w+)_config)\.json
-    |(vocab|merges|dict)\.txt|bpe\.codes|chat_template\.jinja|prophetnet\.tokenizer|.*\.tiktoken
+    |(vocab|merges|dict)\.txt|bpe\.codes|chat_template\.jinja|prophetnet\.tokenizer|\w.*\.tiktoken
     |(tokenizer|tiktoken|spiece|spm(_char)?|sentencepiece(\.bpe)?)\.model(\.v\w+)?
     |(source|target)\.spm""",
     re.IGNORECASE | re.VERBOSE,
@@ -137,6 +137,8 @@ def without_private(settings: dict[str, Any]) -> dict[str, Any]:
     """A config without the local paths and access tokens that libraries save into it."""
 
     def is_private(key: str, value: Any) -> bool:
+        if isinstance(value, list) and "token" not in key:
+            return any(is_private(key, item) for item in value)
         # An added token's `content` and a numbered label can be any text.
         if not isinstance(value, str) or key == "content" or key.isdigit():
             return False
@@ -156,7 +158,7 @@ def is_document(path: Path) -> bool:
 
 def side_files(folder: Path) -> list[Path]:
     """All that belongs to the model besides its weights and config.json."""
-    found = {*_named_by_configs(folder), *(folder / _TEMPLATES).glob("*.jinja")}
+    found = {*_named_by_configs(folder), *(folder / _TEMPLATES).glob("[!.]*.jinja")}
     for path in (*folder.iterdir(), *folder.glob(f"{_MORE_TOKENIZERS}/*")):
         if _MODEL_FILE.fullmatch(path.name) or is_document(path):
             found.add(path)
@@ -192,7 +194,7 @@ def _module_folders(folder: Path) -> list[str]:
     modules = _optional_json(folder / "modules.json")
     modules = modules if isinstance(modules, list) else []
     paths = (str(module.get("path") or "") for module in modules if isinstance(module, dict))
-    return [path for path in paths if re.fullmatch(r"(\w[\w.-]*(/|$))+", path)]
+    return [path for path in paths if re.fullmatch(r"(\w[\w.-]{0,99}(/|$)){1,8}", path)]
 
 
 def _named_by_configs(folder: Path) -> Iterator[Path]:
@@ -202,11 +204,11 @@ def _named_by_configs(folder: Path) -> Iterator[Path]:
     for path in folder.glob("*config.json"):
         settings = _optional_json(path)
         if isinstance(settings, dict) and (path.name == CONFIG or _MODEL_FILE.fullmatch(path.name)):
-            modules += re.findall(r'"(\w+)\.\w+"', json.dumps(settings.get("auto_map")))
+            modules += re.findall(r'"(\w{1,99})\.\w+"', json.dumps(settings.get("auto_map")))
             for key, value in settings.items():
                 if re.fullmatch(r"\w*(vocab|merges|tokenizer|spm)_files?", key):
-                    names = re.findall(r'"(\w[\w.-]*)"', json.dumps(value))
-                    yield from (folder / name for name in names)
+                    names = re.findall(r'"(\w[\w.-]{0,99})"', json.dumps(value))
+                    yield from (folder / name for name in names if not _MODULE_FILE.match(name))
     for name in modules:  # The list grows as the loop goes.
         if (path := folder / f"{name}.py").is_file():
             yield path

@@ -6,6 +6,7 @@ is ever deleted. Any other stays, under a new name if it is in the way.
 
 import json
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
@@ -32,6 +33,7 @@ from nvfp4kit.errors import CheckpointError, OutputError
 KEPT = "kept"
 # Loaders prefer these to the files beside them, so a stale one would change the model.
 _SHADOWING = (SINGLE, INDEX, SIDE_FILE)
+_PLAIN_PATH = re.compile(r"([^./][^/]*/)*[^./][^/]*")  # relative, and with no hidden part
 Move = tuple[Path, Path]
 
 
@@ -95,7 +97,8 @@ def _manifest(folder: Path) -> dict[str, str]:
     """Fingerprints by name. Version 0.2.0 wrote none, so there our record in config.json vouches
     for the weights and the configs, and the side files count as changed."""
     with suppress(CheckpointError):
-        return read_json(folder / MANIFEST)
+        listed = read_json(folder / MANIFEST).items()
+        return {name: was for name, was in listed if _PLAIN_PATH.fullmatch(name)}
     with suppress(CheckpointError):
         quantization = stated_in(read_json(folder / CONFIG))
         if isinstance(quantization, dict) and record_of(quantization):
@@ -201,7 +204,7 @@ def _replacement(output: Path, new: Path, old: Path, spent: Path) -> list[Move]:
     folders = {parent for name in after for parent in Path(name).parents[:-1]}
     blocked = {output / x for x in folders if (output / x).is_symlink() or (output / x).is_file()}
     inside = {path for path in doubtful if path.parent.resolve() == path.parent}
-    in_the_way = [x for x in inside | blocked if os.path.lexists(x) and x.is_relative_to(output)]
+    in_the_way = [x for x in inside | blocked if os.path.lexists(x)]
     leaving = [(path, spent / str(number)) for number, path in enumerate(ours)]
     leaving += map(_backup, sorted(in_the_way))
     leaving.sort(key=lambda move: move[0] != output / CONFIG)

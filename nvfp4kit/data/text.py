@@ -150,7 +150,7 @@ def _message(turn: Any, place: str) -> Message:
         raise InputError(f"{place} needs a `role`")
     _refuse_media(fields, place)
     content = fields.pop("content", fields.pop("value", "" if fields.get("tool_calls") else None))
-    texts = []
+    texts: list[Any] = []
     for part in content if isinstance(content, list) else [content]:
         kind = str(_fields(part).get("type", "text")).strip().lower()
         if kind not in _TEXT_PARTS:

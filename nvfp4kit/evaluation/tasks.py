@@ -20,7 +20,7 @@ TaskNames = str | Sequence[str | os.PathLike[str]]
 
 
 def split_tasks(given: TaskNames) -> list[str]:
-    listed = [given] if isinstance(given, str) else map(os.fspath, given)
+    listed = [given] if isinstance(given, str) else [os.fspath(item) for item in given]
     return [name.strip() for item in listed for name in item.split(",") if name.strip()]
 
 

@@ -70,16 +70,21 @@ class Adapter:
         stored = {name: key for key, (name, operations) in targets.items() if not operations}
         tied = model.all_tied_weights_keys
         self.changes = dict[str, _Change]()  # by the model's stored key
-        self.untied = dict[str, str]()  # for a key that is not stored, the one that it was tied to
+        self.unties = False  # whether it changes a tied embedding or head, and so parts them
+        self.copies = dict[str, str]()  # for the one of those that is not stored, the other's key
         for name, change in self._by_tensor().items():
             target = renamer.target(name)[0]
             if target in (*tied, *tied.values()):
-                self.untied = {a: stored[b] for a, b in tied.items() if a not in stored}
+                if len(tied) > 1:
+                    raise self._refusal(f"{name} is one of several tied tensors")
+                pairs = [*tied.items(), *zip(tied.values(), tied, strict=True)]
+                self.copies = {a: stored[b] for a, b in pairs if a not in stored and b in stored}
+                self.unties = True
             key = name if name in entries else stored.get(target, target)
-            if key is None or self.untied.get(key, key) not in entries:
+            if key is None or self.copies.get(key, key) not in entries:
                 raise self._refusal(f"{name} is not among the model's stored tensors")
             module = model.get_submodule(target.rpartition(".")[0]) if target else None
-            self._check(name, change, entries[self.untied.get(key, key)].shape, module)
+            self._check(name, change, entries[self.copies.get(key, key)].shape, module)
             self.changes[key] = change
 
     def _refusal(self, reason: str) -> CheckpointError:

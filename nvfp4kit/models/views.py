@@ -78,11 +78,10 @@ def _alias(shards: Shards, key: str) -> _Derived:
 
 def _merged(source: Source, shards: Shards) -> tuple[Source, Shards]:
     adapter = Adapter(source, shards.entries)
-    if adapter.untied:  # It changes an embedding and not the head, or the other way round.
+    if adapter.unties:
         source = replace(source, settings=untied(source.settings))
-        shards = _View(
-            shards, {new: _alias(shards, old) for new, old in adapter.untied.items()}, set()
-        )
+        copies = {new: _alias(shards, old) for new, old in adapter.copies.items()}
+        shards = _View(shards, copies, set())
     derived = {
         key: _alias(shards, key)._replace(read=partial(adapter.merged, shards, key))
         for key in adapter.changes

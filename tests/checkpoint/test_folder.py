@@ -92,6 +92,7 @@ def test_local_paths_and_access_tokens_are_taken_out_of_configs(source, tmp_path
     private = {
         "name_or_path": "secret/run", "tokenizer_file": "/home/secret/tokenizer.json",
         "use_auth_token": "secret", "processor": {"merges_file": "C:\\secret\\merges.txt"},
+        "trained_on": ["~/secret/a.jsonl"],
     }  # fmt: skip
     public = {"sep_token": "/", "added_tokens_decoder": {"9": {"content": "/usr/bin"}}}
     fill(source, {"processor_config.json": private | public, "vocab.json": {"token": "/a/b"}})

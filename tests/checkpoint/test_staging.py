@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nvfp4kit.checkpoint.folder import MANIFEST
+from nvfp4kit.checkpoint.folder import MANIFEST, fingerprint
 from nvfp4kit.checkpoint.staging import check_output, staged
 from nvfp4kit.errors import OutputError
 from tiny_models import contents, convert
@@ -123,6 +124,17 @@ def test_a_file_of_the_users_that_is_in_the_way_is_kept_under_another_name(tmp_p
         "dense.bak": b"a file",
         "hf_quant_config.json.bak": b"would shadow config.json",
     }
+
+
+def test_a_manifest_has_no_say_over_what_is_hidden_or_outside(tmp_path):
+    produce(out := tmp_path / "out", OLD)
+    write(out, theirs := {".git/HEAD": b"x", "../beside": b"x"})
+    listed = {name: fingerprint(out / name) for name in (*OLD, *theirs)} | {"": "", "..": ""}
+    (out / MANIFEST).write_text(json.dumps(listed))
+
+    produce(out, NEW)
+
+    assert visible(out) == NEW | {".git/HEAD": b"x"} and (tmp_path / "beside").exists()
 
 
 def test_nothing_is_removed_through_a_link(tmp_path):

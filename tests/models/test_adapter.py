@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError
@@ -52,6 +53,21 @@ def test_the_merged_model_gives_pefts_logits(family, config, settings, tmp_path)
     wanted = tune(tmp_path, family, config, **settings)
     merged = Reference(open_dense(tmp_path), torch.device("cpu")).model()
     assert relative_error(merged(IDS).logits, wanted) < 1e-5
+
+
+@pytest.mark.parametrize("both", [True, False])
+def test_a_head_is_untied_whichever_of_the_tied_tensors_are_stored(both, tmp_path):
+    wanted = tune(tmp_path, config=TIED, target_modules=["embed_tokens"])
+    take = dict.get if both else dict.pop
+    key = "model.embed_tokens.weight"
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = take(tensors, key).clone()
+    save_file(tensors, tmp_path / "model.safetensors")
+
+    source = open_dense(tmp_path)
+
+    assert source.settings["tie_word_embeddings"] is False
+    assert relative_error(Reference(source, torch.device("cpu")).model()(IDS).logits, wanted) < 1e-5
 
 
 def test_the_output_and_its_reference_are_the_tuned_model(tmp_path):
