@@ -1,18 +1,28 @@
 """`generate`: prompts to text, where a prompt's text depends only on the prompt and its seed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import InputError, check_arguments
 from nvfp4kit.generation import loop
 from nvfp4kit.generation.sampling import Sampler, uniform_draws
-from nvfp4kit.generation.text import Detokenizer, Prompt, encode, is_one_prompt, tokenizer_of
+from nvfp4kit.generation.text import (
+    Prompt,
+    TextStream,
+    as_python,
+    encode,
+    is_text,
+    split_prompts,
+    tokenizer_of,
+)
 from nvfp4kit.models.source import position_limit
 
 MOST_NEW_TOKENS = 1 << 20
@@ -32,7 +42,7 @@ class _Writer:
     """Collects one prompt's tokens."""
 
     def __init__(
-        self, text: Detokenizer | None, stops: set[int], stream: Callable[[str], Any] | None
+        self, text: TextStream | None, stops: set[int], stream: Callable[[str], Any] | None
     ) -> None:
         self._text, self._stops, self._stream = text, stops, stream
         self._completion, self._logits = Completion(), list[Tensor]()
@@ -60,18 +70,19 @@ class _Writer:
         return self._completion
 
 
+@check_arguments
 def generate(
-    model: Any,
-    prompts: Prompt | Sequence[Prompt],
+    model: "PreTrainedModel",  # or a wrapper of one, such as PEFT's
+    prompts: "Prompt | Sequence[Prompt]",
     *,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     max_new_tokens: int = 128,
-    temperature: float = 0.0,
+    temperature: float | None = None,
     top_k: int | None = None,
-    top_p: float = 1.0,
-    seed: int | Sequence[int] = 0,
+    top_p: float | None = None,
+    seed: int | Sequence[int] | Tensor | np.ndarray = 0,
     chat: bool = False,
-    stop_tokens: Iterable[int | str] | None = None,
+    stop_tokens: int | Iterable[Any] | None = None,
     stream: Callable[[int, str], Any] | None = None,
     return_logits: bool = False,
 ) -> Any:
@@ -79,25 +90,28 @@ def generate(
 
     A prompt is a string, a list of chat messages, or token ids. `chat` sends strings through the
     chat template too. `tokenizer` defaults to the checkpoint's; with token ids and none at hand,
-    `text` stays empty. A `temperature` above 0 samples, with one `seed` for all or one each.
+    `text` stays empty. A `temperature` above 0 samples, with one `seed` for all or one each. It
+    defaults to 1 if `top_k` or `top_p` is given, and otherwise to 0, which is greedy.
     `stop_tokens` replaces the model's end-of-text tokens, so `()` never stops early. `stream` is
     called with a prompt's index and each new piece of its text.
     """
-    if not callable(getattr(model, "generate", None)):
-        raise InputError(f"generate takes a loaded language model, not {type(model).__name__}")
+    if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
+        raise InputError(f"model must be a loaded language model, not {type(model).__name__}")
     if not 1 <= max_new_tokens <= MOST_NEW_TOKENS:
         raise InputError(f"max_new_tokens must be 1 to {MOST_NEW_TOKENS}, not {max_new_tokens}")
-    sampler, single = Sampler(temperature, top_k, top_p), is_one_prompt(prompts)
-    given: list[Any] = [prompts] if single else list(prompts)
+    if temperature is None:
+        temperature = 0.0 if top_k is None and top_p is None else 1.0
+    sampler = Sampler(temperature, top_k, 1.0 if top_p is None else top_p)
+    given, single = split_prompts(prompts)
     if tokenizer is None:
-        written = any(isinstance(p, str) or (len(p) and isinstance(p[0], Mapping)) for p in given)
+        written = any(map(is_text, given))
         tokenizer = tokenizer_of(model, required=written or stream is not None)
     config = model.config.get_text_config()
     rows = [encode(prompt, tokenizer, chat, config.vocab_size) for prompt in given]
     seeds, stops = _seeds(seed, len(rows)), _stop_ids(model, tokenizer, stop_tokens)
     writers = [
         _Writer(
-            None if tokenizer is None else Detokenizer(tokenizer, row),
+            None if tokenizer is None else TextStream(tokenizer, row),
             stops,
             stream and partial(stream, index),
         )
@@ -118,7 +132,7 @@ def _emit(writers: list[_Writer], tokens: list[int], logits: Tensor | None) -> b
     return all(ended)
 
 
-def _by_room(rows: list[Tensor], config: Any, wanted: int) -> dict[int, list[int]]:
+def _by_room(rows: list[Tensor], config: PreTrainedConfig, wanted: int) -> dict[int, list[int]]:
     """The prompts, longest first, by how many tokens each can add before the model's limit."""
     limit, batches = position_limit(config), defaultdict(list)
     for index in sorted(range(len(rows)), key=lambda index: -len(rows[index])):
@@ -130,14 +144,17 @@ def _by_room(rows: list[Tensor], config: Any, wanted: int) -> dict[int, list[int
     return batches
 
 
-def _seeds(seed: int | Sequence[int], count: int) -> list[int]:
-    seeds = list(seed) if isinstance(seed, Sequence) else [seed] * count
-    if len(seeds) != count or any(value < 0 for value in seeds):
+def _seeds(seed: Any, count: int) -> list[int]:
+    seed = as_python(seed)
+    seeds = list(map(as_python, seed)) if isinstance(seed, Sequence) else [seed] * count
+    if len(seeds) != count or any(type(value) is not int or value < 0 for value in seeds):
         raise InputError(f"seed must be a number from 0 up, or {count} of them, not {seed}")
     return seeds
 
 
-def _stop_ids(model: Any, tokenizer: Any, given: Iterable[int | str] | None) -> set[int]:
+def _stop_ids(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, given: Any
+) -> set[int]:
     if given is None:
         ends = model.generation_config.eos_token_id
         ends = [
@@ -145,11 +162,13 @@ def _stop_ids(model: Any, tokenizer: Any, given: Iterable[int | str] | None) -> 
             getattr(tokenizer, "eos_token_id", None),
         ]
         return {end for end in ends if end is not None}
-    stops = set()
-    for stop in [given] if isinstance(given, str) else given:
+    stops, given = set(), as_python(given)
+    for stop in map(as_python, [given] if isinstance(given, str | int | float) else given):
+        if type(stop) not in (int, str):
+            raise InputError(f"stop_tokens must be token ids or strings, not {stop!r}")
         ids = [stop]
         if isinstance(stop, str):
-            reader = tokenizer_of(model, required=True) if tokenizer is None else tokenizer
+            reader: Any = tokenizer_of(model, required=True) if tokenizer is None else tokenizer
             ids = reader.encode(stop, add_special_tokens=False)
         if len(ids) != 1:
             raise InputError(f"a stop token must be one token, but {stop!r} is {len(ids)}")

@@ -3,73 +3,114 @@
 It runs the model's own weights, and its logits have the bits that `model(...)` gives.
 """
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from nvfp4kit import kernels
 from nvfp4kit.invariance import modules
-from nvfp4kit.invariance.model import enter_mode, leave_mode, outside_guarantee, skip_padding
-from nvfp4kit.invariance.routers import is_fused
+from nvfp4kit.invariance.forward import InvariantForward
+from nvfp4kit.invariance.model import follows_length, skip_padding
 from nvfp4kit.kernels.attend import attend_to_cache
 from nvfp4kit.kernels.blocks import gated_silu, rotate_and_store
 from nvfp4kit.runtime import attention
+from nvfp4kit.runtime.fingerprint import (
+    Fingerprint,
+    has_global_hooks,
+    has_own_forward,
+    is_unpatched,
+)
 from nvfp4kit.runtime.fusion import SIBLINGS, Joined
-from nvfp4kit.runtime.linear import FP8Linear, NVFP4Linear
+from nvfp4kit.runtime.linear import FP8Linear, NVFP4Linear, has_own_code
 from nvfp4kit.runtime.moe import NVFP4Experts
 
 FAMILIES = {"Llama", "Mistral", "Qwen2", "Qwen3", "Mixtral", "Qwen3Moe"}
-_OWN_PARTS = ("Model", "DecoderLayer", "Attention", "MLP", "RotaryEmbedding", "SparseMoeBlock")
-_LEAVES = (
-    NVFP4Linear, FP8Linear, modules.DenseLinear, modules.RMSNorm, modules.Activation,
-    nn.Embedding, nn.ModuleList, nn.ModuleDict,
-)  # fmt: skip
+_CAPTURING = "transformers.utils.output_capturing"
+_LINEARS = NVFP4Linear, FP8Linear, modules.DenseLinear
+# What each child must be, by the last word of its name: a type of ours, or one of the family's.
+_PARTS: dict[str, tuple[type | str, ...]] = {
+    "model": ("Model",), "tokens": (nn.Embedding,), "emb": ("RotaryEmbedding",),
+    "layers": (nn.ModuleList,), "attn": ("Attention",), "mlp": ("MLP", "SparseMoeBlock"),
+    "gate": ("TopKRouter",), "experts": (NVFP4Experts,), "fn": (modules.Activation,),
+    "norm": (modules.RMSNorm,), "layernorm": (modules.RMSNorm,), "proj": _LINEARS, "head": _LINEARS,
+}  # fmt: skip
 
 
-def is_fusable(model: Any) -> bool:
-    """Whether the model is as `load` left it: adapters and hooks would be passed over here."""
-    family, config = type(model).__name__.removesuffix("ForCausalLM"), model.config
-    if family not in FAMILIES or config._attn_implementation != attention.NAME:
+def is_fusable(model: PreTrainedModel) -> bool:
+    """Whether the decoder computes what the model's own code would, as the model is now."""
+    family, home = type(model).__name__.removesuffix("ForCausalLM"), type(model).__module__
+    if family not in FAMILIES or has_global_hooks() or not _runs_own_forward(model):
         return False
-    own = {family + part for part in _OWN_PARTS}
-    for module in (*model.model.modules(), model.lm_head):
-        known = type(module) in _LEAVES or type(module).__name__ in own or is_fused(module)
-        if not (known or (type(module) is NVFP4Experts and module.is_grouped())) or _is_altered(
-            module
-        ):
+    config, code = model.config, vars(sys.modules[home]).values()
+    return (
+        config._attn_implementation == attention.NAME
+        and ALL_ATTENTION_FUNCTIONS[attention.NAME] is attention.attend
+        and ALL_MASK_ATTENTION_FUNCTIONS[attention.NAME] is attention.make_mask
+        and getattr(config, "is_causal", True)
+        and all(is_unpatched(x, home) for x in code if callable(x) and not isinstance(x, type))
+        and has_own_code()
+        and _has_usual_parts(model, family)
+        and not follows_length(model.model.rotary_emb)
+        and all(x.self_attn.layer_idx == at for at, x in enumerate(model.model.layers))
+    )
+
+
+def _has_usual_parts(parent: nn.Module, family: str) -> bool:
+    children: dict[str, Any] = parent._modules
+    for name, child in children.items():
+        kind = type(child)
+        wanted = ("DecoderLayer",) if name.isdigit() else _PARTS.get(name.rpartition("_")[2], ())
+        usual = kind in wanted or kind.__name__.removeprefix(family) in wanted
+        if not (usual and (kind is nn.ModuleList or _is_plain(child))):
             return False
-    return config.hidden_act in ("silu", "swish") and not outside_guarantee(model)
+        if kind is NVFP4Experts:
+            if not child.is_grouped():
+                return False
+        elif not _has_usual_parts(child, family):
+            return False
+    return True
 
 
-def _is_altered(module: nn.Module) -> bool:
+def _is_plain(module: nn.Module) -> bool:
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     # transformers leaves idle hooks of its own behind after a call with output_hidden_states.
-    idle = (
-        h in (skip_padding, enter_mode, leave_mode)
-        or str(getattr(h, "__module__", "")).startswith("transformers.")
-        for h in hooks
+    return (
+        all(x is skip_padding or getattr(x, "__module__", "") == _CAPTURING for x in hooks)
+        and _runs_own_forward(module)
+        and getattr(module, "is_causal", True)
+        and getattr(module, "name", "silu") == "silu"
     )
-    return module.training or ("forward" in vars(module) and not is_fused(module)) or not all(idle)
 
 
-def fingerprint(model: Any) -> list[Any]:
-    """Changes with anything that `is_fusable` looks at, or that a graph has the address of."""
-    marks: list[Any] = [model.config._attn_implementation]
-    pending = list(model._modules.values())
-    for module in pending:  # Decoding calls this for each token, and `modules()` is slower.
-        state = vars(module)
-        if type(module) is NVFP4Experts:  # It checks its many layers faster than this loop would.
-            marks += module.is_grouped(), module.addresses, id(module.act_fn)
-        else:
-            pending += state["_modules"].values()
-        hooks = len(state["_forward_hooks"]), len(state["_forward_pre_hooks"])
-        marks += id(module), state["training"], "forward" in state, hooks
-        marks.append(state.get("rounds_inputs"))
-        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
-            if tensor is not None:
-                marks += tensor.data_ptr(), tensor.is_inference() or tensor._version
-    return marks
+def _runs_own_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    ours = forward is None or (isinstance(forward, InvariantForward) and not forward.override)
+    unpatched = has_own_forward(module) and is_unpatched(type(module).__call__, "")
+    return ours and unpatched and not module.training
+
+
+def fingerprint(model: PreTrainedModel) -> Fingerprint:
+    """Of a model that has a Decoder, which copies RoPE's frequencies and joins equal scales."""
+    copied = [model.model.rotary_emb.inv_freq]
+    for layer in model.model.layers:
+        for owner, names in zip((layer.self_attn, layer.mlp), SIBLINGS, strict=True):
+            siblings = (x for name in names if type(x := getattr(owner, name, 0)) is NVFP4Linear)
+            copied += (
+                x for y in siblings for x in (y.global_scale, y.input_global_scale) if x is not None
+            )
+    return Fingerprint(model, copied)
+
+
+def _window(config: PreTrainedConfig, index: int) -> int | None:
+    """As the model's masks have it: for some layers (Qwen), for all (Mistral) or for none."""
+    if config.model_type in ("qwen2", "qwen3"):
+        return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
+    return None if config.model_type == "llama" else config.sliding_window
 
 
 def _norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Any:
@@ -86,16 +127,15 @@ class _Places(NamedTuple):
 
 
 class _Block:
-    def __init__(self, layer: Any, config: Any) -> None:
+    def __init__(self, layer: Any, config: PreTrainedConfig) -> None:
         self.layer, self.attn = layer, layer.self_attn
         self.qkv = Joined([getattr(self.attn, name) for name in SIBLINGS[0]])
         dense = not hasattr(layer.mlp, "experts")
         self.gate_up = Joined([getattr(layer.mlp, name) for name in SIBLINGS[1]]) if dense else None
-        self.heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
-        # Qwen gives each layer a window or none. Mistral has one for all, and Llama has none.
-        shared = config.sliding_window if config.model_type in ("mistral", "mixtral") else None
-        self.window = getattr(self.attn, "sliding_window", shared)
-        self.norms_heads = hasattr(self.attn, "q_norm")
+        projections = (getattr(self.attn, name) for name in SIBLINGS[0])
+        self.heads = [projection.out_features // self.attn.head_dim for projection in projections]
+        self.window = _window(config, self.attn.layer_idx)
+        self.norms_heads = config.model_type.startswith("qwen3")
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, places: _Places, cache: Tensor
@@ -125,14 +165,14 @@ class _Block:
 class Decoder:
     """The model with a cache for `batch` sequences."""
 
-    def __init__(self, model: Any, batch: int, capacity: int) -> None:
+    def __init__(self, model: PreTrainedModel, batch: int, capacity: int) -> None:
         config, self._body, self._head = model.config, model.model, model.lm_head
         self._blocks = [
             _Block(layer, config) for layer in self._body.layers[: config.num_hidden_layers]
         ]
-        like, depth = self._body.norm.weight, self._blocks[0].attn.head_dim
+        like, depth = self._body.embed_tokens.weight, self._blocks[0].attn.head_dim
         self.cache = like.new_zeros(
-            len(self._blocks), 2, batch, config.num_key_value_heads, capacity, depth
+            len(self._blocks), 2, batch, self._blocks[0].heads[1], capacity, depth
         )
         positions = torch.arange(capacity, device=like.device)
         self._tables = torch.cat(self._body.rotary_emb(like, positions[None])).contiguous()

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
 from nvfp4kit.generation.decoder import Decoder, fingerprint, is_fusable
 from nvfp4kit.generation.graphs import Replayed
-from nvfp4kit.generation.sampling import Sampler
+from nvfp4kit.generation.sampling import Sampler, checked
 from nvfp4kit.kernels.devices import on_device
 
 # Prompts are read in pieces of at most this many tokens, which bounds their activations.
@@ -36,7 +37,7 @@ class Job(NamedTuple):
 class _Session:
     """A decoder and the tensors of one step, which stay in place so that a graph can replay it."""
 
-    def __init__(self, model: Any, batch: int, capacity: int, sampler: Sampler) -> None:
+    def __init__(self, model: PreTrainedModel, batch: int, capacity: int, sampler: Sampler) -> None:
         self._sampler, self._decoder = sampler, Decoder(model, batch, capacity)
         self._device = device = model.device
         self._counters = torch.zeros(2, batch, 1, dtype=torch.long, device=device)
@@ -46,7 +47,8 @@ class _Session:
         self._reader = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._draws = torch.zeros(batch, capacity, dtype=torch.float64, device=device)
         self._graphs: defaultdict[Any, Replayed] = defaultdict(Replayed)
-        self.key = (batch, capacity, sampler), fingerprint(model)
+        self.shape = batch, capacity, sampler
+        self.fingerprint = fingerprint(model)
 
     def run(self, job: Job) -> None:
         self._decoder.cache.zero_()
@@ -65,7 +67,7 @@ class _Session:
                 logits = self._graphs["step"](self._device, self._advance) if more else logits
                 with torch.cuda.stream(self._reader):
                     tokens = self._chosen[step].tolist()
-            if job.emit(tokens, kept):
+            if job.emit(checked(tokens), kept):
                 break
             if self._reader is None and more:
                 logits = self._graphs["step"](self._device, self._advance)
@@ -99,8 +101,10 @@ class _Session:
     def _choose(self, x: Tensor, residual: Tensor) -> Tensor:
         logits = self._decoder.logits(x, residual)
         draws = self._draws.gather(1, self._step) if self._sampler.temperature else self._draws
-        self._tokens.copy_(self._sampler.choose(logits, draws))
-        self._chosen.T.scatter_(1, self._step, self._tokens)
+        tokens = self._sampler.choose(logits, draws)
+        self._chosen.T.scatter_(1, self._step, tokens)
+        # The next step is queued before the host can see NO_TOKEN, and must not look that up.
+        torch.clamp(tokens, min=0, out=self._tokens)
         return logits
 
     def _advance(self) -> Tensor:
@@ -125,7 +129,7 @@ _sessions: WeakKeyDictionary[Any, _Session] = WeakKeyDictionary()
 _sessions_lock = threading.Lock()
 
 
-def _take_session(model: Any, job: Job) -> _Session | None:
+def _take_session(model: PreTrainedModel, job: Job) -> _Session | None:
     """The model's last session if it still fits, else a new one, or None if it cannot be fused."""
     if (
         model._forward_hooks
@@ -137,13 +141,13 @@ def _take_session(model: Any, job: Job) -> _Session | None:
     shape = len(job.prompts), capacity, job.sampler
     with _sessions_lock:
         session = _sessions.pop(model, None)
-        if session and session.key == (shape, fingerprint(model)):
+        if session and session.shape == shape and session.fingerprint.matches(model):
             return session
         del session  # Its cache goes before the next is made.
         return _Session(model, *shape) if is_fusable(model) else None
 
 
-def _run_general(model: Any, job: Job) -> None:
+def _run_general(model: PreTrainedModel, job: Job) -> None:
     """transformers keeps the cache and the masks. The choice of token stays ours."""
     ids, mask = (
         pad_sequence(rows, batch_first=True, padding_side="left").to(model.device)
@@ -155,7 +159,7 @@ def _run_general(model: Any, job: Job) -> None:
         nonlocal ended
         logits = scores.to(model.dtype)
         tokens = job.sampler.choose(logits, next(draws))
-        ended = job.emit(tokens.flatten().tolist(), logits if job.keep_logits else None)
+        ended = job.emit(checked(tokens.flatten().tolist()), logits if job.keep_logits else None)
         return torch.full_like(scores, -torch.inf).scatter(1, tokens, 0.0)
 
     def stop(ids: Tensor, _: Any, **__: Any) -> Tensor:
@@ -171,7 +175,7 @@ def _run_general(model: Any, job: Job) -> None:
     )  # fmt: skip
 
 
-def run(model: Any, job: Job) -> None:
+def run(model: PreTrainedModel, job: Job) -> None:
     # A session outlives the call, so its tensors must be usable outside inference mode.
     with on_device(model.device), torch.inference_mode(False), torch.no_grad():
         if (session := _take_session(model, job)) is None:

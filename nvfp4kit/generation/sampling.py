@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from nvfp4kit import kernels
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import InputError, NVFP4KitError
 from nvfp4kit.kernels.reduce import first_largest
+
+NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,19 @@ class Sampler:
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
 
     def choose(self, logits: Tensor, draws: Tensor) -> Tensor:
-        """Tokens [batch, 1] for logits [batch, vocabulary] and uniform draws [batch, 1]."""
+        """Tokens [batch, 1] for logits [batch, vocabulary] and uniform draws [batch, 1].
+
+        A row with NaN or +inf gets NO_TOKEN, so that the host learns of it with no sync of its own.
+        """
         if not self.temperature:
-            return first_largest(logits)
+            best = first_largest(logits)  # NaN ranks highest.
+            return best.where(logits.gather(1, best).abs() < math.inf, NO_TOKEN)
         order = None
         if self.top_k or self.top_p < 1:
             logits, order = logits.sort(dim=1, descending=True, stable=True)
         logits = logits[:, : self.top_k].float()
-        scaled = (logits - logits.amax(1, keepdim=True)) / max(self.temperature, 1e-30)
+        peak = logits.amax(1, keepdim=True)
+        scaled = (logits - peak) / max(self.temperature, 1e-30)
         # In integers a running sum is exact, so it does not matter how torch orders it.
         weights = (kernels.softmax(scaled).nan_to_num(0) * 2.0**40).long()
         running = weights.flatten().cumsum(0).view(weights.shape)
@@ -44,7 +51,17 @@ class Sampler:
             enough = torch.searchsorted(running, (total.double() * self.top_p).ceil().long())
             total = running.gather(1, enough.clamp(max=last))
         picked = torch.searchsorted(running, (total * draws).long(), right=True).clamp(max=last)
-        return picked if order is None else order.gather(1, picked)
+        tokens = picked if order is None else order.gather(1, picked)
+        return tokens.where(peak.abs() < math.inf, NO_TOKEN)
+
+
+def checked(tokens: list[int]) -> list[int]:
+    if NO_TOKEN in tokens:
+        raise NVFP4KitError(
+            "the model's logits are NaN or infinite. Its weights may be damaged, or if it runs in "
+            "float16, its activations may need bfloat16 or float32."
+        )
+    return tokens
 
 
 def uniform_draws(seeds: list[int], steps: int) -> Tensor:

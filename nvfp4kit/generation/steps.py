@@ -4,17 +4,18 @@ Called module by module, a step spends its time in Python and not on the weights
 the same either way, so anything unusual just takes the ordinary forward pass.
 """
 
-import inspect
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from nvfp4kit.generation.decoder import Decoder, fingerprint, is_fusable
 from nvfp4kit.generation.graphs import Replayed
+from nvfp4kit.invariance.forward import InvariantForward
 from nvfp4kit.kernels.devices import on_device
 
 # A takeover that lasted fewer steps than this cost more than it saved.
@@ -30,17 +31,19 @@ _UNDERSTOOD = {
     "logits_to_keep",
     *_CACHE_NAMES,
 }
+_EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 
 
 class _Stepper:
     """Takes over the storage of one DynamicCache, whose layers become views of a static one."""
 
-    def __init__(self, model: Any, batch: int, length: int) -> None:
+    def __init__(self, model: PreTrainedModel, batch: int, length: int) -> None:
         self.capacity = -(-(length + length // 4 + 128) // 256) * 256
         self._decoder, self._graph = Decoder(model, batch, self.capacity), Replayed()
         self._halves = [half for layer in self._decoder.cache for half in layer]
         self._lent: list[Tensor] = []
-        self.marks, self.steps = fingerprint(model), 0
+        self.fingerprint = fingerprint(model)
+        self.steps = 0
 
     def holds(self, held: list[Tensor]) -> bool:
         return len(held) == len(self._lent) and all(
@@ -69,7 +72,7 @@ class _Stepper:
 _steppers: WeakKeyDictionary[Any, _Stepper | None] = WeakKeyDictionary()
 
 
-def _fast_step(model: Any, inputs: dict[str, Any]) -> Any:
+def _fast_step(model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
     """The forward pass's output, or None if this is not a plain step of decoding."""
     name = next((name for name in _CACHE_NAMES if inputs.get(name) is not None), None)
     cache: Any = inputs.get(name or "")
@@ -80,8 +83,10 @@ def _fast_step(model: Any, inputs: dict[str, Any]) -> Any:
         or ids.shape[1:] != (1,)
         or not inputs.get("return_dict")
         or isinstance(inputs.get("logits_to_keep"), Tensor)
+        or inputs.get("use_cache") is False
         or any(
-            key not in _UNDERSTOOD and not (v is None or v is False) for key, v in inputs.items()
+            key not in _UNDERSTOOD and not (v is None or (v is False and key in _EXTRA_OUTPUTS))
+            for key, v in inputs.items()
         )
         or cache.offloading
         or any(type(layer) is not DynamicLayer for layer in cache.layers)
@@ -110,44 +115,29 @@ def _placed(ids: Tensor, mask: Any, positions: Any, length: int) -> tuple[Tensor
     return (own, (length - own[:, 0]).int()) if usual else None
 
 
-def _stepper_for(model: Any, cache: Any, batch: int, length: int) -> _Stepper | None:
+def _stepper_for(model: PreTrainedModel, cache: Any, batch: int, length: int) -> _Stepper | None:
     held = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
     if cache in _steppers:
         stepper = _steppers[cache]
         if stepper is None:
             return None
-        intact = stepper.holds(held) and stepper.marks == fingerprint(model)
+        intact = stepper.holds(held) and stepper.fingerprint.matches(model)
         if intact and length < stepper.capacity:
             return stepper
         if stepper.steps < WORTHWHILE_STEPS:
             _steppers[cache] = None
             return None
     usable = is_fusable(model) and len(held) == 2 * model.config.num_hidden_layers
+    usable = usable and not any(getattr(model.config, name, False) for name in _EXTRA_OUTPUTS)
     _steppers[cache] = stepper = _Stepper(model, batch, length) if usable else None
     if stepper:
         stepper.adopt(held)
     return stepper
 
 
-class _Forward:
-    """Stands in for the bound `forward`."""
-
-    def __init__(self, model: Any) -> None:
-        # A cycle would keep a dropped model's memory until the next garbage collection.
-        self._model = ref(model)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """In a copy or a pickle of the model, this belongs to the new model."""
-        return _Forward, (self._model(),)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """transformers reads it to learn which inputs the model takes."""
-        model: Any = self._model()
-        return inspect.signature(type(model).forward.__get__(model))
-
+class _Forward(InvariantForward):
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        model: Any = self._model()
+        model = self.module()
         if not (args or torch.compiler.is_compiling() or torch.is_grad_enabled()):
             device = model.device
             recording = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -156,9 +146,9 @@ class _Forward:
                 with on_device(device), torch.inference_mode(False), torch.no_grad():
                     if (output := _fast_step(model, inputs)) is not None:
                         return output
-        return type(model).forward(model, *args, **inputs)
+        return super().__call__(*args, **inputs)
 
 
-def add_fast_steps(model: Any) -> None:
+def add_fast_steps(model: PreTrainedModel) -> None:
     if is_fusable(model):
-        model.forward = _Forward(model)
+        model.forward = _Forward(model, model.forward.on_change)

@@ -1,24 +1,31 @@
 """Prompts to tokens, and tokens back to text as they arrive."""
 
+import re
+import reprlib
 from collections.abc import Mapping, Sequence
-from numbers import Integral
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.checkpoint.folder import locate
 from nvfp4kit.errors import CheckpointError, InputError, first_line
 from nvfp4kit.models.source import load_tokenizer
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tensor
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tensor | np.ndarray
+REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 _tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def tokenizer_of(model: Any, required: bool) -> Any:
+def tokenizer_of(model: PreTrainedModel, required: bool) -> PreTrainedTokenizerBase | None:
     """The tokenizer saved with the model, or None if it has none and none is `required`."""
     if model not in _tokenizers:
         folder = getattr(model, "checkpoint_folder", None)
@@ -34,71 +41,137 @@ def tokenizer_of(model: Any, required: bool) -> Any:
     return _tokenizers.get(model)
 
 
-def is_one_prompt(prompts: Any) -> bool:
-    if isinstance(prompts, Tensor):
-        return prompts.ndim == 1
-    if not isinstance(prompts, Sequence):
-        raise InputError(
-            f"prompts must be text, messages or token ids, not {type(prompts).__name__}"
-        )
-    return isinstance(prompts, str) or (
-        len(prompts) > 0 and isinstance(prompts[0], Mapping | Integral)
-    )
+def as_python(value: Any) -> Any:
+    """Tensors, arrays and their scalars as lists and numbers."""
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value
 
 
-def encode(prompt: Any, tokenizer: Any, chat: bool, vocabulary: int) -> Tensor:
+def split_prompts(prompts: Any) -> tuple[list[Any], bool]:
+    """Each prompt as a string or a list, and whether just one was given, outside any list."""
+    prompts = _string_or_list(prompts)
+    first = as_python(prompts[0]) if prompts else []
+    if isinstance(prompts, str) or isinstance(first, Mapping | int | float):
+        return [prompts], True
+    return [_string_or_list(prompt) for prompt in prompts], False
+
+
+def _string_or_list(given: Any) -> Any:
+    value = as_python(given)
+    if not isinstance(value, Sequence) or isinstance(value, bytes | bytearray):
+        raise InputError(f"prompts must be text, messages or token ids, not {type(given).__name__}")
+    return value if isinstance(value, str) else list(value)
+
+
+def is_text(prompt: str | list[Any]) -> bool:
+    return isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Mapping))
+
+
+def encode(prompt: Any, tokenizer: PreTrainedTokenizerBase, chat: bool, vocabulary: int) -> Tensor:
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}] if chat else _plain(prompt, tokenizer)
-    if len(prompt) and isinstance(prompt[0], Mapping):
+    if is_text(prompt):
         prompt = _templated(prompt, tokenizer)
-    ids = torch.as_tensor(prompt, device="cpu")
-    if not len(ids):
+    if not prompt:
         raise InputError("the prompt is empty")
-    if ids.ndim != 1 or ids.is_floating_point() or ids.min() < 0 or ids.max() >= vocabulary:
+    if set(map(type, prompt)) != {int}:
+        prompt = list(map(as_python, prompt))
+    if set(map(type, prompt)) != {int} or min(prompt) < 0 or max(prompt) >= vocabulary:
         raise InputError(
             f"token ids must be a flat run of whole numbers from 0 to {vocabulary - 1}"
         )
-    return ids.long()
+    return torch.tensor(prompt, device="cpu")
 
 
-def _plain(text: str, tokenizer: Any) -> list[int]:
+def _plain(text: str, tokenizer: PreTrainedTokenizerBase, special: bool = True) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"the prompt is not valid Unicode at character {error.start}") from error
-    return tokenizer(text, verbose=False).input_ids
+    return tokenizer(text, add_special_tokens=special, verbose=False).input_ids
 
 
-def _templated(messages: Any, tokenizer: Any) -> list[int]:
+def _templated(messages: list[Any], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Some templates take a message's content as a string and others as a list of parts. Given
+    the wrong one they print its repr or leave it out, so the rendered text decides."""
     if not tokenizer.chat_template:
         raise InputError("this model has no chat template. Give it plain text.")
-    try:
-        return tokenizer.apply_chat_template(
-            list(messages), add_generation_prompt=True, return_dict=False
+    texts = [_text_of(message) for message in messages]
+    reason = "it leaves out their text"
+    for content in (str, lambda text: [{"type": "text", "text": text}]):
+        turns = [
+            dict(message) | ({} if text is None else {"content": content(text)})
+            for message, text in zip(messages, texts, strict=True)
+        ]
+        try:
+            chat = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        except (TemplateError, TypeError) as error:
+            reason = first_line(error) if content is str else reason
+            continue
+        asked = [x for m, x in zip(messages, texts, strict=True) if x and m["role"] == "user"]
+        if not asked or all(word in chat for word in re.findall(r"\w+", asked[-1])[-3:]):
+            return _plain(chat, tokenizer, special=False)
+    raise InputError(f"the chat template refused the messages: {reason}")
+
+
+def _text_of(message: Any) -> str | None:
+    if not (isinstance(message, Mapping) and "role" in message):
+        raise InputError(
+            f'a message needs a "role" and a "content", unlike {reprlib.repr(message)}'
         )
-    except (TemplateError, TypeError) as error:
-        raise InputError(f"the chat template refused the messages: {first_line(error)}") from error
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        return None
+    parts = content if isinstance(content, list | tuple) else [content]
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    media = [
+        name
+        for name in message
+        if re.match("image|video|audio", str(name)) and message[name] is not None
+    ]
+    media += [
+        str(x["type"]) for x in parts if isinstance(x, Mapping) and x.get("type", "text") != "text"
+    ]
+    if media:
+        raise InputError(
+            f"generate takes only text, but a message holds {media[0]!r}. For other input, use "
+            "the model's processor and `model.generate`."
+        )
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"a message's content must be text, not {reprlib.repr(content)}")
+    return "".join(texts)  # type: ignore[arg-type]
 
 
-class Detokenizer:
-    """A token's text can depend on the tokens before it, and a character can span several."""
+class TextStream:
+    """The text of a prompt's continuation, in whole characters as its tokens arrive."""
 
-    def __init__(self, tokenizer: Any, prompt: Tensor) -> None:
-        self._tokenizer, self._context, self._held = tokenizer, prompt[-4:].tolist(), list[int]()
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: Tensor) -> None:
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        # A token's leading space depends on the tokens before it. They must be whole characters,
+        # since byte fallback garbles all of a run of bytes that begins inside one.
+        tails = (prompt[-count:].tolist() for count in range(1, 9))
+        whole = (ids for ids in tails if (text := self._decode(ids)) and REPLACEMENT not in text)
+        self._restart(next(whole, []))
 
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
-    def _pending(self) -> str:
-        return self._decode(self._context + self._held)[len(self._decode(self._context)) :]
+    def _restart(self, context: list[int]) -> None:
+        self._context, self._held = context, list[int]()
+        self._stream = DecodeStream(context, skip_special_tokens=False)
 
     def add(self, token: int) -> str:
         self._held.append(token)
-        text = self._pending()
-        if text.endswith("\ufffd") and len(self._held) < 16:
+        if self._backend is not None:
+            # It raises a bare Exception if invalid bytes spoil the text that it has given out.
+            with suppress(Exception):
+                if text := self._stream.step(self._backend, token):
+                    self._context, self._held = self._held, []
+                return text or ""
+        text = self.flush()
+        if not text or text.endswith(REPLACEMENT):
             return ""
-        self._context, self._held = self._held, []
+        self._restart(self._held)
         return text
 
     def flush(self) -> str:
-        return self._pending() if self._held else ""
+        """What is held back, where a character that was cut off shows as U+FFFD."""
+        before, whole = self._decode(self._context), self._decode(self._context + self._held)
+        return whole.removeprefix(before) if whole.startswith(before) else self._decode(self._held)

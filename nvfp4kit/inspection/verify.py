@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 from pydantic import BaseModel
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.generation.api import generate
 from nvfp4kit.invariance.model import outside_guarantee
 from nvfp4kit.kernels.devices import dtype_name
 from nvfp4kit.loading.load import load
@@ -22,9 +25,11 @@ from nvfp4kit.reporting.progress import Progress, silent
 # Calls the model on a batch, given the row and the columns in it that hold the tokens under test.
 # It returns the cache.
 Feed = Callable[..., Any]
-Trace = dict[str, Tensor]
+Way = Callable[[Feed], None]
+Trace = dict[tuple[str, int], Tensor]  # by label, and by which of its calls in a pass
 LOGITS = "logits"
 _PADDING = 21
+_NEW_TOKENS = 8  # enough for a step to be recorded and then replayed
 
 
 class Check(BaseModel):
@@ -42,23 +47,34 @@ class Verification(BaseModel):
     device: str
 
 
+@check_arguments
 def verify(
-    model: Any,
+    model: str | os.PathLike[str] | nn.Module,
     *,
     tokens: int = 48,
-    device: torch.device | str | None = None,
+    device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
     progress: Progress = silent,
 ) -> Verification:
-    """Run seeded random tokens alone, then batched, padded, in chunks and one by one.
+    """Run seeded random tokens alone, then batched, padded, in chunks and one by one. Then check
+    that `generate` and `model.generate` give the logits of a plain forward pass.
 
     `model` is a checkpoint, or any causal language model that is loaded already.
     """
-    if isinstance(model, str | os.PathLike):
-        model = load(model, device, dtype)
-    config = model.config.get_text_config()
-    if not model.can_generate() or model.config.is_encoder_decoder:
+    if not isinstance(model, nn.Module):
+        return _verify(load(model, device, dtype), tokens, progress)
+    if device is not None or dtype is not None:
+        raise InputError("device and dtype are for a checkpoint. Move a loaded model with `.to()`.")
+    return _verify(model, tokens, progress)
+
+
+def _verify(model: PreTrainedModel, tokens: int, progress: Progress) -> Verification:
+    if (
+        not (hasattr(model, "can_generate") and model.can_generate())
+        or model.config.is_encoder_decoder
+    ):
         raise InputError(f"verify takes a causal language model, not a {type(model).__name__}")
+    config = model.config.get_text_config()
     longest = position_limit(config) - _PADDING
     if not 4 <= tokens <= longest:
         raise InputError(f"this model can be verified on 4 to {longest} tokens, not {tokens}")
@@ -67,9 +83,9 @@ def verify(
         config.vocab_size, (9, tokens + _PADDING), generator=generator, device="cpu"
     )
     pool = pool.to(model.device)
-    alone = _trace(model, partial(_batched, pool, tokens, 1, 0))
+    alone = partial(_batched, pool, tokens, 1, 0)
     ways = {
-        "the same call again": partial(_batched, pool, tokens, 1, 0),
+        "the same call again": alone,
         "first in a batch of 2": partial(_batched, pool, tokens, 2, 0),
         "last in a batch of 9": partial(_batched, pool, tokens, 9, 8),
         "left padding": partial(_padded, pool, tokens, _PADDING),
@@ -78,12 +94,22 @@ def verify(
         "token by token": partial(_stepped, pool, tokens, 1),
         "left padding, then token by token": partial(_padded, pool, tokens, _PADDING, steps=3),
     }
+    wanted = _trace(model, alone, False)[LOGITS, 0]
+    finders = {
+        name: partial(_first_difference, model, alone, way, wanted) for name, way in ways.items()
+    }
+    prompts = [pool[0, :tokens], pool[1, : tokens + _PADDING - _NEW_TOKENS], pool[2, :3]]
+    finders |= {
+        "generate": partial(_generation_difference, model, _ours, prompts[:1]),
+        "generate in a batch of 3": partial(_generation_difference, model, _ours, prompts),
+        "model.generate in a batch of 3": partial(_generation_difference, model, _theirs, prompts),
+    }
     checks: list[Check] = []
-    for name, way in ways.items():
-        progress("Verifying", len(checks), len(ways))
-        culprit = _first_difference(alone, _trace(model, way))
+    for name, find in finders.items():
+        progress("Verifying", len(checks), len(finders))
+        culprit = find()
         checks.append(Check(name=name, passed=culprit is None, first_difference=culprit))
-    progress("Verifying", len(checks), len(ways))
+    progress("Verifying", len(checks), len(finders))
     return Verification(
         passed=all(check.passed for check in checks),
         checks=checks,
@@ -114,21 +140,58 @@ def _stepped(pool: Tensor, tokens: int, step: int, feed: Feed) -> None:
         cache = feed(chunk, 0, slice(None), cache)
 
 
-def _trace(model: Any, way: Callable[[Feed], None]) -> Trace:
-    """What flowed between modules for the tokens under test, in the order of the first call."""
-    seen: dict[str, list[Tensor]] = defaultdict(list)
+def _ours(model: PreTrainedModel, prompts: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The first prompt's new tokens, and their logits."""
+    options: dict[str, Any] = {"max_new_tokens": _NEW_TOKENS, "stop_tokens": ()}
+    first = generate(model, prompts, return_logits=True, **options)[0]
+    return prompts[0].new_tensor(first.tokens), first.logits
+
+
+def _theirs(model: PreTrainedModel, prompts: list[Tensor]) -> tuple[Tensor, Tensor]:
+    ids, mask = (
+        pad_sequence(rows, batch_first=True, padding_side="left")
+        for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
+    )
+    found = model.generate(
+        input_ids=ids, attention_mask=mask, max_new_tokens=_NEW_TOKENS, max_length=None,
+        do_sample=False, num_beams=1, num_return_sequences=1, eos_token_id=None, pad_token_id=0,
+        disable_compile=True, output_logits=True, return_dict_in_generate=True,
+    )  # fmt: skip
+    return found.sequences[0, ids.shape[1] :], torch.stack(found.logits)[:, 0]
+
+
+@torch.no_grad()
+def _generation_difference(
+    model: PreTrainedModel, run: Callable[..., tuple[Tensor, Tensor]], prompts: list[Tensor]
+) -> str | None:
+    tokens, found = run(model, prompts)
+    wanted = model(torch.cat([prompts[0], tokens[:-1]])[None]).logits[0, -len(tokens) :]
+    for step, (one, other) in enumerate(
+        zip(found.float().cpu(), wanted.float().cpu(), strict=True), 1
+    ):
+        if not torch.equal(one, other):
+            return f"the logits of new token {step}"
+    return None
+
+
+def _trace(model: PreTrainedModel, way: Way, hooked: bool) -> Trace:
+    """The logits of the tokens under test and, if `hooked`, what flowed between the modules."""
+    seen: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
     accepted = inspect.signature(model.forward).parameters
     cache_name = next((n for n in ("cache", "cache_params") if n in accepted), "past_key_values")
 
     def feed(ids: Tensor, row: int, columns: slice, cache: Any = None, **options: Any) -> Any:
+        calls = Counter[str]()
+
         def note(label: str, value: Any) -> None:
             value = value[0] if isinstance(value, tuple) and value else value
             per_token = isinstance(value, Tensor) and value.shape[:-1] == ids.shape
             if per_token and value.is_floating_point():
-                seen[label].append(value[row, columns].to("cpu", copy=True))
+                seen[label, calls[label]].append(value[row, columns].to("cpu", copy=True))
+                calls[label] += 1
 
         with ExitStack() as hooks, torch.no_grad():
-            for hook in _watch(model, note):
+            for hook in _watch(model, note) if hooked else ():
                 hooks.enter_context(hook)
             output = model(ids, use_cache=True, **{cache_name: cache}, **options)
         note(LOGITS, output.logits)
@@ -138,7 +201,7 @@ def _trace(model: Any, way: Callable[[Feed], None]) -> Trace:
     return {label: torch.cat(parts) for label, parts in seen.items()}
 
 
-def _watch(model: Any, note: Callable[[str, Any], None]) -> Iterator[Any]:
+def _watch(model: PreTrainedModel, note: Callable[[str, Any], None]) -> Iterator[Any]:
     """An input that differs, after equal outputs so far, is the doing of the enclosing module."""
     whole = type(model).__name__
     for name, module in model.named_modules():
@@ -148,10 +211,10 @@ def _watch(model: Any, note: Callable[[str, Any], None]) -> Iterator[Any]:
         yield module.register_forward_hook(lambda _, __, y, label=after: note(label, y))
 
 
-def _first_difference(wanted: Trace, found: Trace) -> str | None:
-    if torch.equal(wanted[LOGITS], found[LOGITS]):
+def _first_difference(model: PreTrainedModel, alone: Way, way: Way, logits: Tensor) -> str | None:
+    """Hooks switch off shortcuts such as grouped experts, so they only find the culprit."""
+    if torch.equal(_trace(model, way, False)[LOGITS, 0], logits):
         return None
-    comparable = (
-        label for label in wanted if label in found and found[label].shape == wanted[label].shape
-    )
-    return next((name for name in comparable if not torch.equal(wanted[name], found[name])), LOGITS)
+    wanted, found = _trace(model, alone, True), _trace(model, way, True)
+    comparable = (key for key in wanted if key in found and found[key].shape == wanted[key].shape)
+    return next((key[0] for key in comparable if not torch.equal(wanted[key], found[key])), LOGITS)

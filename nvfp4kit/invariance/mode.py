@@ -3,24 +3,31 @@
 import threading
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from nvfp4kit import kernels
 from nvfp4kit.kernels.activations import activation
 from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.ops import FLOATS
 
-_state = threading.local()
+
+class _State(threading.local):
+    enabled = False
+    automatic = False  # whether `call_in_mode` switched it on, and not the user
+    replaced = False  # whether a call has gone to a kernel
 
 
-# Each takes the arguments of the torch function that it stands in for, under torch's names.
+_state = _State()
+
+
+# Each takes the arguments of the torch function that it replaces, under torch's names.
 def _softmax(kernel: Any, input: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 3) -> Any:
     if dim is None or dtype not in (None, *FLOATS):
         return NotImplemented
@@ -101,6 +108,8 @@ def _attention(
 def _activation(
     name: str, input: Tensor, inplace: bool = False, *, approximate: str = "none"
 ) -> Any:
+    if input.is_cuda and name != "silu":  # `activation` would call torch's own.
+        return NotImplemented
     y = activation(input, f"{name}_tanh" if approximate == "tanh" else name)
     return input.copy_(y) if inplace else y
 
@@ -156,13 +165,14 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         out = kwargs.get("out")
         # Under an outer mode, the torch calls that a kernel's own code makes must stay torch's.
-        _state.enabled = False
         try:
+            _state.enabled = False
             y = route(*args, **{name: value for name, value in kwargs.items() if name != "out"})
         finally:
             _state.enabled = True
         if y is NotImplemented:
             return func(*args, **kwargs)
+        _state.replaced = True
         return y if out is None else out.resize_(y.shape).copy_(y)
 
 
@@ -174,13 +184,31 @@ def set_batch_invariant_mode(enabled: bool = True) -> Iterator[None]:
     scaled_dot_product_attention, sigmoid, silu and gelu, on FP32, BF16 and FP16. Blocks nest, and
     `enabled=False` turns the mode off for its own.
     """
-    before = getattr(_state, "enabled", False)
-    _state.enabled = bool(enabled)
+    before = _state.enabled
     try:
-        if enabled and not before:
-            with _Mode():
-                yield
-        else:
+        _state.enabled = bool(enabled)
+        with _Mode() if enabled and not before else nullcontext():
             yield
     finally:
         _state.enabled = before
+
+
+def call_in_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+    """Its result, and whether the mode replaced any op, leaving out nested calls of this kind."""
+    automatic, replaced = _state.automatic, _state.replaced
+    try:
+        _state.automatic = automatic or not _state.enabled
+        _state.replaced = False
+        with set_batch_invariant_mode():
+            return function(*args, **kwargs), _state.replaced
+    finally:
+        _state.automatic = automatic
+        _state.replaced = replaced
+
+
+def call_outside_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Spares a function the overhead of an enclosing `call_in_mode`."""
+    if not (_state.automatic and isinstance(_get_current_function_mode(), _Mode)):
+        return function(*args, **kwargs)
+    with _pop_mode_temporarily(), set_batch_invariant_mode(False):
+        return function(*args, **kwargs)

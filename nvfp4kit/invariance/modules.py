@@ -1,4 +1,4 @@
-"""Batch-invariant stand-ins for a model's dense layers, norms and activations.
+"""Batch-invariant replacements for a model's dense layers, norms and activations.
 
 Norms and activations are recognized by what they compute on a probe, since each model family
 has classes of its own.
@@ -60,7 +60,7 @@ class Activation(nn.Module):
         return self.name
 
 
-def invariant_replacement(module: Any) -> nn.Module | None:
+def invariant_replacement(module: nn.Module) -> nn.Module | None:
     """A module that computes the same with the same parameters, or None if we have none."""
     with torch.device("meta"):
         if type(module) is nn.Linear:
@@ -133,7 +133,7 @@ def _norm(module: Any) -> nn.Module | None:
 
 
 def _by_torch(norm: Any, x: Tensor) -> Tensor:
-    """What a stand-in computes, without compiling its kernel for the sake of a probe."""
+    """What a replacement computes, without compiling its kernel for the sake of a probe."""
     if isinstance(norm, LayerNorm):
         return kernels.layer_norm_torch(x, norm.weight, norm.bias, norm.eps)
     return kernels.rms_norm_torch(x, norm.weight, norm.eps, offset=norm.offset)

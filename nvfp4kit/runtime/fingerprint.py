@@ -4,6 +4,7 @@ A snapshot is a nest of plain containers that compares equal to the live state w
 One `==` then checks thousands of values, in C.
 """
 
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,22 +16,35 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 # Module attributes that no forward pass reads. Comparing them by identity alone saves time.
 _UNREAD = frozenset(
-    name for name in vars(nn.Module()) if "state_dict" in name or "backward" in name
+    filter(re.compile("state_dict|backward|hooks_|_set$").search, vars(nn.Module()))
+)
+_LIBRARIES = (
+    "nvfp4kit",
+    "transformers",
+    "torch",
+    "kernels",
+    "typing",
+    "typing_extensions",
+    "dataclasses",
 )
 
 
 class _SameTensor:
     """Equal to a tensor until it is written to, resized or given other memory."""
 
+    __slots__ = "_address", "_id", "_shape", "_version"
+
     def __init__(self, tensor: Tensor) -> None:
-        self._versioned = not tensor.is_inference()
-        self._marks = self._marks_of(tensor)
+        self._id, self._address, self._shape = id(tensor), tensor.data_ptr(), tensor.shape
+        self._version = None if tensor.is_inference() else tensor._version
 
-    def _marks_of(self, tensor: Any) -> tuple[Any, ...]:
-        return id(tensor), tensor.data_ptr(), tensor.shape, self._versioned and tensor._version
-
-    def __eq__(self, other: object) -> bool:
-        return id(other) == self._marks[0] and self._marks_of(other) == self._marks
+    def __eq__(self, other: Any) -> bool:
+        return (
+            id(other) == self._id
+            and other.data_ptr() == self._address
+            and other.shape == self._shape
+            and (self._version is None or other._version == self._version)
+        )
 
 
 class _SameConfig:
@@ -59,6 +73,19 @@ def still_equal(before: Any, live: Any) -> bool:
         return bool(before == live)
     except (RuntimeError, ValueError, AttributeError):  # An array has taken a number's place.
         return False
+
+
+def is_unpatched(function: Any, home: str) -> bool:
+    """Whether a function found in the Python module `home` is one that the libraries put there."""
+    origin = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    if origin.startswith("transformers.models.") and origin != home:
+        return False
+    wrapped = getattr(function, "__wrapped__", None)
+    return origin.partition(".")[0] in _LIBRARIES and (not wrapped or is_unpatched(wrapped, home))
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    return is_unpatched(type(module).forward, type(module).__module__)
 
 
 def is_hooked(module: nn.Module) -> bool:

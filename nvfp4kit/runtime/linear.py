@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -160,6 +161,15 @@ class FP8Linear(QuantizedLinear):
 
     round_inputs = staticmethod(kernels.round_to_fp8)
     matmul = staticmethod(kernels.fp8_matmul)
+
+
+_methods = attrgetter("__call__", "forward", "matmul", "rounded", "round_inputs", "weight")
+_OWN_METHODS = _methods(NVFP4Linear), _methods(FP8Linear)
+
+
+def has_own_code() -> bool:
+    """Whether these classes are unpatched, so that a shortcut may call their kernels for them."""
+    return (_methods(NVFP4Linear), _methods(FP8Linear)) == _OWN_METHODS
 
 
 def linear_type(format: Format) -> type[QuantizedLinear]:

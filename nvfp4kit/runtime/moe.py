@@ -1,8 +1,9 @@
-"""A mixture's experts, in place of transformers' stacked ones."""
+"""Mixture-of-experts (MoE) layers on our kernels: packed experts, dense ones, and routers."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -11,12 +12,16 @@ from torch import Tensor, nn
 from nvfp4kit import kernels
 from nvfp4kit.kernels.blocks import gated_silu
 from nvfp4kit.kernels.dense import autocast
-from nvfp4kit.kernels.moe import Stack, combine, grouped_matmul
-from nvfp4kit.runtime.fingerprint import has_global_hooks, is_hooked, snapshot, still_equal
-from nvfp4kit.runtime.linear import NVFP4Linear, Seal, end_to_end
-
-_code = attrgetter("__call__", "forward", "matmul", "rounded", "round_inputs", "weight")
-_OWN_CODE = _code(NVFP4Linear)
+from nvfp4kit.kernels.moe import Stack, combine, grouped_matmul, route
+from nvfp4kit.models.layers import is_standard_experts
+from nvfp4kit.runtime.fingerprint import (
+    has_global_hooks,
+    has_own_forward,
+    is_hooked,
+    snapshot,
+    still_equal,
+)
+from nvfp4kit.runtime.linear import NVFP4Linear, Seal, end_to_end, has_own_code
 
 
 class Experts(nn.Module):
@@ -44,11 +49,17 @@ class Experts(nn.Module):
         return down(self.act_fn(gate(x)) * up(x)).to(x.dtype)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        picked, order = top_k_index.flatten().sort(stable=True)
-        counts = torch.bincount(picked, minlength=self.num_experts).tolist()
-        routed = hidden_states[order // top_k_index.shape[1]].split(counts)
-        outputs = [self.expert(number, x) if len(x) else x for number, x in enumerate(routed)]
-        return combine(torch.cat(outputs)[order.argsort()], top_k_weights)
+        return _one_by_one(self.expert, self.num_experts, hidden_states, top_k_index, top_k_weights)
+
+
+def _one_by_one(
+    expert: Callable[[int, Tensor], Tensor], count: int, x: Tensor, choices: Tensor, weights: Tensor
+) -> Tensor:
+    picked, order = choices.flatten().sort(stable=True)
+    counts = torch.bincount(picked, minlength=count).tolist()
+    routed = x[order // choices.shape[1]].split(counts)
+    outputs = [expert(number, rows) if len(rows) else rows for number, rows in enumerate(routed)]
+    return combine(torch.cat(outputs)[order.argsort()], weights)
 
 
 class _Step(NamedTuple):
@@ -71,9 +82,8 @@ def _stacked(experts: list[list[NVFP4Linear]]) -> _Step:
 
 
 def _is_silu(act_fn: nn.Module) -> bool:
-    kind = type(act_fn)
-    unpatched = kind.forward.__module__ == kind.__module__ and not is_hooked(act_fn)
-    return unpatched and getattr(act_fn, "name", "") == "silu"
+    named = getattr(act_fn, "name", "") == "silu"
+    return named and has_own_forward(act_fn) and not is_hooked(act_fn)
 
 
 def _stackable(experts: list[list[Any]]) -> bool:
@@ -119,7 +129,7 @@ class NVFP4Experts(Experts):
 
     def is_grouped(self) -> bool:
         """Whether the grouped matmuls stand for the layers as they are. It may stack them."""
-        if _code(NVFP4Linear) != _OWN_CODE or has_global_hooks():
+        if not has_own_code() or has_global_hooks():
             return False
         # Each call of the model asks this, and looking at thousands of layers would take 40 ms.
         if self._seal.intact and still_equal(self._sealed, self._marks()):
@@ -153,11 +163,68 @@ class NVFP4Experts(Experts):
         own = {name: x for name, x in vars(self).items() if not name.startswith("_seal")}
         return [own, type(self.act_fn).forward, vars(self.act_fn)]
 
-    @property
-    def addresses(self) -> list[int]:
-        return _addresses(self._steps or ())
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The stacks would keep the weights on the device that they leave.
         self._steps = self._sealed = None
         return super()._apply(fn, recurse)
+
+
+def kernel_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """A batch-invariant `forward`, if the module is a usual router or block of dense experts."""
+    if not has_own_forward(module):
+        return None
+    if hasattr(module, "gate_up_proj") and is_standard_experts(module):
+        return _dense_experts
+    return _fused_router(module) if "Router" in type(module).__name__ else None
+
+
+def _dense_experts(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    def mlp(chosen: int | Tensor, x: Tensor) -> Tensor:
+        inner = kernels.matmul(autocast(x), autocast(experts.gate_up_proj[chosen]).mT)
+        down = autocast(experts.down_proj[chosen])
+        return kernels.matmul(experts._apply_gate(inner), down.mT).to(x.dtype)
+
+    count = len(experts.down_proj)
+    if hidden_states.is_cpu or top_k_index.numel() > count:
+        return _one_by_one(mlp, count, hidden_states, top_k_index, top_k_weights)
+    # For a few tokens, gathering their experts' weights gives the same bits without a GPU sync.
+    rows = hidden_states.repeat_interleave(top_k_index.shape[1], 0)
+    return combine(mlp(top_k_index.flatten(), rows[:, None])[:, 0], top_k_weights)
+
+
+def _route(normalized: bool, wide: bool, router: Any, hidden_states: Tensor) -> tuple[Tensor, ...]:
+    logits = kernels.linear(hidden_states.reshape(-1, router.weight.shape[1]), router.weight)
+    return logits, *route(logits, router.top_k, normalized, torch.float32 if wide else logits.dtype)
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+def _fused_router(router: Any) -> Callable[..., Any] | None:
+    """One kernel for softmax, top-k and normalization, if a probe shows that it does just that."""
+    tensors = {name for name, _ in (*router.named_parameters(), *router.named_buffers())}
+    if tensors != {"weight"} or not hasattr(router, "top_k"):
+        return None
+    generator, width = torch.Generator().manual_seed(0), router.weight.shape[1]
+    random = partial(torch.randn, generator=generator, device="cpu", dtype=torch.float32)
+    x, weight = random(32, width), random(router.weight.shape) / width**0.5
+
+    def probe(dtype: torch.dtype) -> Any:
+        twin = copy.copy(router)
+        twin._parameters = {"weight": weight.to(dtype)}
+        return type(router).forward(twin, x.to(dtype))
+
+    try:
+        found, shares, choices = probe(torch.float32)
+        wide = probe(torch.bfloat16)[1].dtype != torch.bfloat16
+    except (TypeError, ValueError):  # It takes or gives other things.
+        return None
+    logits = x @ weight.T
+    wanted, picked = logits.softmax(1).topk(router.top_k)
+    same_logits = found.shape == logits.shape and found.allclose(logits, 1e-4, 1e-4)
+    if same_logits and torch.equal(choices, picked):
+        for normalized in (False, True):
+            if shares.allclose(wanted / wanted.sum(1, keepdim=True) if normalized else wanted):
+                return partial(_route, normalized, wide)
+    return None

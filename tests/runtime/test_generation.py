@@ -3,8 +3,11 @@ import threading
 import weakref
 from unittest import mock
 
+import numpy as np
 import pytest
+import tokenizers
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,7 +15,7 @@ import nvfp4kit
 from nvfp4kit import NVFP4KitError, generate
 from nvfp4kit.generation.decoder import Decoder, is_fusable
 from nvfp4kit.generation.sampling import Sampler, uniform_draws
-from nvfp4kit.generation.text import Detokenizer
+from nvfp4kit.generation.text import TextStream
 from tiny_models import build, byte_tokenizer, convert, edit_tensors, save
 
 FUSED = ["llama", "mistral", "qwen2", "qwen3"]
@@ -64,25 +67,6 @@ def test_siblings_with_unequal_scales_keep_their_own(packed, device):
     assert_scored_like_generated(nvfp4kit.load(packed, device), PROMPTS[:2], max_new_tokens=3)
 
 
-def test_changes_to_the_model_between_calls_are_seen(packed, device):
-    model = nvfp4kit.load(packed, device)
-    layer = model.model.layers[0].mlp
-    changes = [
-        lambda: None,
-        lambda: model.to(torch.bfloat16),
-        lambda: layer.up_proj.global_scale.mul_(2),
-        lambda: setattr(
-            layer,
-            "down_proj",
-            nvfp4kit.NVFP4Linear.from_linear(torch.nn.Linear(96, 64, False, device)),
-        ),
-        lambda: layer.register_forward_hook(lambda _, __, y: y * 2),
-    ]
-    for change in changes:
-        change()
-        assert_scored_like_generated(model, PROMPTS[:1], max_new_tokens=4)
-
-
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_text_depends_only_on_the_prompt_and_its_seed(family, checkpoints, device):
     model = nvfp4kit.load(checkpoints(family)[1], device)
@@ -120,6 +104,11 @@ def test_chat_goes_through_the_template(packed):
     wanted = generate(model, "<user>Hi<assistant>", **options)
     assert generate(model, "Hi", chat=True, **options) == wanted
     assert generate(model, [{"role": "user", "content": "Hi"}], **options) == wanted
+    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    assert generate(model, [{"role": "user", "content": parts}], **options) == wanted
+    of_parts = byte_tokenizer()
+    of_parts.chat_template = of_parts.chat_template.replace("m.content", "m.content[0].text")
+    assert generate(model, "Hi", chat=True, tokenizer=of_parts, **options) == wanted
 
 
 def test_each_prompt_stops_at_the_models_limit(tmp_path):
@@ -159,16 +148,71 @@ def test_samples_follow_the_distribution(sampler, shares, device):
     )
 
 
-@given(st.text(max_size=20))
-def test_streamed_text_never_splits_a_character(text):
-    detokenizer = Detokenizer(TOKENIZER, torch.tensor(TOKENIZER.encode("é€")))
-    assert "".join(map(detokenizer.add, TOKENIZER.encode(text))) + detokenizer.flush() == text
+def sentencepiece_like():
+    """As Llama 2's: it spells rare characters as bytes, and strips a text's first space."""
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    core.normalizer, kinds = tokenizers.normalizers.Replace(" ", "▁"), tokenizers.decoders
+    steps = kinds.Replace("▁", " "), kinds.ByteFallback(), kinds.Fuse(), kinds.Strip(" ", 1)
+    core.decoder = kinds.Sequence(list(steps))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+
+
+def streamed(tokenizer, prompt, tokens):
+    stream = TextStream(tokenizer, torch.tensor(tokenizer.encode(prompt, add_special_tokens=False)))
+    return [*map(stream.add, tokens), stream.flush()]
+
+
+@pytest.mark.parametrize(
+    "tokenizer",
+    [TOKENIZER, sentencepiece_like(), transformers.ByT5Tokenizer()],
+    ids=["byte-level", "byte fallback", "no Rust backend"],
+)
+@given(st.sampled_from(["日本", "é€", "a a", "🙂"]), st.text(" aA語é🙂\n", max_size=12))
+def test_streamed_text_is_the_continuation_in_whole_characters(tokenizer, prompt, text):
+    *pieces, rest = streamed(tokenizer, prompt, tokenizer.encode(text, add_special_tokens=False))
+    assert ("".join(pieces), rest) == (text, "")
+
+
+@pytest.mark.parametrize("tokenizer", [TOKENIZER, sentencepiece_like()], ids=["level", "fallback"])
+def test_a_broken_character_spoils_no_other(tokenizer):
+    whole, cut = tokenizer.encode("語"), tokenizer.encode("語")[:1]
+    assert "".join(streamed(tokenizer, "日本", whole + cut)) == "語\ufffd"
+    tokens = whole + cut + tokenizer.encode(" a語</s>")
+    assert "".join(streamed(tokenizer, "日本", tokens)) == "語\ufffd a語</s>"
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"top_k": 3}], ids=str)
+def test_one_nan_among_the_logits_is_an_error(family, options, checkpoints, device):
+    model = nvfp4kit.load(checkpoints(family)[1], device)
+    model.lm_head.weight.data[200] = torch.nan
+    with pytest.raises(NVFP4KitError, match="logits are NaN"):
+        generate(model, [1, 2], **options)
+
+
+def test_top_p_or_top_k_alone_samples_and_arrays_serve_as_lists(packed):
+    model = nvfp4kit.load(packed, "cpu")
+    ids, options = [[1, 2], [3, 4]], {"max_new_tokens": np.int64(5), "stop_tokens": np.array([9])}
+    for cut in ({"top_p": 0.9}, {"top_k": 50}):
+        wanted = generate(model, ids, temperature=1, seed=[1, 2], **cut, **options)
+        assert wanted != generate(model, ids, **options)
+        for kind in (tuple, np.array, torch.tensor, lambda x: list(np.array(x))):
+            assert generate(model, kind(ids), seed=kind([1, 2]), **cut, **options) == wanted
 
 
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [("", {}, "empty"), ([1, 999], {}, "from 0 to 274"), ("a", {"temperature": -1}, "temperature"),
      ("a", {"stop_tokens": ["two"]}, "must be one token"), ("a", {"seed": [1, 2]}, "seed"),
+     ("a", {"seed": 1.5}, "seed must be"), ("a", {"stop_tokens": [None]}, "stop_tokens must be"),
+     (None, {}, "prompts must be"), (["a", 3], {}, "prompts must be"), (b"a", {}, "not bytes"),
+     ([1, "a"], {}, "token ids must"), ([0.5], {}, "token ids must"),
+     ("a", {"top_k": "2"}, "top_k must be"),
+     ([{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], {}, "holds 'image'"),
+     ([{"role": "user", "content": "a", "images": ["a.png"]}], {}, "holds 'images'"),
+     ([{"from": "human", "value": "a"}], {}, 'needs a "role"'),
      ("a", {"max_new_tokens": 0}, "max_new_tokens"), ("a\udcff", {}, "not valid Unicode")],
 )  # fmt: skip
 def test_bad_arguments_are_named(prompt, options, message, checkpoints):

@@ -1,13 +1,16 @@
 """A token's logits keep their bits, through plain `model(...)` and `model.generate` calls."""
 
+import warnings
+
 import pytest
 import torch
 import transformers
 
 import nvfp4kit
+from nvfp4kit.generation.decoder import Decoder
 from nvfp4kit.invariance.model import InvarianceWarning
 from support import needs_gpu
-from tiny_models import FAMILIES, build, convert, save
+from tiny_models import FAMILIES, WIDE, build, convert, save
 
 pytestmark = pytest.mark.filterwarnings("error::nvfp4kit.invariance.model.InvarianceWarning")
 
@@ -115,3 +118,97 @@ def test_a_layer_outside_the_guarantee_is_named_at_load(changes, named, tmp_path
     packed = convert(save(build(**changes), tmp_path / "source"), tmp_path / "out")
     with pytest.warns(InvarianceWarning, match=named):
         nvfp4kit.load(packed, "cpu")
+
+
+def test_verify_checks_the_path_that_generate_takes(packed, monkeypatch):
+    logits = Decoder.logits
+    monkeypatch.setattr(Decoder, "logits", lambda *args: logits(*args) * (1 + 1e-6))
+    assert failures(packed, device="cpu", tokens=8) == {
+        "generate": "the logits of new token 1",
+        "generate in a batch of 3": "the logits of new token 1",
+        "model.generate in a batch of 3": "the logits of new token 2",
+    }
+
+
+class PlainNorm(torch.nn.Module):
+    eps = 1e-6
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps)
+
+
+def add_lora(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    config._register_custom_module({nvfp4kit.NVFP4Linear: peft.tuners.lora.Linear})
+    with warnings.catch_warnings(action="ignore"):
+        return peft.get_peft_model(model, config).eval()
+
+
+def add_layers(model):
+    mlp = model.model.layers[1].mlp
+    added = torch.nn.Linear(1024, 1024), torch.nn.GELU(), torch.nn.LayerNorm(1024), PlainNorm()
+    mlp.down_proj = torch.nn.Sequential(mlp.down_proj, *added).to(model.device)
+    return model
+
+
+def resize(model):
+    model.resize_token_embeddings(300, mean_resizing=False)
+    return model
+
+
+@pytest.mark.parametrize("change", [add_lora, add_layers, resize])
+def test_layers_that_are_added_after_load_are_invariant(change, checkpoints, device):
+    model = nvfp4kit.load(checkpoints("llama", wide=True)[1], device)
+    model(torch.tensor([[1, 2]], device=device))
+    assert failures(change(model), tokens=5) == {}
+
+
+def test_an_added_layer_outside_the_guarantee_is_named(packed):
+    model = nvfp4kit.load(packed, "cpu")
+    model.model.layers[0].mlp.act_fn = torch.nn.Mish()
+    with pytest.warns(InvarianceWarning, match=r"LlamaMLP.act_fn \(Mish\)"):
+        model(torch.tensor([[1, 2]]))
+
+
+def test_experts_that_are_left_dense_are_invariant(checkpoints, device, tmp_path):
+    source, recipe = checkpoints("qwen3_moe", wide=True)[0], nvfp4kit.Recipe(skip=["*.0.mlp.*"])
+    model = nvfp4kit.load(convert(source, tmp_path / "out", recipe=recipe), device)
+    experts, x = model.model.layers[0].mlp.experts, torch.randn(1, 1024, device=device)
+    routing = torch.tensor([[3, 0]], device=device), torch.tensor([[0.7, 0.3]], device=device)
+    assert not isinstance(experts, nvfp4kit.NVFP4Experts)
+    own = type(experts).forward.__wrapped__(experts, x, *routing)
+    torch.testing.assert_close(experts(x, *routing), own, atol=1e-4, rtol=1e-4)
+    assert failures(model, tokens=5) == {}
+
+
+def test_a_block_that_calls_torch_itself_is_invariant(device, tmp_path):
+    """Qwen2-MoE gates its shared expert with `sigmoid`, and has a router of its own kind."""
+    sizes = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    source = save(build("qwen2_moe", WIDE, **sizes), tmp_path / "source")
+    assert failures(convert(source, tmp_path / "out"), device=device, tokens=19) == {}
+
+
+def test_left_padding_does_not_matter_to_a_vision_language_model(device, tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=build("gemma3_text").config.to_dict(),
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 32, "patch_size": 16},
+        mm_tokens_per_image=4,
+    )
+    source = save(transformers.Gemma3ForConditionalGeneration(config), tmp_path / "source")
+    with warnings.catch_warnings(action="ignore"):  # about the tower's convolution
+        assert failures(convert(source, tmp_path / "out"), device=device, tokens=19) == {}
+
+
+@pytest.mark.parametrize("place", ["mlp.gate", "mlp.experts", "self_attn.o_proj"])
+def test_ctrl_c_leaves_no_mode_switched_on(place, checkpoints):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = nvfp4kit.load(checkpoints("deepseek_v3")[1], "cpu")
+    hook = model.model.layers[1].get_submodule(place).register_forward_pre_hook(interrupt)
+    with hook, pytest.raises(KeyboardInterrupt):
+        nvfp4kit.generate(model, [1, 2, 3])
+    assert torch._C._len_torch_function_stack() == 0 and torch.is_grad_enabled()
+    assert failures(model, tokens=5) == {}

@@ -11,14 +11,14 @@ from nvfp4kit_cli import display, options
 @click.argument("prompt")
 @click.option("--max-new-tokens", type=int, default=128, show_default=True, metavar="N")
 @click.option("--chat", is_flag=True, help="Send PROMPT through the model's chat template.")
-@click.option("--temperature", type=float, default=0.0, help="Above 0, sample.  [default: greedy]")
+@click.option(
+    "--temperature",
+    type=float,
+    help="Above 0, sample.  [default: 1 with --top-k or --top-p, else greedy]",
+)
 @click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens.")
 @click.option(
-    "--top-p",
-    type=float,
-    default=1.0,
-    metavar="P",
-    help="Sample from the likeliest that add up to P.",
+    "--top-p", type=float, metavar="P", help="Sample from the likeliest that add up to P."
 )
 @click.option("--seed", type=int, default=0, show_default=True)
 @options.weight_only

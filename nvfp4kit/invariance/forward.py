@@ -1,0 +1,107 @@
+"""Runs a module's own code, under the batch-invariant mode if it turns out to need that."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from nvfp4kit.invariance.mode import call_in_mode, call_outside_mode
+from nvfp4kit.runtime.fingerprint import snapshot, still_equal
+from nvfp4kit.runtime.moe import kernel_forward
+
+
+class InvariantForward:
+    """A module's `forward`, set on the instance.
+
+    The mode costs microseconds for each torch call, and most modules only move data between
+    their children. So a module runs under it once for prefill and once for decoding, and stays
+    under it only if it called an op that the mode replaces. That starts afresh when the module's
+    attributes, children or class change, and then `on_change` is called with the module.
+    """
+
+    def __init__(
+        self, module: nn.Module, on_change: Callable[[nn.Module], None],
+        override: Callable[..., Any] | None = None,
+    ) -> None:  # fmt: skip
+        """`override` is a `forward` that the instance had already."""
+        # A cycle would keep a dropped model's memory until the next garbage collection.
+        self.module: Callable[[], Any] = ref(module)
+        self.on_change, self.override = on_change, override
+        self.kernel: Callable[..., Any] | None = None  # does the work of the class's forward
+        self._class_forward: Any = None
+        self._snapshot: Any = None
+        self._watched: list[Any] = []
+        self._needs_mode: dict[bool, bool] = {}  # by whether the input is a single token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy or a pickle of the module, this belongs to the new module."""
+        return type(self), (self.module(), self.on_change, self.override)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers reads it to learn which inputs a module takes."""
+        module = self.module()
+        return inspect.signature(self.override or type(module).forward.__get__(module))
+
+    def refresh(self) -> None:
+        """Start afresh from the module as it is now."""
+        module = self.module()
+        self.on_change(module)
+        self.kernel = None if self.override else call_outside_mode(kernel_forward, module)
+        self._needs_mode = {}
+        self._class_forward = type(module).forward
+        self._watched = _containers(module)
+        self._snapshot = snapshot([vars(module), self._watched])
+        # Weights may change freely, and holding the module's forward would be a cycle.
+        unwatched = ["_parameters", "_buffers", *["config"] * bool(module._modules)]
+        self._snapshot[0] |= {name: x for name, x in vars(module).items() if name in unwatched}
+        self._snapshot[0] |= {"forward": _ANYTHING} if "forward" in vars(module) else {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, compiling = self.module(), torch.compiler.is_compiling()
+        forward = type(module).forward
+        if not compiling and not (
+            forward is self._class_forward
+            and still_equal(self._snapshot, [module.__dict__, self._watched])
+        ):
+            self.refresh()
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        run = self.override
+        if run is None:
+            run, args = self.kernel or forward, (module, *args)
+        if compiling:
+            needed = True in self._needs_mode.values()
+            return call_in_mode(run, *args, **kwargs)[0] if needed else run(*args, **kwargs)
+        decoding = isinstance(first, Tensor) and first.ndim > 1 and first.shape[1] == 1
+        if self._needs_mode.get(decoding) is False:
+            if torch._C._len_torch_function_stack():
+                return call_outside_mode(run, *args, **kwargs)
+            return run(*args, **kwargs)
+        output, replaced = call_in_mode(run, *args, **kwargs)
+        # A leaf is there to compute, whatever one call of it shows.
+        self._needs_mode.setdefault(decoding, replaced or not (self.kernel or module._modules))
+        return output
+
+
+class _Anything:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+_ANYTHING = _Anything()
+
+
+def is_container(module: nn.Module) -> bool:
+    """Such as a ModuleList, which is never called."""
+    return type(module).forward is nn.Module.forward
+
+
+def _containers(module: nn.Module) -> Any:
+    """The tables of children that the module reaches without calling another module."""
+    found = [child for child in module.children() if is_container(child)]
+    for container in found:
+        found += filter(is_container, container.children())
+    return [container._modules for container in found]
