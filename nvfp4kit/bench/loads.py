@@ -36,13 +36,18 @@ class Loads:
 
     def _seconds(self, prompts: list[list[int]], new: Any, runs: int = 3, **settings: Any) -> float:
         """The best of `runs` calls. The first of several compiles kernels and records graphs."""
-        call = partial(generate, self._model, prompts, max_new_tokens=new, stop_tokens=(), **settings)
+        call = partial(
+            generate, self._model, prompts, max_new_tokens=new, stop_tokens=(), **settings
+        )
         return seconds(call, self._model.device, runs)
 
     def one(self) -> Iterator[Timing]:
         timing = _rate("1 x (128 in, 128 out)", 128 / self._seconds(self._prompts([128]), 128, 5))
         read = weight_bytes(self._model) - unread_bytes(self._model)
-        timing.share_of_limit, timing.limit = round(timing.ours * read / self._bandwidth, 3), "memory"
+        timing.share_of_limit, timing.limit = (
+            round(timing.ours * read / self._bandwidth, 3),
+            "memory",
+        )
         yield timing
 
     def many(self) -> Iterator[Timing]:
@@ -63,7 +68,9 @@ class Loads:
         yield _rate("64 x (128 in, 128 out), top_p 0.9", 64 * 128 / call(top_p=0.9), peers)
 
     def prefill(self) -> Iterator[Timing]:
-        yield _rate("prefill of 16 x 2,048", 16 * 2048 / self._seconds(self._prompts([2048] * 16), 1))
+        yield _rate(
+            "prefill of 16 x 2,048", 16 * 2048 / self._seconds(self._prompts([2048] * 16), 1)
+        )
 
     def samples(self) -> Iterator[Timing]:
         shared = self._seconds(self._prompts([2048] * 32), 128, 2, n=8, temperature=1.0)
@@ -76,7 +83,9 @@ class Loads:
         for case, temperature in (("sampled", 1.0), ("greedy", 0.0)):
             call = partial(self._seconds, self._prompts([128]), 128, 5, temperature=temperature)
             peers = {"without a draft": 128 / call()}
-            yield _rate(f"1 x (128 in, 128 out), {case}, n-gram draft", 128 / call(draft="ngram"), peers)
+            yield _rate(
+                f"1 x (128 in, 128 out), {case}, n-gram draft", 128 / call(draft="ngram"), peers
+            )
 
     def long(self) -> Iterator[Timing]:
         call = partial(self._seconds, self._prompts([32_000]), runs=2)
@@ -85,7 +94,9 @@ class Loads:
 
 def _rate(case: str, rate: float, peers: dict[str, float] | None = None) -> Timing:
     peers = {name: round(value, 1) for name, value in (peers or {}).items()}
-    return Timing(name="nvfp4kit.generate", case=case, unit="tokens/s", ours=round(rate, 1), peers=peers)
+    return Timing(
+        name="nvfp4kit.generate", case=case, unit="tokens/s", ours=round(rate, 1), peers=peers
+    )
 
 
 def with_lora(model: PreTrainedModel) -> PreTrainedModel:
@@ -93,7 +104,9 @@ def with_lora(model: PreTrainedModel) -> PreTrainedModel:
         import peft
     except ImportError as error:
         raise InputError("the variant lora needs peft, which is not installed") from error
-    config = peft.LoraConfig(r=16, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=16, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False
+    )
     config._register_custom_module({NVFP4Linear: peft.tuners.lora.Linear})
     return peft.get_peft_model(model, config).eval()
 
@@ -108,7 +121,10 @@ def with_fp8(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
-VARIANTS: dict[str, Callable[[PreTrainedModel], PreTrainedModel]] = {"lora": with_lora, "fp8": with_fp8}
+VARIANTS: dict[str, Callable[[PreTrainedModel], PreTrainedModel]] = {
+    "lora": with_lora,
+    "fp8": with_fp8,
+}
 LOADS = ("one", "many", "mixed", "queue", "top-p", "prefill", "samples", "draft", "long")
 
 
@@ -124,7 +140,9 @@ def bench_loads(
     with tempfile.TemporaryDirectory() as scratch:
         if is_shape(model):
             write_random(config_of(model), Path(scratch), device, packed=True)
-        loaded = load(scratch if is_shape(model) else model, device, torch.bfloat16, kv_cache=kv_cache)
+        loaded = load(
+            scratch if is_shape(model) else model, device, torch.bfloat16, kv_cache=kv_cache
+        )
         loaded = VARIANTS[variant](loaded) if variant else loaded
         timings = list[Timing]()
         for name in names:

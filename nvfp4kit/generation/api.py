@@ -2,42 +2,52 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.errors import InputError, check_arguments
 from nvfp4kit.generation import engine
 from nvfp4kit.generation.requests import MOST_NEW_TOKENS, Request, Settings
-from nvfp4kit.generation.text import Detokenizer, encode, is_one_prompt, tokenizer_of
+from nvfp4kit.generation.text import (
+    Prompt,
+    TextStream,
+    as_python,
+    encode,
+    is_text,
+    split_prompts,
+    tokenizer_of,
+)
 from nvfp4kit.models.source import position_limit
 from nvfp4kit.reporting.progress import Progress, counter, silent
 
 MOST_SAMPLES = 1 << 16
+Array = Tensor | np.ndarray
 NO_ADAPTER = "__base__"  # PEFT's name for it
 
 
 @check_arguments
 def generate(
-    model: "PreTrainedModel",
-    prompts: Any,
+    model: "PreTrainedModel",  # or a wrapper of one, such as PEFT's
+    prompts: "Prompt | Sequence[Prompt]",
     *,
-    tokenizer: "PreTrainedTokenizerBase | None" = None,
-    max_new_tokens: int | Sequence[int] = 128,
-    temperature: float | Sequence[float] = 0.0,
-    top_k: int | Sequence[int | None] | None = None,
-    top_p: float | Sequence[float] = 1.0,
-    min_p: float | Sequence[float] = 0.0,
-    repetition_penalty: float | Sequence[float] = 1.0,
-    seed: int | Sequence[int | None] | None = 0,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    max_new_tokens: int | Sequence[int] | Array = 128,
+    temperature: float | Sequence[float | None] | Array | None = None,
+    top_k: int | Sequence[int | None] | Array | None = None,
+    top_p: float | Sequence[float | None] | Array | None = None,
+    min_p: float | Sequence[float | None] | Array | None = None,
+    repetition_penalty: float | Sequence[float] | Array = 1.0,
+    seed: int | Sequence[int | None] | Array | None = 0,
     n: int | Sequence[int] | None = None,
     chat: bool | Sequence[bool] = False,
-    stop_tokens: str | Iterable[Any] | None = None,
+    stop_tokens: int | Iterable[Any] | None = None,
     stop: str | Sequence[str | Sequence[str]] = (),
     return_logits: bool | Sequence[bool] = False,
     logprobs: bool | Sequence[bool] = False,
@@ -54,7 +64,8 @@ def generate(
 
     A prompt is a string, a list of chat messages, or token ids. `chat` sends strings through the
     chat template too. `tokenizer` defaults to the checkpoint's; with token ids and none at hand,
-    `text` stays empty. A `temperature` above 0 samples. With `n`, a list of that many samples
+    `text` stays empty. A `temperature` above 0 samples. It defaults to 1 if `top_k`, `top_p` or
+    `min_p` is given, and otherwise to 0, which is greedy. With `n`, a list of that many samples
     stands in the place of each Completion. `stop_tokens` replaces the model's end-of-text tokens, so
     `()` never stops early. The settings from `max_new_tokens` to `adapter` may each be a list with
     one value for each prompt; for `stop_tokens` and `stop` that is a list of lists.
@@ -63,8 +74,7 @@ def generate(
     `stream` is called with a completion's index and each new piece of its text.
     """
     _check_engine_options(model, draft, max_batch_size, max_cache_bytes)
-    single = is_one_prompt(prompts)
-    given = [prompts] if single else list(prompts)
+    given, single = split_prompts(prompts)
     each = _for_each_prompt(
         len(given), max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k,
         top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty, seed=seed, n=n, chat=chat,
@@ -72,8 +82,7 @@ def generate(
         top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs, adapter=adapter,
     )  # fmt: skip
     if tokenizer is None:
-        written = any(isinstance(p, str) or (len(p) and isinstance(p[0], Mapping)) for p in given)
-        needed = written or stream is not None or any(own["stop"] for own in each)
+        needed = any(map(is_text, given)) or stream is not None or any(own["stop"] for own in each)
         tokenizer = tokenizer_of(model, required=needed)
     vocabulary, limit = model.config.get_text_config().vocab_size, position_limit(model.config)
     requests: list[Request] = []
@@ -88,10 +97,12 @@ def generate(
             stop_ids[stops] = _stop_ids(model, tokenizer, stops)
         own["stop_tokens"] = stop_ids[stops]
         seeds, group = _seeds(own.pop("seed"), own.pop("n")), by_adapter[own.pop("adapter")]
-        settings = Settings(**own)
+        if own["temperature"] is None:
+            own["temperature"] = float(any(own[x] is not None for x in ("top_k", "top_p", "min_p")))
+        settings = Settings(**{name: value for name, value in own.items() if value is not None})
         counts.append(len(seeds))
         for entropy in seeds:
-            text = None if tokenizer is None else Detokenizer(tokenizer, ids)
+            text = None if tokenizer is None else TextStream(tokenizer, ids)
             show = stream and partial(stream, len(requests))
             requests.append(Request(index, ids.tolist(), settings, entropy, text, show))
             group.append(requests[-1])
@@ -101,16 +112,24 @@ def generate(
     advance = counter(progress, "Generating", sum(r.settings.max_new_tokens for r in requests))
     for name, group in by_adapter.items():
         with _active(model, name):
-            engine.run(model, group, engine.Options(max_batch_size, max_cache_bytes, draft), advance)
+            engine.run(
+                model, group, engine.Options(max_batch_size, max_cache_bytes, draft), advance
+            )
     done = (request.completion for request in requests)
     results = list(done) if n is None else [list(islice(done, count)) for count in counts]
     return results[0] if single else results
 
 
-def _check_engine_options(model: Any, draft: Any, batch_size: int | None, budget: int | None) -> None:
-    if not callable(getattr(model, "generate", None)):
-        raise InputError(f"generate takes a loaded language model, not {type(model).__name__}")
-    if not (draft is None or draft == "ngram" or callable(getattr(draft, "generate", None))):
+def _generates(model: Any) -> bool:
+    return isinstance(model, nn.Module) and hasattr(model, "generate")
+
+
+def _check_engine_options(
+    model: Any, draft: Any, batch_size: int | None, budget: int | None
+) -> None:
+    if not _generates(model):
+        raise InputError(f"model must be a loaded language model, not {type(model).__name__}")
+    if not (_generates(draft) or draft in (None, "ngram")):
         raise InputError(f"draft must be 'ngram' or a loaded language model, not {draft!r:.40}")
     for name, value in (("max_batch_size", batch_size), ("max_cache_bytes", budget)):
         if value is not None and value < 1:
@@ -118,29 +137,30 @@ def _check_engine_options(model: Any, draft: Any, batch_size: int | None, budget
 
 
 def _for_each_prompt(count: int, **settings: Any) -> list[dict[str, Any]]:
-    for name, value in settings.items():
+    for name, given in settings.items():
+        value = as_python(given)
         if name in ("stop", "stop_tokens"):  # One prompt's are themselves a list.
             value = _as_tuple(value)
-            if value and all(each is None or isinstance(each, list | tuple | set) for each in value):
-                value = [_as_tuple(each) for each in value]
-            else:
-                value = [value] * count
+            nested = value and any(isinstance(each, list | tuple | set | range) for each in value)
+            value = list(map(_as_tuple, value)) if nested else [value] * count
         elif isinstance(value, str) or not isinstance(value, Sequence):
             value = [value] * count
         if len(value) != count:
             raise InputError(f"{name} has {len(value)} values for {count} prompt(s)")
-        settings[name] = value
+        settings[name] = list(map(as_python, value))
     return [dict(zip(settings, own, strict=True)) for own in zip(*settings.values(), strict=True)]
 
 
 def _as_tuple(stops: Any) -> tuple[Any, ...] | None:
-    return None if stops is None else (stops,) if isinstance(stops, str) else tuple(stops)
+    if stops is None:
+        return None
+    return (stops,) if isinstance(stops, str | int | float) else tuple(map(as_python, stops))
 
 
 def _seeds(seed: int | None, n: int | None) -> list[Any]:
     """One for each sample. The first sample is what the prompt gives without `n`."""
-    if seed is not None and seed < 0:
-        raise InputError(f"seed must be 0 or more, not {seed}")
+    if seed is not None and (type(seed) is not int or seed < 0):
+        raise InputError(f"seed must be a whole number from 0 up, not {seed}")
     if n is not None and not 1 <= n <= MOST_SAMPLES:
         raise InputError(f"n must be 1 to {MOST_SAMPLES}, not {n}")
     seed = secrets.randbits(128) if seed is None else seed
@@ -156,13 +176,13 @@ def _stop_ids(
         return frozenset([*ends, getattr(tokenizer, "eos_token_id", None)]) - {None}
     stops = set()
     for stop in given:
-        if not isinstance(stop, str):
-            if not hasattr(stop, "__index__"):
-                raise InputError(f"a stop token must be an id or a string, not {stop!r}")
-            stops.add(int(stop))
-            continue
-        reader = tokenizer_of(model, required=True) if tokenizer is None else tokenizer
-        if len(ids := reader.encode(stop, add_special_tokens=False)) != 1:
+        if type(stop) not in (int, str):
+            raise InputError(f"stop_tokens must be token ids or strings, not {stop!r}")
+        ids = [stop]
+        if isinstance(stop, str):
+            reader: Any = tokenizer_of(model, required=True) if tokenizer is None else tokenizer
+            ids = reader.encode(stop, add_special_tokens=False)
+        if len(ids) != 1:
             raise InputError(f"a stop token must be one token, but {stop!r} is {len(ids)}")
         stops.add(ids[0])
     return frozenset(stops)

@@ -70,7 +70,9 @@ class PagedStep(NamedTuple):
     def attention(
         self, q: Tensor, layer: KVCache, window: int | None, scale: float, softcap: float | None
     ) -> Tensor:
-        return paged_attention(q, layer, self.sequences, window=window, scale=scale, softcap=softcap)
+        return paged_attention(
+            q, layer, self.sequences, window=window, scale=scale, softcap=softcap
+        )
 
 
 class PagedCache:

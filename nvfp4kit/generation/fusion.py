@@ -16,7 +16,6 @@ from torch.fx import Node
 
 from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
-from nvfp4kit.formats.spec import FP8, NVFP4
 from nvfp4kit.generation.cache import CacheLayer, attend
 from nvfp4kit.generation.tracing import Trace, Untraceable, is_mutated
 from nvfp4kit.kernels.activations import gated_activation
@@ -24,13 +23,14 @@ from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.gemm import can_join, joined_matmul
 from nvfp4kit.kernels.lora import add_lora
 from nvfp4kit.kernels.norms import Norm, norm_add_norm
+from nvfp4kit.runtime.attention import KV_FORMATS
 
 aten, ours = torch.ops.aten, torch.ops.nvfp4kit
 _RESHAPES = {
     aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim,
     aten.alias.default, aten.detach.default, torch.reshape,
 }  # fmt: skip
-_KV_FORMATS = {format.bits: format for format in (FP8, NVFP4)}
+_BY_BITS = {format.bits: format for format in KV_FORMATS.values()}
 _SPLITS = {aten.split.Tensor, aten.split_with_sizes.default}
 
 
@@ -241,7 +241,9 @@ class _Rewriter:
                 whole, start, _ = _columns(own) or (own, 0, 0)
                 product, by_token = _source(whole), _shape(own)[-1] == count * width
                 if _match(product, _matmul) and by_token and _shape(product)[0] == tokens:
-                    heads[index] = self.call(part, _shape(part), _heads, product, start, count, width)
+                    heads[index] = self.call(
+                        part, _shape(part), _heads, product, start, count, width
+                    )
             node.update_arg(2, heads)
         return None
 
@@ -279,7 +281,7 @@ class _Rewriter:
         sizes, rounded = (_shape(k)[1], _shape(k)[3], _shape(v)[3]), ()
         keys, values = (_match(half, ours.round_kv.default) for half in (k, v))
         if keys and values and keys[1] == values[1]:  # The cache rounds them as it stores them.
-            k, v, rounded = keys[0], values[0], (_KV_FORMATS[keys[1]], keys[2], values[2])
+            k, v, rounded = keys[0], values[0], (_BY_BITS[keys[1]], keys[2], values[2])
         layers.append(CacheLayer(*sizes, k.meta["dtype"], *rounded))
         angles, rotated = [None, None], (_rope(q), _rope(k))
         if rotated[0] and rotated[1] and rotated[0][1:] == rotated[1][1:]:
@@ -299,7 +301,11 @@ def _end_to_end(parts: list[Tensor]) -> Tensor | None:
 
 
 def _matmul(
-    x: Tensor, parts: list[Tensor], bias: Tensor | None, widths: tuple[int, ...], defer: bool = False
+    x: Tensor,
+    parts: list[Tensor],
+    bias: Tensor | None,
+    widths: tuple[int, ...],
+    defer: bool = False,
 ) -> Tensor | SplitSum:
     shape = sum(widths), x.shape[1]
     weight = FP8Tensor(*parts) if len(parts) == 2 else NVFP4Tensor(*parts, shape)  # type: ignore[call-arg, arg-type]

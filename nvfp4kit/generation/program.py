@@ -25,19 +25,23 @@ from nvfp4kit.generation import tracing
 from nvfp4kit.generation.cache import PagedCache, PagedStep, StepCache
 from nvfp4kit.generation.fusion import fuse, ours
 from nvfp4kit.generation.tracing import Trace, Untraceable
+from nvfp4kit.invariance.forward import InvariantForward
 from nvfp4kit.invariance.model import outside_guarantee
 from nvfp4kit.kernels.ops import FAKES
 from nvfp4kit.kernels.paged import PAGE, Sequences, write_cache
 from nvfp4kit.models.source import position_limit
 from nvfp4kit.runtime import attention
-from nvfp4kit.runtime.fingerprint import Fingerprint, has_global_hooks
+from nvfp4kit.runtime.fingerprint import (
+    Fingerprint,
+    has_global_hooks,
+    has_own_forward,
+    is_unpatched,
+)
 from nvfp4kit.runtime.fusion import join_siblings
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
 LONGEST = 1 << 20
 _PRIMES = (13, 17, 19, 23, 29, 31, 41, 43, 47, 53, 59, 61, 67, 71, 79, 83, 89, 97)
-# Other code may have side effects, or read state that no fingerprint covers.
-_LIBRARIES = {"kernels", "nvfp4kit", "peft", "torch", "transformers"}
 
 
 class _Uncached(DynamicCache):
@@ -76,10 +80,12 @@ class Program:
         self._cache_name = next((name for name in CACHE_NAMES if name in parameters), "cache")
         self._selects_rows = "logits_to_keep" in parameters
         ids = torch.tensor([3, 1, 2], device=self.device)
-        plain, cache = self._forward(model, ids[None], _Uncached(model))
+        cache = _Uncached(model)
+        plain = self._forward(model, ids[None], cache)
+        self.output_type = type(plain)
         self.states = [held[key].to("meta") for held, key in cache.states()]
         self._trace(model, cache)
-        self._check_against(model, ids, plain[0])
+        self._check_against(model, ids, plain.logits[0])
 
     def __call__(
         self, ids: Tensor, positions: Tensor, rows: Tensor, cache: StepCache,
@@ -90,7 +96,7 @@ class Program:
 
     def _forward(self, model: PreTrainedModel, ids: Tensor, cache: Any, **inputs: Any) -> Any:
         inputs[self._cache_name] = cache
-        return model(input_ids=ids, use_cache=True, return_dict=True, **inputs).logits, cache
+        return model(input_ids=ids, use_cache=True, return_dict=True, **inputs)
 
     def _trace(self, model: PreTrainedModel, cache: _Uncached) -> None:
         tokens, wanted = _primes(model)
@@ -108,7 +114,7 @@ class Program:
             inputs = {"logits_to_keep": rows} if selects else {}
             inputs["position_ids"] = positions.view(shape)
             with attention.windows_from(self._window):
-                logits = self._forward(model, ids.view(shape), cache, **inputs)[0].flatten(0, 1)
+                logits = self._forward(model, ids.view(shape), cache, **inputs).logits.flatten(0, 1)
             for state, (held, key) in zip(states, cache.states(), strict=True):
                 if held[key] is not state:
                     state.copy_(held[key])
@@ -123,7 +129,9 @@ class Program:
         # Whether layer i of a transformers cache holds just what the i-th attention reads.
         read = [arg for node in attentions for arg in node.args[1:3]]
         self.mirrors_cache = passed == read
-        if states and passed != [x.args[0] if x.target is ours.round_kv.default else x for x in read]:
+        if states and passed != [
+            x.args[0] if x.target is ours.round_kv.default else x for x in read
+        ]:
             raise Untraceable("it has recurrent layers, and its attention reads no plain KV cache")
         self.mirrors_cache &= cache.order == list(range(len(attentions)))
         self._limit_reach(trace, nodes[1])
@@ -178,7 +186,8 @@ class Program:
         go to `slots` and whose states to `slot`. Returns the logits of the last `rows` tokens."""
         kept = {"logits_to_keep": max(rows, 1)} if self._selects_rows else {}
         positions = torch.arange(len(ids), device=self.device)[None]
-        logits, left = self._forward(model, ids[None], _Uncached(model), position_ids=positions, **kept)
+        left = _Uncached(model)
+        logits = self._forward(model, ids[None], left, position_ids=positions, **kept).logits
         heads = iter(x[0].transpose(0, 1).contiguous() for x in left.passed)
         for layer in cache.layers:
             write_cache(layer, next(heads), next(heads), slots)
@@ -198,7 +207,9 @@ class Program:
         def on_device(*values: Any, dtype: torch.dtype = torch.long) -> list[Tensor]:
             return [torch.tensor(value, dtype=dtype, device=self.device) for value in values]
 
-        def step(tokens: Tensor, places: Any, starts: Any, lengths: Any, states: Any = ()) -> Tensor:
+        def step(
+            tokens: Tensor, places: Any, starts: Any, lengths: Any, states: Any = ()
+        ) -> Tensor:
             slots, rows = on_device(places, [0, 1])
             tables = on_device(starts, lengths, [[0], [1]], dtype=torch.int32)
             view = PagedStep(cache.layers, slots, Sequences(*tables, max(starts[2] - starts[1], 1)))
@@ -222,21 +233,16 @@ def _check_code(model: PreTrainedModel) -> None:
     config = model.config
     if config.is_encoder_decoder or config.get_text_config()._attn_implementation != attention.NAME:
         raise Untraceable("it has attention of its own")
-    for module in model.modules():
-        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-        code = module.forward, type(module).forward, *hooks
-        if module.training or not all(map(_is_library_code, code)):
-            raise Untraceable(f"a {type(module).__name__} is in training mode, hooked or patched")
     if has_global_hooks():
         raise Untraceable("every module is hooked")
-
-
-def _is_library_code(function: Any) -> bool:
-    function = getattr(function, "func", function)  # of a partial
-    # A wrapper may have taken the name and `__module__` of what it wraps, but not its globals.
-    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    inner = getattr(function, "__wrapped__", None) or getattr(function, "override", None)
-    return home.partition(".")[0] in _LIBRARIES and (inner is None or _is_library_code(inner))
+    # Code from outside the libraries may have side effects, or read state that no fingerprint covers.
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        added = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        added.append(forward.override if isinstance(forward, InvariantForward) else forward)
+        foreign = any(not is_unpatched(code, "") for code in added if code is not None)
+        if foreign or module.training or not has_own_forward(module):
+            raise Untraceable(f"a {type(module).__name__} is hooked, patched or in training mode")
 
 
 def _primes(model: nn.Module) -> list[int]:
@@ -248,9 +254,11 @@ def _primes(model: nn.Module) -> list[int]:
 _programs: WeakKeyDictionary[nn.Module, tuple[Fingerprint, Program | None]] = WeakKeyDictionary()
 
 
+# A program outlives the call, so its tensors must be usable outside inference mode.
+@torch.inference_mode(False)
+@torch.no_grad()
 def program_of(model: PreTrainedModel) -> Program | None:
-    """It is traced anew after any change to the model. Call this outside inference mode and with
-    gradients off."""
+    """The model's program, which is traced anew after any change to the model."""
     if torch.is_autocast_enabled(model.device.type):
         return None
     known = _programs.get(model)

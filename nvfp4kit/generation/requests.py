@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
-from nvfp4kit.generation.text import Detokenizer
+from nvfp4kit.generation.text import TextStream
 
 MOST_NEW_TOKENS = 1 << 20
 
@@ -46,8 +46,13 @@ class Settings:
     prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.max_new_tokens + (self.top_k or 0), int):
+            raise InputError("max_new_tokens and top_k must be whole numbers")
         rules = {
-            "max_new_tokens": (1 <= self.max_new_tokens <= MOST_NEW_TOKENS, f"1 to {MOST_NEW_TOKENS}"),
+            "max_new_tokens": (
+                1 <= self.max_new_tokens <= MOST_NEW_TOKENS,
+                f"1 to {MOST_NEW_TOKENS}",
+            ),
             "temperature": (0 <= self.temperature < math.inf, "0 or more"),
             "top_k": (self.top_k is None or self.top_k >= 1, "1 or more"),
             "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
@@ -64,7 +69,7 @@ class Settings:
 class Request:
     def __init__(
         self, index: int, prompt: Sequence[int], settings: Settings, seed: Any,
-        text: Detokenizer | None = None, stream: Callable[[str], Any] | None = None,
+        text: TextStream | None = None, stream: Callable[[str], Any] | None = None,
     ) -> None:  # fmt: skip
         """`index` is that of its prompt, for messages. `seed` is whatever NumPy takes."""
         self.index, self.settings = index, settings

@@ -93,7 +93,9 @@ class Runner:
         self, shape: _Shape, ids: Tensor, positions: Tensor, rows: Tensor, slots: Tensor,
         owners: Tensor, starts: Tensor, lengths: Tensor, table: Tensor,
     ) -> Tensor:  # fmt: skip
-        cache = PagedStep(self.cache.layers, slots, Sequences(starts, lengths, table, shape.queries))
+        cache = PagedStep(
+            self.cache.layers, slots, Sequences(starts, lengths, table, shape.queries)
+        )
         copies, states = self.cache.read_states(owners)
         logits = self.program(ids, positions, rows, cache, states)
         self.cache.write_states(owners, copies)
@@ -117,7 +119,10 @@ class Runner:
     def _arrays(self, pieces: Sequence[Piece], shape: _Shape) -> list[np.ndarray]:
         """The arguments of `_step`."""
         ids, positions, slots = np.zeros((3, shape.tokens), np.int64)
-        rows, owners = np.zeros(shape.rows, np.int64), np.full(shape.sequences, self.cache.slots - 1)
+        rows, owners = (
+            np.zeros(shape.rows, np.int64),
+            np.full(shape.sequences, self.cache.slots - 1),
+        )
         starts, lengths = (np.zeros(shape.sequences + extra, np.int32) for extra in (1, 0))
         table = np.zeros((shape.sequences, shape.pages), np.int32)
         counts, wanted, total = [], list[int](), 0

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from nvfp4kit import kernels
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import NVFP4KitError
 from nvfp4kit.generation.graphs import Download, upload
 from nvfp4kit.generation.requests import Request
 from nvfp4kit.kernels.sampling import penalize, sample
@@ -58,7 +58,10 @@ class Choice:
             results.append(scores.gather(1, scored[:, None])[:, 0])
             if most:  # `topk` would order ties differently in another batch.
                 ranked = scores.sort(dim=1, descending=True, stable=True)
-                results += ranked.indices[:, :most].contiguous(), ranked.values[:, :most].contiguous()
+                results += (
+                    ranked.indices[:, :most].contiguous(),
+                    ranked.values[:, :most].contiguous(),
+                )
         self._results = Download(results)
 
     def deliver(self) -> int:
@@ -66,12 +69,15 @@ class Choice:
         Returns the number of new tokens, with those that a stop has saved."""
         (tokens, *scores), done = self._results.lists(), 0
         for index, (request, position, draft) in enumerate(self.rows):
-            if request.finished or (draft and request.ids[position - len(draft) :].tolist() != draft):
+            if request.finished or (
+                draft and request.ids[position - len(draft) :].tolist() != draft
+            ):
                 continue
             if tokens[index] < 0:
-                raise InputError(
-                    f"the model's logits for token {position} of prompt {request.index} are NaN or "
-                    "infinite. Check its weights, or use bfloat16 or float32 if it is in float16."
+                raise NVFP4KitError(
+                    f"the model's logits are NaN or infinite for prompt {request.index}. Its "
+                    "weights may be damaged, or if it runs in float16, its activations may need "
+                    "bfloat16 or float32."
                 )
             settings, completion = request.settings, request.completion
             if position < request.prompt_length:

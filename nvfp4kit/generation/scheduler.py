@@ -180,7 +180,9 @@ class Scheduler:
         while self._waiting and self._waiting[0].finished:
             self._waiting.popleft()
         # A preempted request waits until its last token has reached the host.
-        if not (self._waiting and self._slots) or self._waiting[0].wanted > len(self._waiting[0].ids):
+        if not (self._waiting and self._slots) or self._waiting[0].wanted > len(
+            self._waiting[0].ids
+        ):
             return None
         request = self._waiting[0]
         digests = [] if self._limits.recurrent else _digests(request)
@@ -193,7 +195,9 @@ class Scheduler:
         pages += [self._pages.take() for _ in range(missing)]
         # A prompt's last token is computed even if its page is shared, and writes the same bits.
         computed = min(computed, request.wanted - 1)
-        self.running.append(Running(self._waiting.popleft(), self._slots.pop(), pages, digests, computed))
+        self.running.append(
+            Running(self._waiting.popleft(), self._slots.pop(), pages, digests, computed)
+        )
         return self.running[-1]
 
 

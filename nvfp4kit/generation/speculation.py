@@ -69,7 +69,10 @@ class NGramDrafter:
         record = self._records[piece.owner]
         record.computed = min(record.computed, piece.start + 1 + accepted)
         if accepted:
-            record.length, record.pause = min(max(2 * accepted, record.length - 1), FEW_QUERIES - 1), 2
+            record.length, record.pause = (
+                min(max(2 * accepted, record.length - 1), FEW_QUERIES - 1),
+                2,
+            )
         elif record.length > 2:
             record.length //= 2
         else:
@@ -94,7 +97,9 @@ class ModelDrafter(NGramDrafter):
             return
         step, guesses = [self._catch_up(piece) for piece in drafted], []
         for ahead in range(1, drafted[0].drafted + 1):
-            logits = self.runner.logits(self._model, step, guesses[-1][: len(step)] if guesses else None)
+            logits = self.runner.logits(
+                self._model, step, guesses[-1][: len(step)] if guesses else None
+            )
             rows = [Row(piece.owner.request, piece.start + ahead) for piece in drafted[: len(step)]]
             guesses.append(choose(logits, rows).clamp(0, self._last_token))
             step = [

@@ -4,10 +4,9 @@ Called module by module, a step spends its time in Python and not on the weights
 the same either way, so anything unusual just takes the ordinary forward pass.
 """
 
-import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,6 +16,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from nvfp4kit.generation.graphs import Replayed
 from nvfp4kit.generation.program import CACHE_NAMES, Program, program_of
+from nvfp4kit.invariance.forward import InvariantForward
 from nvfp4kit.kernels.attend import attend_to_cache
 from nvfp4kit.kernels.devices import on_device
 from nvfp4kit.kernels.paged import KVCache
@@ -25,9 +25,10 @@ from nvfp4kit.models.source import is_causal
 # A takeover that lasted fewer steps than this cost more than it saved.
 WORTHWHILE_STEPS = 4
 CACHE_FIELD = next(n for n in CACHE_NAMES if n in CausalLMOutputWithPast.__dataclass_fields__)
+_EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 _UNDERSTOOD = {
     "input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep",
-    *CACHE_NAMES,
+    *CACHE_NAMES, *_EXTRA_OUTPUTS,
 }  # fmt: skip
 
 
@@ -46,7 +47,7 @@ class _StaticStep(NamedTuple):
         if window not in self.spans:
             first = self.padding.maximum(self.ends - window) if window else self.padding
             self.spans[window] = torch.stack([first, self.ends, first * 0], 1)[:, None]
-        rest = self.spans[window], self.padding, scale, softcap or 0.0
+        rest = self.spans[window], self.padding, scale, softcap
         return attend_to_cache(q[:, :, None], layer.keys, layer.values, *rest)[:, 0]
 
 
@@ -79,7 +80,10 @@ class _Stepper:
         for layer, static in zip(layers, self._layers, strict=True):
             first = 0
             if layer.is_sliding:
-                first, layer.cumulative_length = max(length + 2 - layer.sliding_window, 0), length + 1
+                first, layer.cumulative_length = (
+                    max(length + 2 - layer.sliding_window, 0),
+                    length + 1,
+                )
             layer.keys, layer.values = (x.narrow(2, first, length + 1 - first) for x in static[:2])
             self._lent += layer.keys, layer.values
         return logits[:, None].clone()
@@ -106,7 +110,9 @@ def _fast_step(model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
         or ids.shape[1:] != (1,)
         or not inputs.get("return_dict")
         or isinstance(inputs.get("logits_to_keep"), Tensor)
-        or any(key not in _UNDERSTOOD and not (v is None or v is False) for key, v in inputs.items())
+        or inputs.get("use_cache") is False
+        or any(inputs.get(name) or getattr(model.config, name, False) for name in _EXTRA_OUTPUTS)
+        or any(inputs[name] is not None for name in inputs.keys() - _UNDERSTOOD)
         or cache.offloading
         or not all(map(_is_plain, cache.layers))
         or not (length := cache.get_seq_length())
@@ -115,7 +121,9 @@ def _fast_step(model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
     ):
         return None
     logits = stepper.step(cache.layers, length, ids, positions)
-    return CausalLMOutputWithPast(logits=logits, **{CACHE_FIELD: cache})
+    output = stepper.program.output_type
+    name = next(name for name in CACHE_NAMES if name in output.__dataclass_fields__)
+    return output(logits=logits, **{name: cache})
 
 
 def _is_plain(layer: Any) -> bool:
@@ -154,36 +162,20 @@ def _stepper_for(model: PreTrainedModel, cache: DynamicCache, length: int) -> _S
     return stepper
 
 
-class _Forward:
-    """Stands in for the bound `forward`."""
-
-    def __init__(self, model: Any) -> None:
-        # A cycle would keep a dropped model's memory until the next garbage collection.
-        self._model = ref(model)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """In a copy or a pickle of the model, this belongs to the new model."""
-        return _Forward, (self._model(),)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """transformers reads it to learn which inputs the model takes."""
-        model: Any = self._model()
-        return inspect.signature(type(model).forward.__get__(model))
-
+class _Forward(InvariantForward):
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        model: Any = self._model()
+        model = self.module()
         if not (args or torch.compiler.is_compiling() or torch.is_grad_enabled()):
             device = model.device
-            recording = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            if not (recording or torch.is_autocast_enabled(device.type)):
+            if not (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
                 # The static cache outlives the call, so it must be usable outside inference mode.
                 with on_device(device), torch.inference_mode(False), torch.no_grad():
                     if (output := _fast_step(model, inputs)) is not None:
                         return output
-        return type(model).forward(model, *args, **inputs)
+        return super().__call__(*args, **inputs)
 
 
 def add_fast_steps(model: PreTrainedModel) -> None:
-    if is_causal(model):
-        model.forward = _Forward(model)
+    """For a text-only decoder. Others keep state beside the cache, such as RoPE offsets."""
+    if is_causal(model) and model.config.get_text_config() is model.config:
+        model.forward = _Forward(model, model.forward.on_change, model.forward.override)

@@ -39,7 +39,9 @@ class Trace:
     constants: dict[Node, Tensor] = field(default_factory=dict)
     sizes: dict[int, Node] = field(default_factory=dict)  # by the prime that stands for each
     branches: list[Node] = field(default_factory=list)  # values that Python has read
-    compared: list[Tensor] = field(default_factory=list)  # constants whose values a rewrite has used
+    compared: list[Tensor] = field(
+        default_factory=list
+    )  # constants whose values a rewrite has used
 
     def placeholder(self, like: Tensor | None = None) -> Node:
         with self.graph.inserting_before(None):  # at the start
@@ -121,7 +123,9 @@ class _Recorder(TorchDispatchMode):
         if isinstance(result, Tensor):
             outputs = [(node, result)]
         elif isinstance(result, list | tuple):
-            outputs = [(self.trace.call(operator.getitem, node, i), x) for i, x in enumerate(result)]
+            outputs = [
+                (self.trace.call(operator.getitem, node, i), x) for i, x in enumerate(result)
+            ]
         else:
             outputs = []
             self.trace.branches += [] if result is None else [node]

@@ -89,7 +89,10 @@ def test_random_schedules_keep_the_bits_of_a_request_alone(seed, checkpoints, de
 
     plain = generate(model, prompts, max_batch_size=1, **options)
     for prompt, completion, alone in zip(prompts, done, plain, strict=True):
-        assert (completion.tokens, completion.prompt_logprobs) == (alone.tokens, alone.prompt_logprobs)
+        assert (completion.tokens, completion.prompt_logprobs) == (
+            alone.tokens,
+            alone.prompt_logprobs,
+        )
         logits = forward(model, prompt + completion.tokens)[len(prompt) - 1 : -1]
         assert torch.equal(completion.logits, logits)
 
@@ -136,7 +139,14 @@ def test_ctrl_c_leaves_the_model_usable(either_loop):
 
 def test_progress_ends_at_its_total_also_after_stops(either_loop):
     progress = mock.Mock()
-    generate(either_loop, PROMPTS, max_new_tokens=9, temperature=1, stop_tokens=range(99), progress=progress)
+    generate(
+        either_loop,
+        PROMPTS,
+        max_new_tokens=9,
+        temperature=1,
+        stop_tokens=range(99),
+        progress=progress,
+    )
     assert progress.call_args.args == ("Generating", 45, 45)
 
 
@@ -163,14 +173,18 @@ def test_logprobs_are_the_trainers(either_loop):
     scores = nvfp4kit.kernels.log_softmax(forward(either_loop, ids)[:-1].float())
     assert done.prompt_logprobs + done.logprobs == scores[range(len(ids) - 1), ids[1:]].tolist()
     best = scores[-1].topk(3)
-    assert list(done.top_logprobs[-1].items()) == list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+    assert list(done.top_logprobs[-1].items()) == list(
+        zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    )
 
 
 def test_repetition_penalty_is_transformers(model):
     ids = torch.tensor([PROMPTS[2]], device=model.device)
     theirs = model.generate(ids, max_new_tokens=20, repetition_penalty=1.3, eos_token_id=None)
     for draft in (None, model):
-        done = generate(model, PROMPTS[2], max_new_tokens=20, repetition_penalty=1.3, draft=draft, **FREE)
+        done = generate(
+            model, PROMPTS[2], max_new_tokens=20, repetition_penalty=1.3, draft=draft, **FREE
+        )
         assert done.tokens == theirs[0, 7:].tolist()
     assert done.tokens != generate(model, PROMPTS[2], max_new_tokens=20, **FREE).tokens
 
@@ -189,38 +203,50 @@ def test_samples_differ_and_only_a_seed_repeats_them(model):
 
 def test_a_stop_string_ends_the_text_and_is_never_streamed(model):
     # These tokens are printable ASCII.
-    letters = torch.zeros(275, device=model.device).index_fill_(0, torch.arange(90, device=model.device), 50)
+    letters = torch.zeros(275, device=model.device).index_fill_(
+        0, torch.arange(90, device=model.device), 50
+    )
     with mock.patch.object(model.lm_head, "bias", torch.nn.Parameter(letters)):
         options = {"max_new_tokens": 20, "temperature": 1, "tokenizer": byte_tokenizer()}
         text, pieces = generate(model, "Hi", **options).text, []
         stop = ["never", text[9:12], text[3:5] + "\0"]
-        done = generate(model, "Hi", stop=stop, stream=lambda _, piece: pieces.append(piece), **options)
+        done = generate(
+            model, "Hi", stop=stop, stream=lambda _, piece: pieces.append(piece), **options
+        )
         assert generate(model, "Hi", stop=text[-2:] + "\0", **options).text == text
     assert (done.text, "".join(pieces)) == (text[:9], text[:9])
     assert (len(done.tokens), done.finish_reason) == (12, "stop")
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_a_draft_changes_no_token_and_a_good_one_saves_steps(temperature, model, checkpoints, steps):
+def test_a_draft_changes_no_token_and_a_good_one_saves_steps(
+    temperature, model, checkpoints, steps
+):
     options = {"max_new_tokens": 40, "temperature": temperature, "logprobs": True, **FREE}
     plain = generate(model, PROMPTS[:2], **options)
     other = nvfp4kit.load(checkpoints("qwen3")[1], model.device)
     for draft in ("ngram", other):
         assert generate(model, PROMPTS[:2], draft=draft, **options) == plain
-    with mock.patch.object(engine._Loop, "_launch", autospec=True, side_effect=engine._Loop._launch) as spy:
+    with mock.patch.object(
+        engine._Loop, "_launch", autospec=True, side_effect=engine._Loop._launch
+    ) as spy:
         assert generate(model, PROMPTS[:2], draft=model, **options) == plain
     assert spy.call_count < 12
 
 
 def test_an_ngram_draft_copies_what_followed_before():
     owner = mock.Mock(computed=6)
-    owner.request = mock.Mock(ids=scheduler.array("q", [1, 2, 3, 4, 9, 1, 2]), wanted=7, end=99, finished=False)
+    owner.request = mock.Mock(
+        ids=scheduler.array("q", [1, 2, 3, 4, 9, 1, 2]), wanted=7, end=99, finished=False
+    )
     assert speculation.NGramDrafter(torch.device("cpu")).drafts([owner]) == {owner: [3, 4]}
 
 
 def test_each_request_has_its_own_adapter(checkpoints, device):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False
+    )
     config._register_custom_module({nvfp4kit.NVFP4Linear: peft.tuners.lora.Linear})
     base = nvfp4kit.load(checkpoints()[1], device, "bfloat16")
     options = {"max_new_tokens": 5, "logprobs": True, **FREE}
@@ -244,7 +270,7 @@ def test_each_request_has_its_own_adapter(checkpoints, device):
     [({"n": 0}, "n must"), ({"min_p": 2, "temperature": 1}, "min_p"), ({"stop": ""}, "not empty"),
      ({"repetition_penalty": 0}, "repetition_penalty"), ({"top_p": [1, 1]}, "2 values for 1"),
      ({"draft": "eagle"}, "draft must"), ({"max_batch_size": 0}, "max_batch_size"),
-     ({"adapter": "mine"}, "no adapter named 'mine'"), ({"stop_tokens": [1.5]}, "id or a string")],
+     ({"adapter": "mine"}, "no adapter named 'mine'"), ({"stop_tokens": [1.5]}, "ids or strings")],
 )  # fmt: skip
 def test_bad_settings_are_named(options, message, model):
     with pytest.raises(NVFP4KitError, match=message):

@@ -43,7 +43,9 @@ def calls(model):
         Program(model)
     nodes = spy.call_args.args[0].graph.nodes
     found = Counter(n.target.__name__.strip("_") for n in nodes if n.op == "call_function")
-    return {k: v for k, v in found.items() if k not in ("reshape", "slice.Tensor", "getitem", "mul")}
+    return {
+        k: v for k, v in found.items() if k not in ("reshape", "slice.Tensor", "getitem", "mul")
+    }
 
 
 @pytest.mark.parametrize(
@@ -62,7 +64,9 @@ def test_blocks_are_fused_by_pattern(family, changes, load):
     assert_generates_like_forward(model)
 
 
-@pytest.mark.parametrize("family", ["phi", "olmo2", "granite", "cohere", "starcoder2", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["phi", "olmo2", "granite", "cohere", "starcoder2", "deepseek_v3"]
+)
 def test_blocks_of_other_kinds_are_replayed_with_their_own_ops(family, load):
     model = load(family)
     assert_generates_like_forward(model)
