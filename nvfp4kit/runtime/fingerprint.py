@@ -23,6 +23,7 @@ _LIBRARIES = (
     "transformers",
     "torch",
     "kernels",
+    "peft",
     "typing",
     "typing_extensions",
     "dataclasses",

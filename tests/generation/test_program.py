@@ -8,10 +8,12 @@ import torch
 
 import nvfp4kit
 from nvfp4kit import generate
+from nvfp4kit.bench.loads import with_fp8, with_lora
 from nvfp4kit.generation import tracing
 from nvfp4kit.generation.program import Program, program_of
 from tiny_models import SMALL, build, convert, save
 
+pytestmark = pytest.mark.filterwarnings("ignore:these layers are outside")
 PROMPTS = [list(range(3, 3 + length)) for length in (1, 40, 7)]
 OPTIONS = {"max_new_tokens": 7, "temperature": 1.0, "stop_tokens": (), "return_logits": True}
 HYBRID = {
@@ -21,10 +23,11 @@ HYBRID = {
 
 
 @pytest.fixture
-def load(tmp_path, device):
+def load(tmp_path_factory, device):
     def make(family, dtype="bfloat16", **changes):
-        source = save(build(family, SMALL, pad_token_id=0, **changes), tmp_path / "source")
-        return nvfp4kit.load(convert(source, tmp_path / "packed", recipe="fast"), device, dtype)
+        folder = tmp_path_factory.mktemp(family)
+        source = save(build(family, SMALL, pad_token_id=0, **changes), folder / "source")
+        return nvfp4kit.load(convert(source, folder / "packed", recipe="fast"), device, dtype)
 
     return make
 
@@ -72,6 +75,16 @@ def test_blocks_of_other_kinds_are_replayed_with_their_own_ops(family, load):
     assert_generates_like_forward(model)
     with torch.no_grad():
         assert program_of(model)
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+def test_lora_and_fp8_layers_keep_their_siblings_joined(load):
+    pytest.importorskip("peft")
+    for variant, adapters in ((with_lora, 6), (with_fp8, 0)):
+        model = variant(load("llama"))
+        found = calls(model)
+        assert (found["matmul"], found.get("add_lora", 0)) == (2 * 4 + 1, adapters)
+        assert_generates_like_forward(model)
 
 
 def test_recurrent_layers_keep_a_state_for_each_request(load):
