@@ -26,6 +26,10 @@ class InputError(NVFP4KitError, ValueError):
     """An argument, tensor or text cannot be used."""
 
 
+class CalibrationError(InputError):
+    """A model cannot be calibrated, though it may still be quantized without data."""
+
+
 class RecipeError(NVFP4KitError, ValueError):
     """A recipe cannot be found, read or validated."""
 

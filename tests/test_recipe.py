@@ -16,6 +16,7 @@ def read(tmp_path, content):
 
 def test_the_built_in_recipes():
     assert {name: read_recipe(name).method for name in built_in_recipes()} == {
+        "auto": "gptq",
         "best": "distill",
         "calibrated": "gptq",
         "w4a4": "gptq",

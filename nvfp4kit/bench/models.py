@@ -98,7 +98,9 @@ def _conversion(source: Path, packed: Path, device: torch.device) -> Timing:
                 while file.readinto(buffer):
                     pass
 
-    ours = _seconds(partial(quantize, source, packed, device=device, evaluate=False), device)
+    ours = _seconds(
+        partial(quantize, source, packed, recipe="fast", device=device, evaluate=False), device
+    )
     peers = {"reading the source": round(_seconds(read_source, device), 2)}
     return Timing(name="quantize", case="fast", unit="s", ours=round(ours, 2), peers=peers)
 

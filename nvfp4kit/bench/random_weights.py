@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.checkpoint.folder import read_json
-from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, write_config
+from nvfp4kit.checkpoint.quant_config import write_config
 from nvfp4kit.checkpoint.shards import CPU, Entry, Shards
 from nvfp4kit.checkpoint.writer import ShardWriter
 from nvfp4kit.conversion.plan import make_plan
-from nvfp4kit.conversion.stream import write_weights
-from nvfp4kit.distributed import SINGLE_PROCESS
+from nvfp4kit.conversion.write import write_weights
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.views import dense_view
 from nvfp4kit.recipe.schema import Recipe
-from nvfp4kit.reporting.progress import silent
 
 
 class _Random(Shards):
@@ -42,17 +40,7 @@ def write_random(config: Any, folder: Path, device: torch.device, packed: bool) 
     plan = make_plan(source, Recipe())
     write_config(folder, settings, plan.scheme if packed else None)
     if packed:
-        write_weights(
-            source.shards,
-            plan,
-            "search",
-            {},
-            folder,
-            DEFAULT_LAYOUT,
-            device,
-            SINGLE_PROCESS,
-            silent,
-        )
+        write_weights(plan, folder, device)
         return
     writer = ShardWriter(folder, source.shards.entries)
     for key in source.shards.entries:

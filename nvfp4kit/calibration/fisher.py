@@ -1,7 +1,8 @@
-"""How much each token's output of each layer matters, and in attention, along which directions.
+"""Fisher information: how the KL to the source curves with each layer's output.
 
-A token counts as the length of its gradient. The square of that would be the true curvature, but
-then a few tokens would decide everything.
+It is the second moment of gradients whose labels are sampled from the model's own predictions.
+Two summaries of it are kept: a weight for each token, as in GuidedQuant (Kim et al., 2025), and
+in attention a matrix over each head's outputs, as in YAQA (Tseng et al., 2025).
 """
 
 import math
@@ -13,69 +14,98 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nvfp4kit.calibration.gradients import backpropagate
-from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.model import MoE, OffloadedModel, check_finite
 from nvfp4kit.checkpoint.store import Tensors
+from nvfp4kit.loading.offload import Linear
+from nvfp4kit.models.head import Head
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.runtime.moe import Experts
 
-WIDEST_HEAD = 128
+SAMPLES, WIDEST_HEAD = 8, 128
 
 
-def measure_importance(
-    hollow: OffloadedModel, rows: Tensor, seed: int, advance: Callable[[int], None]
+def backpropagate(
+    model: OffloadedModel, rows: Tensor, seed: int, advance: Callable[[int], None], linear: Linear,
+    moe: MoE = Experts.forward, at_head: Callable[[Tensor], None] | None = None,
+) -> None:  # fmt: skip
+    """One sampled gradient for each row. `linear` and `moe` run the source, and hook what they
+    want the gradients of. `at_head` gets the head's input."""
+    head, batches = model.head, model.batches(rows, 1024, 16384)
+    generator = torch.Generator(model.device).manual_seed(seed << 20 | model.processes.rank)
+    with model.running(linear, moe), model.differentiable(batches[0].numel()):
+        for ids in batches:
+            hidden = model.hidden_states(ids)
+            flat = hidden.detach().flatten(0, -2)
+            check_finite("its head", flat)
+            gradients = [_sampled_gradient(head, x, generator) for x in flat.split(head.rows)]
+            if at_head:
+                at_head(flat)
+            model.backward(hidden, torch.cat(gradients))
+            advance(len(ids) * model.processes.size)
+
+
+def _sampled_gradient(head: Head, hidden: Tensor, generator: torch.Generator) -> Tensor:
+    """At the logits, the Fisher matrix is the covariance of a sampled one-hot label. The difference
+    of two samples has twice that covariance, and needs no product with the head."""
+    probabilities = head.logits(hidden).softmax(-1, torch.float32)
+    rows = head.module.weight[probabilities.multinomial(SAMPLES, True, generator=generator)]
+    return (rows[:, ::2] - rows[:, 1::2]).sum(1) * SAMPLES**-0.5
+
+
+def measure_fisher(
+    model: OffloadedModel, rows: Tensor, seed: int, advance: Callable[[int], None]
 ) -> Tensors:
-    """`tokens/<unit>` is [rows, tokens], and `inputs/<unit>` the mean square of each input.
-    `outputs/<layer>` is [2, heads, width, width]: the gradients' second moments within each head,
-    for two halves of the tokens."""
-    tokens, outputs = defaultdict[str, list[Tensor]](list), dict[str, Tensor]()
-    current = dict[str, Tensor]()
+    """By key:
 
-    def note(unit: str, gradient: Tensor) -> Tensor:
-        length = gradient.flatten(0, -2).norm(dim=1, dtype=torch.float32)
-        known = current.get(unit)
-        current[unit] = (
-            length + known if known is not None and known.shape == length.shape else length
-        )
-        return length
+    tokens/<unit>    [rows, tokens]: the norm of each token's gradient. Its square would be the
+                     true Fisher weight, but then a few tokens would decide everything.
+    outputs/<layer>  [2, heads, width, width]: the gradients' second moments within each attention
+                     head, estimated on two halves of the tokens.
+    inputs/<unit>    [K]: the mean square of each input channel, for smoothing.
+    """
+    tokens, sums = defaultdict[str, list[Tensor]](list), Tensors()
+    in_batch = Tensors()
+
+    def note_tokens(unit: str, gradient: Tensor) -> None:
+        norms, known = _norms(gradient), in_batch.get(unit)
+        in_batch[unit] = norms if known is None or known.shape != norms.shape else norms + known
 
     def note_layer(layer: Layer, gradient: Tensor) -> None:
-        group = hollow.group_of[layer.name]
-        length = note(group.unit, gradient)
-        if width := head_width(hollow, group):
-            tamed = gradient.flatten(0, -2) * length.clamp(min=1e-30)[:, None] ** -0.5
-            halves = tamed[: len(tamed) // 2 * 2].view(2, -1, layer.shape[0] // width, width)
+        group = model.group_of[layer.name]
+        note_tokens(group.unit, gradient)
+        if rows.shape[1] > 1 and (width := _head_width(model, group)):
+            scaled = gradient.flatten(0, -2) * _norms(gradient).clamp(min=1e-30)[:, None] ** -0.5
+            halves = scaled[: len(scaled) // 2 * 2].view(2, -1, layer.shape[0] // width, width)
             key, halves = f"outputs/{layer.name}", halves.transpose(1, 2)
-            outputs[key] = halves.mT @ halves + outputs.get(key, 0)
+            sums[key] = halves.mT @ halves + sums.get(key, 0)
 
     def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        y, group = hollow.as_source(layer, x, bias), hollow.group_of[layer.name]
+        y, group = model.source_linear(layer, x, bias), model.group_of[layer.name]
         if layer is group.layers[0] and not layer.expert:
-            _add_loudness(outputs, f"inputs/{group.unit}", x.detach())
+            # Normalize per token: attention sinks have massive activations and would dominate.
+            key, squares = f"inputs/{group.unit}", x.detach().flatten(0, -2)[::3].float().square()
+            sums[key] = squares.sum(1).clamp(min=1e-30) ** -1 @ squares + sums.get(key, 0)
         if y.requires_grad and not layer.expert:
             y.register_hook(partial(note_layer, layer))
         return y
 
-    def mixture(module: Experts, *inputs: Tensor) -> Tensor:
-        def note_mixture(gradient: Tensor) -> None:
-            note(hollow.mixtures[module], gradient)
-
+    def moe(module: Experts, *inputs: Tensor) -> Tensor:
         y = Experts.forward(module, *inputs)
-        y.register_hook(note_mixture)
+        y.register_hook(partial(note_tokens, model.experts[module]))
         return y
 
-    def collect(count: int) -> None:
-        for unit, weights in current.items():
-            if len(weights) * hollow.processes.size == count * rows.shape[1]:
+    def end_batch(count: int) -> None:
+        for unit, weights in in_batch.items():
+            if len(weights) * model.processes.size == count * rows.shape[1]:
                 tokens[unit].append(weights.view(-1, rows.shape[1]))
-        current.clear()
+        in_batch.clear()
         advance(count)
 
-    backpropagate(hollow, rows, seed, collect, linear, mixture)
-    own = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()} | outputs
-    members, found = hollow.processes.gather({key: x.cpu() for key, x in own.items()}), {}
-    for key in members[0]:
-        parts = [member[key] for member in members if key in member]
+    backpropagate(model, rows, seed, end_batch, linear, moe)
+    own = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()} | sums
+    of_processes, found = model.processes.gather({key: x.cpu() for key, x in own.items()}), {}
+    for key in of_processes[0]:
+        parts = [tensors[key] for tensors in of_processes if key in tensors]
         if not key.startswith("tokens/"):
             found[key] = torch.stack(parts).sum(0)
         elif (joined := torch.cat(parts)).shape == rows.shape:
@@ -83,15 +113,13 @@ def measure_importance(
     return found
 
 
-def _add_loudness(sums: Tensors, key: str, x: Tensor) -> None:
-    """Each token counts alike, or the few with huge activations would be all that is heard."""
-    squares = x.flatten(0, -2)[::3].float().square()
-    sums[key] = squares.sum(1).clamp(min=1e-30) ** -1 @ squares + sums.get(key, 0)
+def _norms(gradient: Tensor) -> Tensor:
+    return gradient.flatten(0, -2).norm(dim=1, dtype=torch.float32)
 
 
-def head_width(hollow: OffloadedModel, group: Group) -> int:
+def _head_width(model: OffloadedModel, group: Group) -> int:
     """How many outputs to round together, or 0. Outside attention that gains little."""
-    config = hollow.source.config.get_text_config()
+    config = model.source.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None)
     if not (isinstance(heads, int) and re.search("attn|attention", group.unit.lower())):
         return 0

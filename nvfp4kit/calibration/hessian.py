@@ -1,61 +1,63 @@
-"""Sums over a layer's calibration inputs, from which its error on them follows."""
+"""The Hessian of a layer's output error, and the gradient that earlier layers' errors add to it.
+
+With x the inputs in the quantized model, x* those in the source, and w_t the Fisher weights:
+
+    hessian = sum_t w_t x_t x_t^T                                  [K, K]
+    drift   = sum_t w_t (W x*_t - W x_t + r*_t - r_t) x_t^T        [N, K]
+
+r is the residual stream, for layers that add to it. Adding drift @ hessian^-1 to W would undo the
+error so far as well as this layer can.
+"""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nvfp4kit.calibration.model import matmul
+from nvfp4kit.calibration.replay import Inputs, Rounding
 from nvfp4kit.distributed import ProcessGroup
+
+
+class Statistics(NamedTuple):
+    hessian: Tensor
+    drift: Tensor
+    later_diagonal: Tensor  # the Hessian's diagonal without the tokens at position 0
+
+
+def accumulate(
+    weight: Tensor, batches: list[Inputs], round_inputs: Rounding,
+    drift_shares: tuple[float, float], processes: ProcessGroup,
+) -> Statistics:  # fmt: skip
+    """`drift_shares` multiply the drift of tokens at position 0, and of later ones."""
+    n, k = weight.shape
+    # Applying W to each token is needed for the residual, and is less work where N is far below K.
+    per_token = batches[0].residual is not None or 2 * n < k
+    hessian = weight.new_zeros(k, k, dtype=torch.float32)
+    drift = weight.new_zeros(n if per_token else k, k, dtype=torch.float32)
+    later_diagonal = hessian.new_zeros(k)
+    edges = sorted({*range(0, k, max(k // 256 * 64, 128)), k})
+    for batch in batches:
+        x, root = round_inputs(batch.quantized), batch.weights.sqrt().to(weight.dtype)[:, None]
+        weighted = x * root
+        for start, end in pairwise(edges):  # only the lower triangle
+            hessian[start:, start:end] += _product(weighted[:, start:], weighted[:, start:end])
+        later_diagonal += (~batch.first).float() @ weighted.square().float()
+        if any(drift_shares):
+            error = matmul(batch.source - x, weight.T) if per_token else batch.source - x
+            if batch.residual is not None:
+                error += batch.residual[0] - batch.residual[1]
+            shares = torch.where(batch.first, *drift_shares).to(root.dtype)[:, None]
+            drift += _product(error.mul_(root * shares), weighted)
+    for total in (hessian, drift, later_diagonal):
+        processes.sum(total)
+    hessian = hessian.tril_().add_(hessian.tril(-1).T)
+    return Statistics(
+        hessian, drift if per_token else matmul(weight.float(), drift), later_diagonal
+    )
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """a.T @ b in FP32."""
-    return a.T @ b if a.dtype == torch.float32 else torch.mm(a.T, b, out_dtype=torch.float32)
-
-
-class Moments:
-    """Of the inputs x that the quantized model gives, and of their drift from the source's."""
-
-    def __init__(self, weight: Tensor, writes_stream: bool, with_drift: bool) -> None:
-        (n, k), self._weight, self._with_drift = weight.shape, weight, with_drift
-        self._squares = weight.new_zeros(k, k, dtype=torch.float32)
-        # Applying the weight first is also less work where it makes the rows much shorter.
-        self._early = writes_stream or 2 * n < k
-        self._drift = weight.new_zeros(n if self._early else k, k, dtype=torch.float32)
-        self._edges = sorted({*range(0, k, max(k // 256 * 64, 128)), k})
-        self.tokens = 0
-
-    def add(self, x: Tensor, exact: Tensor, weights: Tensor, stream: Tensor | None) -> None:
-        """x and the source's `exact` inputs are [tokens, K], and `weights` says what each counts.
-
-        `stream` [2, tokens, N] is what the output is added to, in the source and in the other.
-        """
-        root = weights.sqrt().to(x.dtype)[:, None]
-        weighted, self.tokens = x * root, self.tokens + len(x)
-        for start, end in pairwise(self._edges):  # only the lower triangle
-            self._squares[start:, start:end] += _product(
-                weighted[:, start:], weighted[:, start:end]
-            )
-        if self._with_drift:
-            drift = (exact - x) @ self._weight.T if self._early else exact - x
-            if stream is not None:
-                drift += stream[0] - stream[1]
-            self._drift += _product(drift.mul_(root), weighted)
-
-    def pool(self, processes: ProcessGroup) -> None:
-        """Add those of the other processes' rows."""
-        processes.sum(self._squares)
-        processes.sum(self._drift)
-        self.tokens = sum(processes.gather(self.tokens))
-
-    @property
-    def loudness(self) -> Tensor:
-        return self._squares.diagonal()
-
-    def hessian(self) -> Tensor:
-        """[K, K]: the sum of x x^T."""
-        return self._squares.tril().add_(self._squares.tril(-1).T)
-
-    def pull(self) -> Tensor:
-        """[N, K]: the sum of (what W x lacks to match the source) x^T."""
-        return self._drift if self._early else self._weight.float() @ self._drift
+    return matmul(a.T, b) if a.dtype == torch.float32 else torch.mm(a.T, b, out_dtype=torch.float32)

@@ -1,6 +1,7 @@
-"""The source model with its linear weights left on disk, so that it fits whatever its size.
+"""The source model with its linear weights offloaded to disk, so that it fits whatever its size.
 
-Each pass over the model says what a layer does, and reads the weights that it needs for that.
+Each pass over the model supplies the function that its linear layers call, and reads a weight
+only while it needs it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -9,105 +10,131 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from nvfp4kit import kernels
 from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
-from nvfp4kit.errors import CheckpointError
+from nvfp4kit.errors import CalibrationError, NVFP4KitError, first_line
+from nvfp4kit.kernels.devices import total_bytes
 from nvfp4kit.loading.offload import Linear, load_offloaded, zero_output
-from nvfp4kit.models.head import Head
+from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.models.layers import Group, Layer, match_layers
 from nvfp4kit.models.source import Source
 from nvfp4kit.runtime.moe import Experts
 
-# Takes the module, the tokens, their choices of expert and the weights of those.
-Mixture = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
-# Up to this many weights, a backward pass keeps every block's activations instead of redoing them.
-SMALL = 400_000_000
-# A fold scales the rows or the columns of a layer by the tensor under `<layer>/<axis>`.
+# Runs a block of MoE experts, given the tokens, their top-k experts and the routing weights.
+MoE = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
+# A backward pass uses gradient checkpointing if its activations would take more than this many
+# bytes on a CPU, or this share of a GPU.
+CPU_ACTIVATION_BYTES, GPU_ACTIVATION_SHARE = 1.5e9, 1 / 8
+# `rescale` multiplies the rows or the columns of a layer by the tensor under `<layer>/<axis>`.
 ROWS, COLUMNS = "rows", "columns"
 
 
 class OffloadedModel:
     def __init__(
-        self,
-        source: Source,
-        groups: list[Group],
-        device: torch.device,
-        processes: ProcessGroup = SINGLE_PROCESS,
-        exact: bool = False,
-    ) -> None:
-        """It runs in BF16 on a GPU, unless it has to be `exact`."""
-        self.source, self.device, self._run = source, device, list[Any]([None])
-        self.dtype = torch.float32 if exact or device.type == "cpu" else torch.bfloat16
-        self._folds = dict[str, Tensor]()
-        skeleton = source.skeleton
+        self, source: Source, groups: list[Group], device: torch.device,
+        dtype: torch.dtype = torch.float32, processes: ProcessGroup = SINGLE_PROCESS,
+    ) -> None:  # fmt: skip
+        self.source, self.device, self.dtype, self.processes = source, device, dtype, processes
+        self._linear: list[Linear] = [zero_output]
+        self._rescaled = dict[str, Tensor]()
+        self.regroup(groups)
+        layers = [layer for group in self.groups for layer in group.layers]
+        match = match_layers(source.skeleton, source.shards.entries)
+        self.targets = match.targets
+        with self._failures_named():
+            self.model = load_offloaded(source, match, layers, self._linear, dtype, device)
+
+    def regroup(self, groups: list[Group]) -> None:
+        """Take the same groups, with the formats that they have now."""
+        skeleton = self.source.skeleton
         heads = [n for n, m in skeleton.named_modules() if m is skeleton.get_output_embeddings()]
-        # The head stays a dense module, since logits need the source's in any case.
+        # The head stays a dense module, since every pass that makes logits needs the source's.
         self.head_group = next((group for group in groups if group.unit in heads), None)
         self.groups = [group for group in groups if group is not self.head_group]
         self.group_of = {layer.name: group for group in groups for layer in group.layers}
-        layers = [layer for group in self.groups for layer in group.layers]
-        match = match_layers(skeleton, source.shards.entries)
-        self.targets, self.processes = match.targets, processes
-        self.model = load_offloaded(source, match, layers, self._run, self.dtype, device)
 
     @torch.no_grad()
-    def fold(self, folds: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From now on the source is changed so. Returns the stored tensors that this replaces."""
-        self._folds = dict(folds)
-        replaced = {key: x for key, x in folds.items() if key in self.targets}
+    def rescale(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Apply smoothing from now on. Returns the norms and biases that it replaces, by key."""
+        self._rescaled = dict(changes)
+        replaced = {key: x for key, x in changes.items() if key in self.targets}
         for key, tensor in replaced.items():
             self.model.get_parameter(self.targets[key]).copy_(tensor)
         return replaced
 
     def tensor(self, key: str) -> Tensor:
         """A norm's weight or a bias, in its stored type."""
-        return (self._folds[key] if key in self._folds else self.source.shards.read(key)).to(
-            self.device
-        )
+        found = self._rescaled[key] if key in self._rescaled else self.source.shards.read(key)
+        return found.to(self.device)
 
     def read(self, layer: Layer) -> Tensor:
         """A layer's weight, with no loss of precision."""
         weight = layer.read(self.source.shards, self.device)
         for axis, name in enumerate((ROWS, COLUMNS)):
-            if (factors := self._folds.get(f"{layer.name}/{name}")) is not None:
+            if (factors := self._rescaled.get(f"{layer.name}/{name}")) is not None:
                 weight = weight * factors.to(self.device).unsqueeze(1 - axis)
         return weight
 
     def weight(self, layer: Layer) -> Tensor:
         return self.read(layer).to(self.dtype)
 
-    def as_source(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, self.weight(layer), bias)
+    def source_linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = _OffloadedLinear.apply(x, partial(self.weight, layer))
+        return y if bias is None else y + bias
 
     @cached_property
     def head(self) -> Head:
-        with self.running(zero_output):
+        with self.running(zero_output), self._failures_named():
             return Head(self.model)
 
     @cached_property
-    def mixtures(self) -> dict[Experts, str]:
+    def experts(self) -> dict[Experts, str]:
+        """Each MoE block's experts, and their unit."""
         return {m: name for name, m in self.model.named_modules() if isinstance(m, Experts)}
 
-    @contextmanager
-    def running(self, linear: Linear, mixture: Mixture = Experts.forward) -> Iterator[None]:
-        before, self._run[0] = self._run[0], linear
-        try:
-            with _wrapped({module: partial(mixture, module) for module in self.mixtures}):
-                yield
-        finally:
-            self._run[0] = before
+    def hidden_states(self, ids: Tensor) -> Tensor:
+        """The input of the head."""
+        with self._failures_named():
+            return head_input(self.model, ids)
+
+    def backward(self, hidden: Tensor, gradient: Tensor) -> None:
+        with self._failures_named():
+            hidden.backward(gradient.view_as(hidden))
 
     @contextmanager
-    def differentiable(self) -> Iterator[None]:
-        """Gradients reach every layer. A large model keeps only each block's input until then."""
-        large = sum(group.numel for group in self.groups) > SMALL
-        redone = {b: partial(_redone, b.forward) for b in (self._blocks() if large else ())}
+    def _failures_named(self) -> Iterator[None]:
+        try:
+            yield
+        except (NVFP4KitError, OSError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # Each architecture can fail in a way of its own.
+            kind = type(self.source.skeleton).__name__
+            raise CalibrationError(f"{kind} fails on text: {first_line(error)}") from error
+
+    @contextmanager
+    def running(self, linear: Linear, moe: MoE = Experts.forward) -> Iterator[None]:
+        before, self._linear[0] = self._linear[0], linear
+        try:
+            with _forwards_replaced({module: partial(moe, module) for module in self.experts}):
+                yield
+        finally:
+            self._linear[0] = before
+
+    @contextmanager
+    def differentiable(self, tokens: int) -> Iterator[None]:
+        """Gradients reach every layer, in passes of up to so many tokens."""
+        width = sum(sum(layer.shape) for group in self.groups for layer in group.layers)
+        room = CPU_ACTIVATION_BYTES
+        if self.device.type != "cpu":
+            room = GPU_ACTIVATION_SHARE * total_bytes(self.device)
+        large = tokens * width * self.dtype.itemsize > room
+        blocks = {b: partial(_checkpointed, b.forward) for b in (self._blocks() if large else ())}
         embedding = self.model.get_input_embeddings()
         hook = embedding.register_forward_hook(lambda *a: a[2].detach().requires_grad_().clone())
-        with hook, _wrapped(redone), torch.enable_grad():
+        with hook, _forwards_replaced(blocks), torch.enable_grad():
             yield
 
     def _blocks(self) -> list[nn.Module]:
@@ -119,21 +146,31 @@ class OffloadedModel:
             found[owners[lists[0] + 1]] = None
         return list(found)
 
-    def chunks(self, rows: Tensor, on_cpu: int, on_gpu: int) -> tuple[Tensor, ...]:
-        """This process's rows, so many at a time. That shapes sums, so free memory has no say."""
-        return (
-            self.processes.share(rows)
-            .to(self.device)
-            .split(on_cpu if self.device.type == "cpu" else on_gpu)
-        )
+    def batches(self, rows: Tensor, cpu_tokens: int, gpu_tokens: int) -> tuple[Tensor, ...]:
+        """This process's rows. The batch size shapes sums, so it never follows free memory."""
+        tokens = cpu_tokens if self.device.type == "cpu" else gpu_tokens
+        return self.processes.share(rows).to(self.device).split(max(tokens // rows.shape[1], 1))
 
 
-def _redone(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+class _OffloadedLinear(torch.autograd.Function):
+    """Reads the weight again for the backward pass. Autograd would keep the whole model's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, read: Callable[[], Tensor]) -> Tensor:
+        ctx.read = read
+        return matmul(x, read().T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return matmul(gradient, ctx.read()), None
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 @contextmanager
-def _wrapped(forwards: dict[Any, Any]) -> Iterator[None]:
+def _forwards_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     before = {module: module.forward for module in forwards}
     try:
         for module, forward in forwards.items():
@@ -144,6 +181,11 @@ def _wrapped(forwards: dict[Any, Any]) -> Iterator[None]:
             module.forward = forward
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """On a CPU by our own kernel, which on AMD's is twice as fast as torch's MKL."""
+    return kernels.matmul(a, b) if a.is_cpu else a @ b
+
+
 def check_finite(name: str, x: Tensor) -> None:
     if not x.isfinite().all():
-        raise CheckpointError(f"the source gives NaN or infinite values at {name}")
+        raise CalibrationError(f"the source gives NaN or infinite values at {name}")

@@ -1,13 +1,13 @@
-"""Calibration rows that the source model writes itself."""
+"""Self-generated calibration, as in LLM-QAT (Liu et al., 2023): the source samples its own rows."""
 
 import random
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.checkpoint.layers import Quantized
 from nvfp4kit.data.text import document_mark
@@ -25,12 +25,13 @@ from nvfp4kit.models.source import Source
 _MARK = "\ue000"
 
 
-def write_rows(
-    source: Source, groups: list[Group], tokenizer: Any, shape: tuple[int, int], seed: int,
-    device: torch.device, processes: ProcessGroup, advance: Callable[[int], None],
+def generate_rows(
+    source: Source, groups: list[Group], tokenizer: PreTrainedTokenizerBase,
+    shape: tuple[int, int], seed: int, device: torch.device, processes: ProcessGroup,
+    advance: Callable[[int], None],
 ) -> Tensor:  # fmt: skip
     """[rows, tokens]. The runtime is batch-invariant, so the size of a batch changes no token."""
-    (count, length), model = shape, _writer(source, groups, device)
+    (count, length), model = shape, _sampling_model(source, groups, device)
     prompts, rows = _openings(tokenizer, source, count, length, seed), list[Tensor]()
     batch, own = _batch_size(model, length), processes.part(count)
     for first in range(own.start, own.stop, batch):
@@ -49,7 +50,7 @@ def write_rows(
     return processes.join(torch.stack([row[:shortest] for row in rows]))
 
 
-def _writer(source: Source, groups: list[Group], device: torch.device) -> Any:
+def _sampling_model(source: Source, groups: list[Group], device: torch.device) -> PreTrainedModel:
     """The source itself. Where that would fill the device, it is rounded without data first."""
     entries, layers = source.shards.entries, [x for group in groups for x in group.layers]
     dtype = source.dtype if device.type == "cpu" else torch.bfloat16
@@ -74,23 +75,25 @@ def _writer(source: Source, groups: list[Group], device: torch.device) -> Any:
         return finish(build(source, packed, dense, dtype), device)
 
 
-def _openings(tokenizer: Any, source: Source, count: int, length: int, seed: int) -> list[Tensor]:
-    """Rows start a document, a document with a token picked by lot, or the user's turn of a chat.
-    The lot leads to code, other languages and other rare kinds of text."""
+def _openings(
+    tokenizer: PreTrainedTokenizerBase, source: Source, count: int, length: int, seed: int
+) -> list[Tensor]:
+    """Rows start a document, a document with a token drawn at random, or the user's turn of a chat.
+    A random token leads to code, other languages and other rare kinds of text."""
     marks = document_mark(tokenizer)
-    chat, chance = _chat_opening(tokenizer), random.Random(seed)
+    chat, generator = _chat_opening(tokenizer), random.Random(seed)
     known = min(len(tokenizer), source.config.get_text_config().vocab_size)
     openings = []
     for row in range(count):
         if row % 3 == 2 and 0 < len(chat) < length // 4:
             openings.append(chat)
         else:
-            drawn = [chance.randrange(known)]
+            drawn = [generator.randrange(known)]
             openings.append(marks + drawn if row % 2 or not marks else marks)
     return [torch.tensor(opening) for opening in openings]
 
 
-def _chat_opening(tokenizer: Any) -> list[int]:
+def _chat_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """All that the template puts before the user's first words."""
     with suppress(TemplateError, TypeError, ValueError):
         if tokenizer.chat_template:
@@ -100,7 +103,7 @@ def _chat_opening(tokenizer: Any) -> list[int]:
     return []
 
 
-def _batch_size(model: Any, length: int) -> int:
+def _batch_size(model: PreTrainedModel, length: int) -> int:
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     share = (getattr(config, "num_key_value_heads", None) or heads) / heads

@@ -1,7 +1,7 @@
-"""What each layer's rounding alone would cost, for all layers from one backward pass.
+"""Each layer's sensitivity: the KL that quantizing it alone would cost, from one backward pass.
 
-To second order, noise at a layer's output costs half the mean square of its product with the
-gradient there.
+To second order, an error e in a layer's output costs (g . e)^2 / 2, where g is the gradient there
+for labels sampled from the model. So the Fisher matrix stands in for the Hessian of the KL.
 """
 
 from collections.abc import Callable
@@ -11,60 +11,55 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nvfp4kit.calibration.gradients import backpropagate
+from nvfp4kit.calibration.fisher import backpropagate
 from nvfp4kit.calibration.model import OffloadedModel
 from nvfp4kit.models.layers import Layer
 
-# Takes a layer's input and weight in the source, and gives both as they are after rounding.
-Rounding = Callable[[Layer, Tensor, Tensor], tuple[Tensor, Tensor]]
+# A layer's output once it is quantized, without its bias, for the source's input.
+QuantizedOutput = Callable[[Layer, Tensor], Tensor]
 
 
-class Damage(NamedTuple):
+class Sensitivity(NamedTuple):
     kl: float  # a token
-    error: float  # of the layer's output, relative to its size
+    error: float  # of the layer's output, relative to its norm
 
 
-def measure_damage(
-    hollow: OffloadedModel,
-    rows: Tensor,
-    seed: int,
-    rounded: Rounding,
+def measure_sensitivity(
+    model: OffloadedModel, rows: Tensor, seed: int, quantized: QuantizedOutput,
     advance: Callable[[int], None],
-) -> dict[str, Damage]:
-    sums = torch.zeros(len(hollow.group_of), 3, device=hollow.device)
-    of = dict(zip(hollow.group_of, sums, strict=True))
+) -> dict[str, Sensitivity]:  # fmt: skip
+    # For each layer: the KL, and the squared norms of the error and of the output.
+    totals = torch.zeros(len(model.group_of), 3, device=model.device)
+    sums = dict(zip(model.group_of, totals, strict=True))
 
     @torch.no_grad()
-    def noise(layer: Layer, x: Tensor, weight: Tensor, y: Tensor) -> Tensor:
-        new_x, new_weight = rounded(layer, x, weight)
-        found = F.linear(x, new_weight - weight) if new_x is x else F.linear(new_x, new_weight) - y
-        of[layer.name][1:] += torch.stack(
-            [z.norm(dtype=torch.float32) for z in (found, y)]
-        ).square()
-        return found
+    def error_of(layer: Layer, x: Tensor, y: Tensor) -> Tensor:
+        error = quantized(layer, x) - y
+        sums[layer.name][1:] += torch.stack([z.norm(dtype=torch.float32) for z in (error, y)]) ** 2
+        return error
 
     def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        def note(effects: Tensor) -> None:
-            of[layer.name][0] += effects.float().square().sum() / 2
+        def note(products: Tensor) -> None:
+            sums[layer.name][0] += products.float().square().sum() / 2
 
-        # The gradient of this dial is the product of each token's noise with its own gradient.
-        dial, weight = x.new_zeros(*x.shape[:-1], 1, requires_grad=True), hollow.weight(layer)
-        dial.register_hook(note)
-        y = F.linear(x, weight)
-        return (y if bias is None else y + bias).addcmul(dial, noise(layer, x, weight, y))
+        # The error is added times zero. The gradient of that zero is g . e, for each token.
+        zero = x.new_zeros(*x.shape[:-1], 1, requires_grad=True)
+        zero.register_hook(note)
+        y = model.source_linear(layer, x, None)
+        return (y if bias is None else y + bias).addcmul(zero, error_of(layer, x, y))
 
     def at_head(hidden: Tensor) -> None:
         """The KL itself is at hand here, for a sample of the tokens."""
-        if group := hollow.head_group:
-            head, x = hollow.head, hidden[:: -(-len(hidden) // hollow.head.rows)]
-            weight = head.module.weight
-            noise(group.layers[0], x, weight, F.linear(x, weight))
-            guess = head.logits(*rounded(group.layers[0], x, weight)).log_softmax(-1, torch.float32)
-            kl = F.kl_div(guess, head.logits(x).softmax(-1, torch.float32), reduction="batchmean")
-            of[group.name][0] += kl * len(hidden)
+        if group := model.head_group:
+            head, x = model.head, hidden[:: -(-len(hidden) // model.head.rows)]
+            error = error_of(group.layers[0], x, F.linear(x, head.module.weight))
+            truth = head.logits(x).log_softmax(-1, torch.float32)
+            guess = head._finish(head.module(x) + error).log_softmax(-1, torch.float32)
+            kl = F.kl_div(guess, truth.exp(), reduction="batchmean")
+            sums[group.name][0] += kl * len(hidden)
 
-    backpropagate(hollow, rows, seed, advance, linear, at_head=at_head)
+    backpropagate(model, rows, seed, advance, linear, at_head=at_head)
     return {
-        name: Damage(kl / rows.numel(), (error / max(size, 1e-30)) ** 0.5)
-        for name, (kl, error, size) in zip(of, hollow.processes.sum(sums).tolist(), strict=True)
+        name: Sensitivity(kl / rows.numel(), (error / max(norm, 1e-30)) ** 0.5)
+        for name, (kl, error, norm) in zip(sums, model.processes.sum(totals).tolist(), strict=True)
     }

@@ -32,6 +32,10 @@ class Contents:
     rounded: set[Format]  # the formats whose layers quantize their inputs
     scheme: Scheme
 
+    def rounds_inputs(self, layer: StoredLayer) -> bool:
+        has_scale = layer.format.input_scale in layer.keys or not layer.format.needs_input_scale
+        return layer.format in self.rounded and has_scale
+
     def config_to_save(self) -> dict[str, Any]:
         """A loaded model's `state_dict` is always in the compressed-tensors layout."""
         if self.layout is DEFAULT_LAYOUT:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, replace_text
+from nvfp4kit.checkpoint.folder import SOURCE_CARD
 from nvfp4kit.conversion.report import Report
 from nvfp4kit.models.source import Source, is_causal
 from nvfp4kit.reporting import markup
@@ -17,7 +17,7 @@ _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_t
 _MOST_HEADER_BYTES = 1 << 16
 
 
-def write_card(folder: Path, source: Source, report: Report) -> None:
+def model_card(folder: Path, source: Source, report: Report) -> str:
     """The source's own card must be in the folder already, as SOURCE_CARD, if it has one."""
     metadata = _inherited(folder / SOURCE_CARD) | {"library_name": "transformers"}
     if source.hub_id:
@@ -32,7 +32,7 @@ def write_card(folder: Path, source: Source, report: Report) -> None:
         * (folder / SOURCE_CARD).exists(),
         "## Recipe",
         "\n".join(f"    {line}" for line in recipe.splitlines()),
-        *_calibration(report),
+        *_changes(report),
         "## Size and quality",
         *_figures(report),
         "## Use",
@@ -40,7 +40,7 @@ def write_card(folder: Path, source: Source, report: Report) -> None:
         '```python\nimport nvfp4kit\n\nmodel = nvfp4kit.load("CHECKPOINT")\n```',
         *["In vLLM:\n\n```sh\nvllm serve CHECKPOINT\n```"] * is_causal(source.skeleton),
     ]
-    replace_text(folder / CARD, "\n\n".join(parts))
+    return "\n\n".join(parts)
 
 
 def _inherited(card: Path) -> dict[str, Any]:
@@ -71,15 +71,21 @@ def _kind(report: Report) -> str:
     return f"{report.packed_layers:,} layers are quantized{fp8}, at {bits}. {inputs}"
 
 
-def _calibration(report: Report) -> list[str]:
-    if not (used := report.calibration):
-        return []
-    lines = [f"It was calibrated on {used.tokens:,} tokens of {markup.escaped(used.data)}."]
+def _changes(report: Report) -> list[str]:
+    lines = ["The LoRA adapter beside the source's weights was merged."] * report.merged_adapter
+    if used := report.calibration:
+        lines.append(f"It was calibrated on {used.tokens:,} tokens of {markup.escaped(used.data)}.")
+        if widened := [f"{x.layers[0]} ({x.format})" for x in used.widened]:
+            names = markup.escaped(", ".join(widened))
+            lines.append(
+                f"These layers, and those fused with them, carry massive activations and are kept "
+                f"wider: {names}."
+            )
     if report.recipe.learns and report.recipe.smooth:
         lines.append(
-            "Scales were moved between layers, so adapters trained on the source do not fit."
+            "Smoothing rescaled its channels, so adapters trained on the source do not fit."
         )
-    return [" ".join(lines)]
+    return lines
 
 
 def _figures(report: Report) -> list[str]:

@@ -1,17 +1,25 @@
-"""`quantize`: convert, and then score."""
+"""`quantize`, as a line of stages: plan, read text, estimate, calibrate, write, score."""
 
 import os
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from nvfp4kit.checkpoint.quant_config import LAYOUTS
-from nvfp4kit.conversion.card import write_card
-from nvfp4kit.conversion.job import Job
-from nvfp4kit.conversion.report import Report
-from nvfp4kit.distributed import local_rank, process_group
-from nvfp4kit.errors import InputError, NVFP4KitError, first_line
+from nvfp4kit.checkpoint.folder import CARD
+from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
+from nvfp4kit.checkpoint.staging import KEPT, check_output, replace_own_text, staged_together
+from nvfp4kit.checkpoint.store import Store
+from nvfp4kit.conversion.card import model_card
+from nvfp4kit.conversion.estimate import check_memory, estimate
+from nvfp4kit.conversion.plan import Plan, make_plan
+from nvfp4kit.conversion.report import Report, describe
+from nvfp4kit.conversion.write import write_metadata, write_weights
+from nvfp4kit.distributed import ProcessGroup, local_rank, process_group
+from nvfp4kit.errors import CalibrationError, InputError, NVFP4KitError, check_arguments, first_line
 from nvfp4kit.kernels.devices import choose_device, on_device
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.views import open_dense
@@ -19,21 +27,38 @@ from nvfp4kit.recipe.schema import Recipe, read_recipe
 from nvfp4kit.reporting.progress import Progress, silent
 
 
+class _Run(NamedTuple):
+    """What the caller asked for, apart from the model."""
+
+    recipe: Recipe
+    output: str  # as the caller named it
+    target: Path
+    overwrite: bool
+    dry_run: bool
+    scores: bool
+    device: torch.device
+    processes: ProcessGroup
+    progress: Progress
+    announce: Callable[[Report], object] | None
+
+
+@check_arguments
 def quantize(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     *,
-    recipe: Recipe | str | os.PathLike[str] = "fast",
+    recipe: Recipe | str | os.PathLike[str] = "auto",
     calibration: str | os.PathLike[str] | None = None,
     calibration_rows: int | None = None,
     bits: float | None = None,
-    layout: str = "compressed-tensors",
-    device: torch.device | str | None = None,
+    layout: str = DEFAULT_LAYOUT.name,
+    device: torch.device | str | int | None = None,
     evaluate: bool = True,
     dry_run: bool = False,
     overwrite: bool = False,
     distributed: bool = True,
     progress: Progress = silent,
+    announce: Callable[[Report], object] | None = None,
 ) -> Report:
     """Convert a folder or hub model to a packed NVFP4 checkpoint in `output`.
 
@@ -41,47 +66,104 @@ def quantize(
     `calibration`, `calibration_rows` and `bits` replace those keys of the recipe. A run that reads
     text and is stopped goes on from where it was when it is repeated. With `evaluate`, the saved
     checkpoint is then scored against the source on the built-in text. If that cannot be done, the
-    report says why.
+    report says why. `announce` is given a dry run's report before the long work starts.
 
     Under torchrun or accelerate launch every process must make the same call, and they divide the
     work. With `distributed=False` this process works alone.
     """
-    given = None if calibration is None else os.fspath(calibration)
+    text = None if calibration is None else os.fspath(calibration)
     recipe = read_recipe(recipe).changed(
-        calibration=given, calibration_rows=calibration_rows, bits=bits
+        calibration=text, calibration_rows=calibration_rows, bits=bits
     )
-    _check_layout(layout, recipe)
-    rank, device = local_rank() if distributed else None, choose_device(device)
-    if rank is not None and device.type == "cuda":
+    if layout not in LAYOUTS:
+        raise InputError(f"the layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
+    name = Path(os.path.abspath(model)).name  # noqa: PTH100 (resolve would follow links)
+    output = f"{name}-NVFP4" if output is None else os.fspath(output)
+    device = choose_device(device)
+    if distributed and device.type == "cuda" and (rank := local_rank()) is not None:
         device = choose_device(rank)
     with on_device(device), process_group(distributed, device) as processes:
         with processes.together():
-            job = Job(
-                open_dense(model), output, recipe, LAYOUTS[layout], overwrite, device, processes
-            )
-        report = job.report() if dry_run else job.run(progress if processes.is_main else silent)
-    if evaluate and processes.is_main and not dry_run:
-        _score(report, job.target, job.source, device, progress)
+            source = open_dense(model)
+        run = _Run(
+            recipe, output, Path(output).expanduser().resolve(), overwrite, dry_run, evaluate,
+            device, processes, *((progress, announce) if processes.is_main else (silent, None)),
+        )  # fmt: skip
+        try:
+            report = _convert(make_plan(source, recipe, LAYOUTS[layout]), run)
+        except CalibrationError as error:
+            if not recipe.may_skip_calibration:
+                raise CalibrationError(f"{error}. The recipe fast needs no calibration.") from error
+            reason = str(error)
+            warnings.warn(f"using the recipe fast, because {reason}", stacklevel=3)
+        else:
+            reason = None
+        if reason:  # Outside the handler, whose traceback holds on to the failed attempt's memory.
+            report = _convert(make_plan(source, recipe.without_text(), LAYOUTS[layout]), run)
+            report.not_calibrated = reason
+    if evaluate and report.written and processes.is_main:
+        _score(report, source, run)
     return report
 
 
-def _check_layout(layout: str, recipe: Recipe) -> None:
-    if layout not in LAYOUTS:
-        raise InputError(f"the layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
-    if layout == "modelopt" and (recipe.bits is not None or "fp8" in recipe.pin.values()):
-        raise InputError("FP8 layers, from bits or pin, need the layout compressed-tensors")
+def _convert(plan: Plan, run: _Run) -> Report:
+    source, recipe, processes, text = plan.source, plan.recipe, run.processes, None
+    with processes.together():
+        if recipe.needs_text:
+            # This imports the runtime, which takes a while, and a data-free recipe needs none.
+            from nvfp4kit.conversion.calibrate import calibrate, read_calibration_text
+
+            text = read_calibration_text(plan, run.device, processes)
+        needs = estimate(plan, text and text.shape, run.scores, run.target, run.device, processes)
+        inputs = source.paths + ([Path(recipe.calibration)] if recipe.calibration else [])
+        check_output(run.target, inputs, run.overwrite, needs.disk)
+        check_memory(needs, plan)
+    report = describe(plan, run.output, needs)
+    if run.dry_run:
+        return report
+    if run.announce:
+        run.announce(report)
+    digest = text and text.digest
+    with staged_together(run.target, run.overwrite, processes) as folder:
+        store = _open_store(folder.with_name(KEPT), source, digest, run)
+        changed, summary = {}, None
+        if text:
+            plan, changed, summary = calibrate(
+                plan, text, store, run.device, processes, run.progress
+            )
+        write_weights(plan, folder, run.device, store, changed, processes, run.progress)
+        report = describe(plan, run.output, needs)
+        report.written, report.calibration = True, summary
+        if processes.is_main:
+            write_metadata(plan, folder, report, digest)
+    return report
 
 
-def _score(
-    report: Report, target: Path, source: Source, device: torch.device, progress: Progress
-) -> None:
+def _open_store(folder: Path, source: Source, digest: str | None, run: _Run) -> Store:
+    """Finished pieces serve again only if all that they depend on is the same."""
+    store = Store(folder, run.processes)
+    facts = {
+        "source": source.stamp,
+        "recipe": run.recipe.for_record(),
+        "calibration text": None if run.recipe.may_skip_calibration else digest,
+        "device": run.device.type,
+        "number of processes": run.processes.size,
+    }
+    with run.processes.together():
+        if run.processes.is_main:
+            store.open_for(facts, run.overwrite, run.target)
+    return store
+
+
+def _score(report: Report, source: Source, run: _Run) -> None:
     from nvfp4kit.evaluation.quality import evaluate
 
     try:
-        report.scores = evaluate(target, source.folder, device=device, progress=progress)
-        report.scores.reference = source.name
+        report.scores = evaluate(
+            run.target, source.folder, device=run.device, progress=run.progress
+        )
     except (NVFP4KitError, torch.OutOfMemoryError) as error:
-        report.not_scored = first_line(error).replace(str(source.folder), source.name)
+        report.not_scored = first_line(error)
     else:
         with suppress(OSError):  # The card that is there already is true, only shorter.
-            write_card(target, source, report)
+            replace_own_text(run.target, CARD, model_card(run.target, source, report))

@@ -5,12 +5,10 @@ from collections import defaultdict
 from pydantic import BaseModel
 
 from nvfp4kit.checkpoint.shards import Shards
-from nvfp4kit.conversion.needs import Needs
+from nvfp4kit.conversion.estimate import Needs
 from nvfp4kit.conversion.plan import Plan
-from nvfp4kit.conversion.sizes import mean_bits
 from nvfp4kit.evaluation.scores import Scores
 from nvfp4kit.formats.spec import FP8
-from nvfp4kit.models.source import Source
 from nvfp4kit.recipe.schema import Recipe
 
 
@@ -38,11 +36,20 @@ class Distillation(BaseModel):
     kl_after: float
 
 
+class Widened(BaseModel):
+    """Layers that carry massive activations."""
+
+    layers: list[str]
+    format: str  # that they are kept in
+    first_token_kl: float  # that rounding them alone to NVFP4 would cost, to second order
+
+
 class Calibration(BaseModel):
     data: str
     rows: int
     tokens: int
     fallbacks: dict[str, int] = {}  # how many layers took each
+    widened: list[Widened] = []
     distillation: Distillation | None = None
 
 
@@ -58,14 +65,17 @@ class Report(BaseModel):
     quantized_layers: Sizes
     whole_model: Sizes
     left_dense: list[LeftDense]
+    left_behind: list[str] = []  # the source's files that are no part of the model
+    merged_adapter: bool = False
     needs: Needs | None = None
     calibration: Calibration | None = None
+    not_calibrated: str | None = None  # why auto fell back to fast
     scores: Scores | None = None
     not_scored: str | None = None  # why not
 
 
-def describe(plan: Plan, source: Source, output: str, recipe: Recipe) -> Report:
-    layers, stored = plan.layers, source.shards.entries
+def describe(plan: Plan, output: str, needs: Needs) -> Report:
+    source, layers, stored = plan.source, plan.layers, plan.source.shards.entries
     by_reason = defaultdict(list)
     for key, reason in plan.dense.items():
         by_reason[reason].append(key)
@@ -79,10 +89,13 @@ def describe(plan: Plan, source: Source, output: str, recipe: Recipe) -> Report:
         model=source.name,
         output=output,
         written=False,
-        recipe=recipe,
+        recipe=plan.recipe,
+        needs=needs,
+        left_behind=source.left_behind,
+        merged_adapter=source.adapter is not None,
         packed_layers=len(layers),
         fp8_layers=plan.scheme.wider.get(FP8, []),
-        bits_per_weight=round(mean_bits(plan, source), 3),
+        bits_per_weight=round(plan.mean_bits, 3),
         quantized_layers=_sizes(source.shards, before, whole - sum(kept.bytes for kept in left)),
         whole_model=_sizes(source.shards, list(stored), whole),
         left_dense=sorted(left, key=lambda kept: -kept.bytes),

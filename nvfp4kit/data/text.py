@@ -11,8 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
+
 from nvfp4kit.errors import InputError, first_line
-from nvfp4kit.recipe.schema import HUB_PREFIX, WIKITEXT, is_file
+from nvfp4kit.recipe.schema import BUNDLED, HUB_PREFIX, WIKITEXT, is_file
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -65,6 +67,9 @@ def read_text(path: str | os.PathLike[str] | None, letters: int = MOST_BYTES) ->
     if path is None:
         sample = resources.files("nvfp4kit.data") / "sample.txt"
         return Text(SAMPLE_NAME, [sample.read_text(encoding="utf-8")])
+    if path == BUNDLED:
+        bundled = resources.files("nvfp4kit.data") / "calibration.yaml"
+        return Text("the bundled text", yaml.safe_load(bundled.read_bytes()))
     if not is_file(path):
         return _data_set(str(path), letters)
     content, name = _decoded(path), Path(path).name

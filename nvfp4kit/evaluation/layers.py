@@ -1,10 +1,11 @@
-"""Each quantized layer's error, and its share of the damage, for anyone's checkpoint."""
+"""Each quantized layer's error, and its share of the sensitivity, for anyone's checkpoint."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nvfp4kit.calibration.model import OffloadedModel
-from nvfp4kit.calibration.sensitivity import measure_damage
+from nvfp4kit.calibration.sensitivity import measure_sensitivity
 from nvfp4kit.checkpoint.layers import read_layer
 from nvfp4kit.errors import InputError
 from nvfp4kit.evaluation.scores import LayerScore
@@ -15,7 +16,8 @@ from nvfp4kit.reporting.progress import Progress, counter
 from nvfp4kit.runtime.linear import linear_type
 
 ROWS, LENGTH = 8, 512
-CLEAR = 8  # standard errors
+# A scale counts as moved by smoothing if its estimate is this many standard errors from zero.
+CLEAR = 8
 
 
 def score_layers(
@@ -24,40 +26,32 @@ def score_layers(
 ) -> list[LayerScore]:  # fmt: skip
     """On the start of a few windows, spread over the text."""
     contents = checkpoint.contents
-    stored, shapes = (
-        {x.name: x for x in contents.layers},
-        {x.name: x.shape for x in contents.layers},
-    )
+    stored = {layer.name: layer for layer in contents.layers}
+    shapes = {layer.name: layer.shape for layer in contents.layers}
     ours = match_quantized(checkpoint.skeleton, checkpoint.shards.entries, shapes, contents.others)
     by_place = {_place(x): stored[x.name] for x in ours.layers if x.name in stored}
-    theirs = with_head(original.skeleton, match_layers(original.skeleton, original.shards.entries))[
-        0
-    ]
+    theirs, _ = with_head(
+        original.skeleton, match_layers(original.skeleton, original.shards.entries)
+    )
     pairs = {x: by_place[_place(x)] for x in theirs if _place(x) in by_place}
     if len(pairs) < len(stored):
         raise InputError(f"{checkpoint.name} has layers that {original.name} does not")
+    groups = [Group([layer], own.format) for layer, own in pairs.items()]
+    dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    model = OffloadedModel(original, groups, device, dtype)
 
-    def rounded(layer: Layer, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        quantized, scale = read_layer(checkpoint.shards, pairs[layer], device)
-        rows, columns = _smoothing(decoded := quantized.dequantize(), weight.float())
-        format = quantized.format
-        if (
-            rounds
-            and format in contents.rounded
-            and not (scale is None and format.needs_input_scale)
-        ):
-            x = (linear_type(format).round_inputs(x / columns, scale) * columns).to(x.dtype)
-        return x, (decoded / rows / columns).to(weight.dtype)
+    def quantized(layer: Layer, x: Tensor) -> Tensor:
+        weight, scale = read_layer(checkpoint.shards, pairs[layer], device)
+        rows, columns = _smoothing(decoded := weight.dequantize(), model.read(layer).float())
+        if rounds and contents.rounds_inputs(pairs[layer]):
+            x = (linear_type(weight.format).round_inputs(x / columns, scale) * columns).to(dtype)
+        return F.linear(x, (decoded / rows / columns).to(dtype))
 
-    hollow = OffloadedModel(original, [Group([x], pairs[x].format) for x in pairs], device)
-    full = [
-        window.ids[:-1][:LENGTH] for window in windows if len(window.ids) == len(windows[0].ids)
-    ]
+    full = [x.ids[:-1][:LENGTH] for x in windows if len(x.ids) == len(windows[0].ids)]
     taken = torch.stack(full[:: -(-len(full) // ROWS)])
-    found = measure_damage(
-        hollow, taken, 0, rounded, counter(progress, "Scoring layers", len(taken))
-    )
-    total = sum(damage.kl for damage in found.values()) or 1
+    advance = counter(progress, "Scoring layers", len(taken))
+    found = measure_sensitivity(model, taken, 0, quantized, advance)
+    total = sum(sensitivity.kl for sensitivity in found.values()) or 1
     return [
         LayerScore(
             name=own.name,

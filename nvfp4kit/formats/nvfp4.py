@@ -156,6 +156,9 @@ class NVFP4Tensor(QuantizedTensor):
 
 
 def _check_packed(packed: Tensor, scales: Tensor, global_scale: Tensor) -> None:
+    for given in (packed, scales, global_scale):
+        if not isinstance(given, Tensor):
+            raise InputError(f"from_packed takes tensors, not {type(given).__name__}")
     if packed.dtype != torch.uint8 or scales.dtype != torch.float8_e4m3fn:
         raise InputError(
             f"codes must be uint8 and scales float8_e4m3fn, not {packed.dtype} and {scales.dtype}"

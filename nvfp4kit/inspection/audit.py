@@ -25,7 +25,7 @@ Finding = tuple[str, str]  # what is wrong, and where
 
 def find_problems(checkpoint: str | os.PathLike[str]) -> list[str]:
     """A line for each kind of problem, with the first place that has it."""
-    source, places = Source.open(checkpoint), defaultdict(list)
+    source, places = Source.open(checkpoint, with_adapter=False), defaultdict(list)
     contents = source.contents
     for find in (_scales, _config, _against_model):
         for problem, place in find(source, contents):

@@ -11,6 +11,7 @@ from nvfp4kit.checkpoint.contents import read_contents
 from nvfp4kit.checkpoint.folder import locate, read_json
 from nvfp4kit.checkpoint.headers import read_headers
 from nvfp4kit.checkpoint.quant_config import quantization_of
+from nvfp4kit.errors import check_arguments
 from nvfp4kit.formats.spec import FP8, NVFP4
 
 
@@ -37,6 +38,7 @@ class Summary(BaseModel):
     problems: list[str] | None = None  # if it was checked
 
 
+@check_arguments
 def inspect(checkpoint: str | os.PathLike[str], *, check: bool = False) -> Summary:
     """Describe an NVFP4 checkpoint, from any tool, by its headers.
 

@@ -1,4 +1,4 @@
-"""Rounds a weight so that later elements make up for the errors of earlier ones.
+"""GPTQ's error feedback: rounds a weight so that later elements absorb earlier ones' errors.
 
 With errors E = W - Q, this seeks the least tr(G E H E^T). H is over the inputs, as in GPTQ (Frantar
 et al., 2022), and G is over groups of outputs, as in YAQA (Tseng et al., 2025). Given H = M D M^T
@@ -14,26 +14,27 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4kit.formats.grids import E2M1, E4M3, snap
+from nvfp4kit.formats.grids import E4M3, Grid, snap
 from nvfp4kit.formats.nvfp4 import HIGHEST_SCALE_BYTE, LOWEST_SCALE_BYTE
 from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.ops import body
 
 # The scales to try, in E4M3 steps from the one that maps a block's largest target to 6.
 FIRST_SHIFT, TRIES = -4, 16
-# One kernel rounds this many columns. A matrix product then passes their errors to the rest.
+# GPTQ's lazy batch updates: one kernel rounds this many columns.
+# A matrix product then passes their errors to the rest.
 PANEL = 64
 
 
 class Rounded(NamedTuple):
     points: Tensor  # [N, K], on the grid
     targets: Tensor  # [N, K], what each point was rounded from
-    scales: Tensor  # [N, K / 16], E4M3 numbers as floats. For FP8 they are all 1
+    scales: Tensor  # [N, K / 16], E4M3 numbers as floats. Without block scales, all 1
 
 
 def round_panel_torch(
     targets: Tensor, errors: Tensor, scales: Tensor, m: Tensor, d: Tensor, outputs: Tensor,
-    start: int, end: int, fp8: bool,
+    start: int, end: int, grid: Grid, scaled: bool,
 ) -> None:  # fmt: skip
     """Round the columns from `start` to `end`. There `errors` comes in holding the weights."""
     groups, height, _ = outputs.shape
@@ -45,11 +46,11 @@ def round_panel_torch(
             t = targets[rows, block] + errors[rows, start:first] @ m[start:first, block] + carry
             byte = snap(t.abs().amax(1) / 6, E4M3).to(torch.float8_e4m3fn).view(torch.uint8)
             tries = (byte + shifts[:, None]).clamp(LOWEST_SCALE_BYTE, HIGHEST_SCALE_BYTE)
-            tries = tries.to(torch.uint8).view(torch.float8_e4m3fn).float() ** (not fp8)
+            tries = tries.to(torch.uint8).view(torch.float8_e4m3fn).float() ** scaled
             t, w = t.repeat(TRIES, 1, 1), errors[rows, block].clone()
             q = torch.empty_like(t)
             for j in range(BLOCK):
-                q[..., j] = snap(t[..., j] / tries, E4M3 if fp8 else E2M1) * tries
+                q[..., j] = snap(t[..., j] / tries, grid) * tries
                 t += (w[:, j] - q[..., j])[..., None] * m[first + j, block]
             best = ((t - q).square() @ d[block]).argmin(0), each
             targets[rows, block], errors[rows, block] = t[best], w - q[best]
@@ -57,21 +58,24 @@ def round_panel_torch(
 
 
 def round_with_feedback(
-    w: Tensor, m: Tensor, d: Tensor, outputs: Tensor | None, fp8: bool
+    w: Tensor, m: Tensor, d: Tensor, outputs: Tensor | None, grid: Grid, scaled: bool
 ) -> Rounded:
-    """Round FP32 w [N, K], whose tensor scale or row scales are applied already.
+    """Round FP32 w [N, K], whose tensor scale or row scales are applied already, to the grid.
 
     `m` [K, K] is M and `outputs` [groups, rows, rows] is L, both with zeros on their diagonals.
+    `scaled` says whether each block of 16 has an E4M3 scale, as in NVFP4.
     """
     (n, k), w, m, d = w.shape, w.contiguous(), m.contiguous(), d.contiguous()
     outputs = w.new_zeros(n, 1, 1) if outputs is None else outputs.contiguous()
     targets, errors, scales = w.clone(), w.clone(), w.new_empty(n, k // BLOCK)
     for start in range(0, k if n else 0, PANEL):
         end = min(start + PANEL, k)
-        body("gptq", w).round_panel(targets, errors, scales, m, d, outputs, start, end, fp8)
+        body("gptq", w).round_panel(
+            targets, errors, scales, m, d, outputs, start, end, grid, scaled
+        )
         targets[:, end:].addmm_(errors[:, start:end], m[start:end, end:])
     points, targets = (
         (x.view(n, k // BLOCK, BLOCK).div_(scales[..., None])).view(n, k)
         for x in (errors.neg_().add_(w), targets)
     )
-    return Rounded(snap(points, E4M3 if fp8 else E2M1), targets, scales)
+    return Rounded(snap(points, grid), targets, scales)

@@ -10,9 +10,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from nvfp4kit.errors import CheckpointError, InputError
+from nvfp4kit.errors import CheckpointError, InputError, check_arguments
+from nvfp4kit.formats.base import Parts
 from nvfp4kit.formats.nvfp4 import HIGHEST_SCALE_BYTE, NVFP4Tensor, global_scale_for
-from nvfp4kit.formats.spec import BLOCK
+from nvfp4kit.formats.spec import BLOCK, CODES, GLOBAL_SCALE, SCALES
 from nvfp4kit.kernels.ops import FLOATS, body, check
 
 Method = Literal["rtn", "search"]
@@ -34,15 +35,16 @@ def largest_magnitude(w: Tensor) -> float:
 
 
 def finite_largest(key: str, tensor: Tensor) -> float:
+    """max |tensor|, for a tensor of a checkpoint that has to be finite."""
     largest = largest_magnitude(tensor)
     if not math.isfinite(largest):
         raise CheckpointError(f"{key} holds NaN or infinite values")
     return largest
 
 
-def pack(w: Tensor, global_scale: float, method: Method) -> tuple[Tensor, Tensor]:
-    """The codes [N, K / 2] and block scales [N, K / 16] of a finite weight, as stored on disk."""
-    (n, k), w = w.shape, w.contiguous()
+def pack(w: Tensor, largest: float, method: str) -> Parts:
+    """A finite weight as it is stored. Its tensor scale leaves room for weights up to `largest`."""
+    (n, k), w, global_scale = w.shape, w.contiguous(), global_scale_for(largest)
     packed = w.new_empty((n, k // 2), dtype=torch.uint8)
     scales = w.new_empty((n, k // BLOCK), dtype=torch.uint8)
     # Near the top of FP32's range, rounding up must not decode to infinity.
@@ -50,10 +52,12 @@ def pack(w: Tensor, global_scale: float, method: Method) -> tuple[Tensor, Tensor
     highest = min(HIGHEST_SCALE_BYTE, (room + 4) * 8 + 2)
     if w.numel():
         body("quantize", w).quantize(w, packed, scales, global_scale, SHIFTS[method], highest)
-    return packed, scales.view(torch.float8_e4m3fn)
+    scale = torch.tensor([global_scale], dtype=torch.float32, device="cpu")
+    return {CODES: packed, SCALES: scales.view(torch.float8_e4m3fn), GLOBAL_SCALE: scale}
 
 
-def quantize_tensor(w: Tensor, method: Method = "search") -> NVFP4Tensor:
+@check_arguments
+def quantize_tensor(w: Tensor, method: str = "search") -> NVFP4Tensor:
     """Round a weight [N, K] to NVFP4. K must be a multiple of 16.
 
     "rtn" maps each block's largest weight to 6. "search" tries twelve scales for each block and
@@ -68,7 +72,4 @@ def quantize_tensor(w: Tensor, method: Method = "search") -> NVFP4Tensor:
     largest = largest_magnitude(w)
     if not math.isfinite(largest):
         raise InputError("the weight holds NaN or infinite values")
-    scale = global_scale_for(largest)
-    return NVFP4Tensor.from_packed(
-        *pack(w, scale, method), torch.tensor([scale], dtype=torch.float32)
-    )
+    return NVFP4Tensor.from_parts(pack(w, largest, method))

@@ -1,8 +1,12 @@
-"""Fits one group's weights to its calibration inputs.
+"""GPTQ (Frantar et al., 2022): round the columns in turn, and let later ones absorb each error.
 
-The target is not the source's weight W, but W moved part of the way to the least-squares map from
-the inputs as they now are to the source's outputs, as in GPTAQ (Li et al., 2025). That makes up for
-some of the error of earlier layers. The target is then rounded with feedback.
+For a group's weight W, with the Hessian H and the drift of calibration/hessian.py:
+
+1. Damp H, reorder it by act-order, and factor it as M D M^T (LDL, as in QuIP; Chee et al., 2023).
+2. Move the target from W to W + drift H^-1, which makes up for the errors of earlier layers. This
+   is the asymmetric calibration of GPTAQ (Li et al., 2025).
+3. Round the target with error feedback through M and, within each attention head, through the LDL
+   factor of the outputs' Fisher matrix too (YAQA; Tseng et al., 2025). kernels/gptq.py does that.
 """
 
 from typing import NamedTuple
@@ -10,86 +14,120 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nvfp4kit.calibration.hessian import Moments
-from nvfp4kit.distributed import ProcessGroup
+from nvfp4kit.calibration.hessian import accumulate
+from nvfp4kit.calibration.model import check_finite
+from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.gptq import Rounded, round_with_feedback
-from nvfp4kit.methods.factors import Factors, factor
+from nvfp4kit.methods.layerwise import FALLBACK, GroupData
+from nvfp4kit.methods.rtn import by_key, largest_weight
+from nvfp4kit.models.layers import Group
 
-# With plenty of tokens, the target moves this share of the way. All of it would fit their noise.
-# Where inputs are rounded, more would shrink the weights to hide that noise, which biases outputs.
-CORRECTION, CORRECTION_FOR_ROUNDED_INPUTS = 0.65, 0.4
-# Each input's variance is raised by DAMPING times inputs / tokens of itself, and by FLOOR of the
-# median one. Each output's is raised by OUTPUT_DAMPING of itself.
+# With plenty of tokens, this share of the drift is corrected. All of it would fit their noise.
+# With quantized inputs, more would shrink the weights to hide that noise, which biases outputs.
+CORRECTION, W4A4_CORRECTION = 0.65, 0.4
+# H's diagonal gains DAMPING * inputs / tokens of itself, and FLOOR of its median. The diagonal of
+# the outputs' Fisher matrix gains OUTPUT_DAMPING of itself.
 DAMPING, FLOOR, OUTPUT_DAMPING = 2.0, 0.05, 0.1
+# For distillation: where between two grid points each weight lay, in OFFSET_STEPS to a code of 1.
+OFFSETS, OFFSET_STEPS = "offsets", 127
 FEW_TOKENS, SINGULAR = "few tokens, so more damping", "a singular Hessian, so damped"
 
 
-class Fitted(NamedTuple):
-    rounded: Rounded
-    fallbacks: list[str]
+class LDL(NamedTuple):
+    """H = M D M^T, with M upper triangular and ones on its diagonal."""
+
+    m: Tensor  # with zeros in place of those ones
+    d: Tensor  # the diagonal of D
+
+    def solve(self, x: Tensor) -> Tensor:
+        """x H^-1."""
+        options = {"left": False, "unitriangular": True}
+        x = torch.linalg.solve_triangular(self.m.mT, x, upper=False, **options)
+        return torch.linalg.solve_triangular(self.m, x.div_(self.d), upper=True, **options)
 
 
-def fit(
-    w: Tensor,
-    scale: Tensor,
-    moments: Moments,
-    outputs: Tensor | None,
-    fp8: bool,
-    share: float,
-    processes: ProcessGroup,
-) -> Fitted:
-    """Round `w * scale`. `outputs` holds two estimates of the curvature within each head.
-
-    The target moves `share` of the way. Each member of the team rounds some heads or rows.
-    """
-    n, k = w.shape
-    hessian, scarcity = moments.hessian(), k / max(moments.tokens, 1)
-    columns = _loudest_first(moments.loudness)
-    inputs, retried = _damped(hessian[columns[:, None], columns], DAMPING * scarcity)
-    del hessian
-    correction = share / (1 + 2 * scarcity) * inputs.divide(moments.pull()[:, columns])
-    target = correction.add_(w[:, columns]).mul_(scale)
-    rows, links = torch.arange(n, device=w.device), w.new_zeros(n, 1, 1)
-    if outputs is not None:
-        rows, links = _output_links(outputs)
-    own = target[processes.share(rows.view(len(links), -1)).flatten()]
-    part = round_with_feedback(own, inputs.links, inputs.weights, processes.share(links), fp8)
-    found = Rounded(*map(processes.join, part))
-    back, left = rows.argsort()[:, None], columns.argsort()
-    rounded = Rounded(
-        found.points[back, left],
-        found.targets[back, left],
-        found.scales[back, left[::BLOCK] // BLOCK],
-    )
-    return Fitted(rounded, [FEW_TOKENS] * (scarcity > 0.5) + [SINGULAR] * retried)
+def ldl(h: Tensor) -> LDL:
+    """By Cholesky. Raises LinAlgError unless h [..., K, K] is positive definite."""
+    upper = torch.linalg.cholesky(h.flip(-1, -2), upper=True).mT.flip(-1, -2).contiguous()
+    pivots = upper.diagonal(0, -2, -1).clone()
+    upper.div_(pivots[..., None, :]).diagonal(0, -2, -1).zero_()
+    return LDL(upper, pivots.square())
 
 
-def _loudest_first(loudness: Tensor) -> Tensor:
-    """An order that keeps blocks whole. Late inputs have few left to make up for their errors."""
-    blocks = loudness.view(-1, BLOCK)
+def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = False) -> Tensors:
+    """The group's stored tensors. Each process rounds some of its heads or rows."""
+    kind, processes = group.format.tensor_type, data.processes
+    w = torch.cat(weights).float()
+    scale = kind.range_scale(w, largest_weight(group, weights))
+    tokens = sum(processes.gather(sum(int((~batch.first).sum()) for batch in data.batches)))
+    scarcity = w.shape[1] / max(tokens, 1)
+
+    # Tokens at position 0 all but repeat one another, so their drift is no noise: all of it is
+    # corrected. That is what keeps massive activations cancelling in a later block.
+    share = (W4A4_CORRECTION if data.rounds_inputs else CORRECTION) / (1 + 2 * scarcity)
+    shares = (1.0, share) if data.corrects_drift else (0.0, 0.0)
+    weight = w.to(data.batches[0].source.dtype)
+    hessian, drift, later = accumulate(weight, data.batches, data.round_inputs, shares, processes)
+    check_finite(group.name, hessian.diagonal())
+    columns = _act_order(hessian.diagonal())
+    hessian = hessian[columns[:, None], columns]
+    factors, singular = _damped_ldl(hessian, later[columns], DAMPING * scarcity)
+    del hessian, weight
+    target = factors.solve(drift[:, columns]).add_(w[:, columns]).mul_(scale)
+    del drift, w
+
+    rows, links = torch.arange(len(target), device=target.device), None
+    if data.output_fisher is not None:
+        rows, links = _output_ldl(data.output_fisher)
+    own = processes.share(rows.view(len(rows if links is None else links), -1)).flatten()
+    target, links = target[own], links if links is None else processes.share(links)
+    found = round_with_feedback(target, *factors, links, kind.grid, kind.has_block_scales)
+    found = Rounded(*map(processes.join, found))
+
+    made, left = [], columns.argsort()
+    for own in rows.argsort().split([layer.shape[0] for layer in group.layers]):
+        points, block_scales = found.points[own][:, left], found.scales[own]
+        block_scales = block_scales[:, left[::BLOCK] // BLOCK]
+        own_scale = scale[rows[own]] if scale.ndim == 2 else scale
+        made.append(kind.encode(points, block_scales, own_scale))
+        if offsets and kind.has_block_scales:
+            distance = (found.targets[own][:, left] - points).clamp_(-1, 1)
+            made[-1][OFFSETS] = (distance * OFFSET_STEPS).to(torch.int8)
+    fallbacks = [FEW_TOKENS] * (scarcity > 0.5) + [SINGULAR] * singular
+    return by_key(group, made) | {FALLBACK + reason: torch.tensor(1) for reason in fallbacks}
+
+
+def _act_order(diagonal: Tensor) -> Tensor:
+    """Columns by falling activation magnitude, since late ones have few left to absorb their
+    errors. Blocks stay whole, so that no permutation is needed at run time."""
+    blocks = diagonal.view(-1, BLOCK)
     inside = blocks.argsort(dim=1, descending=True, stable=True)
     order = blocks.sum(1).argsort(descending=True, stable=True)
     return (order[:, None] * BLOCK + inside[order]).flatten()
 
 
-def _damped(hessian: Tensor, share: float) -> tuple[Factors, bool]:
-    """The factors, and whether the Hessian had a dead input or needed more damping."""
+def _damped_ldl(hessian: Tensor, later: Tensor, damping: float) -> tuple[LDL, bool]:
+    """The factors, and whether the Hessian had a dead input or needed more damping.
+
+    Damping follows the diagonal of `later` tokens alone. In proportion to massive activations,
+    it would stop any other column from absorbing their error.
+    """
     diagonal = hessian.diagonal()
-    singular, floor = bool(diagonal.min() <= 0), FLOOR * diagonal.median() + 1e-6 * diagonal.mean()
-    diagonal.mul_(1 + share).add_(floor if floor > 0 else 1.0)
-    for _ in range(3):
+    singular, floor = bool(diagonal.min() <= 0), FLOOR * later.median() + 1e-6 * diagonal.mean()
+    diagonal.add_(later, alpha=damping).add_(floor if floor > 0 else 1.0)
+    for extra in (1e-4, 1e-2, 1e-1, 0):
         try:
-            return factor(hessian), singular
+            return ldl(hessian), singular
         except torch.linalg.LinAlgError:
-            diagonal *= 1.1
+            diagonal *= 1 + extra
             singular = True
-    return factor(diagonal.diag()), True
+    return ldl(diagonal.diag()), True
 
 
-def _output_links(halves: Tensor) -> tuple[Tensor, Tensor]:
-    """The order of the rows, and the links within each head. A head's correlations are trusted as
-    far as its two estimates agree on them."""
+def _output_ldl(halves: Tensor) -> tuple[Tensor, Tensor]:
+    """The order of the rows, and the M of each head's Fisher matrix. Its off-diagonal is shrunk by
+    how far the two estimates of it agree."""
     _, heads, width, _ = halves.shape
     sizes = halves.mean(0).diagonal(0, 1, 2)
     sizes = sizes + 1e-4 * sizes.mean(1, keepdim=True) + 1e-30
@@ -98,8 +136,8 @@ def _output_links(halves: Tensor) -> tuple[Tensor, Tensor]:
     eye = torch.eye(width, device=halves.device)
     first, second = halves / norms * (1 - eye)
     mean = (first + second) / 2
-    trust = (first * second).sum((1, 2)) / mean.square().sum((1, 2)).clamp(min=1e-30)
-    curvature = (mean * trust.clamp(0, 1)[:, None, None] + eye * (1 + OUTPUT_DAMPING)) * norms
+    agreement = (first * second).sum((1, 2)) / mean.square().sum((1, 2)).clamp(min=1e-30)
+    fisher = (mean * agreement.clamp(0, 1)[:, None, None] + eye * (1 + OUTPUT_DAMPING)) * norms
     each = torch.arange(heads, device=halves.device)[:, None]
-    links = factor(curvature[each[:, None], order[:, :, None], order[:, None]]).links
-    return (each * width + order).flatten(), links
+    factors = ldl(fisher[each[:, None], order[:, :, None], order[:, None]])
+    return (each * width + order).flatten(), factors.m

@@ -1,8 +1,10 @@
 """Recipes: small YAML files that say how to quantize."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
@@ -13,9 +15,29 @@ from nvfp4kit.recipe import files
 MOST_PATTERNS, MOST_ROWS = 4096, 1 << 16
 # Tokens in a row of calibration text, and the most rows that GPTQ takes before distillation.
 ROW, GPTQ_ROWS = 512, 256
-_DEFAULT_ROWS = {"rtn": 32, "search": 32, "gptq": 256, "distill": 2048}
 HUB_PREFIX, WIKITEXT = "hub:", {"wikitext2": "test", "wikitext2-valid": "validation"}
-_FormatName = Literal[tuple(FORMATS)]  # type: ignore[valid-type]
+# The name of the calibration text in the package, and how many rows of it are read by default.
+BUNDLED, BUNDLED_ROWS = "bundled", 5
+
+
+class Method(NamedTuple):
+    # "module:function". It takes a Group and its weights, and a GroupData if it `learns`, and
+    # returns the group's stored tensors. It is named here so that reading a recipe needs no torch.
+    quantizer: str
+    learns: bool = False  # whether it fits the weights to text
+    rows: int = 32  # of calibration text, by default
+
+
+METHODS = {
+    "rtn": Method("nvfp4kit.methods.rtn:round_to_nearest"),
+    "search": Method("nvfp4kit.methods.rtn:search_scales"),
+    "gptq": Method("nvfp4kit.methods.gptq:gptq", learns=True, rows=GPTQ_ROWS),
+    "distill": Method("nvfp4kit.methods.distill:initialize", learns=True, rows=2048),
+}
+if TYPE_CHECKING:
+    _MethodName = _FormatName = str
+else:
+    _MethodName, _FormatName = Literal[tuple(METHODS)], Literal[tuple(FORMATS)]
 _Pattern = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -24,9 +46,9 @@ class Recipe(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    method: Literal["rtn", "search", "gptq", "distill"] = "search"
+    method: _MethodName = "search"
     activations: bool = False
-    smooth: bool = True
+    smooth: bool = False
     bits: float | None = Field(default=None, ge=4.5, le=16)
     skip: tuple[_Pattern, ...] = Field(default=(), max_length=MOST_PATTERNS)
     pin: dict[_Pattern, _FormatName] = Field(default={}, max_length=MOST_PATTERNS)
@@ -42,6 +64,11 @@ class Recipe(BaseModel):
     def _any_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
+    @field_validator("calibration")
+    @classmethod
+    def _bundled_in_any_case(cls, value: str | None) -> str | None:
+        return BUNDLED if value and value.lower() == BUNDLED else value
+
     @field_validator("pin", mode="before")
     @classmethod
     def _formats_in_any_case(cls, value: Any) -> Any:
@@ -55,22 +82,40 @@ class Recipe(BaseModel):
         return () if value is None else [value] if isinstance(value, str) else value
 
     @property
+    def quantizer(self) -> Callable[..., dict[str, Any]]:
+        return resolve_name(METHODS[self.method].quantizer)
+
+    @property
     def learns(self) -> bool:
-        """Whether the weights are fitted to text."""
-        return self.method in ("gptq", "distill")
+        return METHODS[self.method].learns
+
+    @property
+    def distills(self) -> bool:
+        return self.method == "distill"
 
     @property
     def rows(self) -> int:
-        return self.calibration_rows or _DEFAULT_ROWS[self.method]
+        default = BUNDLED_ROWS if self.calibration == BUNDLED else METHODS[self.method].rows
+        return self.calibration_rows or default
 
     @property
-    def in_sequence(self) -> bool:
+    def is_layerwise(self) -> bool:
         """Whether each layer is quantized as the text reaches it."""
         return self.learns or self.activations
 
     @property
     def needs_text(self) -> bool:
-        return self.in_sequence or self.kv_cache_scales or self.bits is not None
+        return self.is_layerwise or self.kv_cache_scales or self.bits is not None
+
+    @property
+    def may_skip_calibration(self) -> bool:
+        """Whether the user asked for nothing that `without_text` would drop."""
+        needed = self.activations or self.kv_cache_scales or (self.bits or 0) > 4.5
+        return self.calibration == BUNDLED and not needed
+
+    def without_text(self) -> "Recipe":
+        """The recipe fast, with the same choice of layers."""
+        return Recipe(skip=self.skip, pin=self.pin, pack_head=self.pack_head)
 
     def changed(self, **changes: Any) -> "Recipe":
         """With each of these keys that is not None, checked to make sense together."""
@@ -80,23 +125,25 @@ class Recipe(BaseModel):
             if getattr(recipe, key) is not None and not recipe.needs_text:
                 raise RecipeError(
                     f"{key} is set, but the method {recipe.method} reads no text. Use the recipe "
-                    "calibrated, best or w4a4."
+                    "auto, calibrated, best or w4a4."
                 )
-        if recipe.steps and recipe.method != "distill":
+        if recipe.steps and not recipe.distills:
             raise RecipeError(f"steps is set, but the method is {recipe.method} and not distill")
         return recipe
 
     def for_record(self) -> dict[str, Any]:
         """The keys that matter, and of a local file only its name."""
         keys = {"method": self.method} | self.model_dump(mode="json", exclude_defaults=True)
+        if self.learns:  # A record that lacks the key is from 0.2.0, where it was on by default.
+            keys["smooth"] = self.smooth
         if self.calibration and is_file(self.calibration):
             keys["calibration"] = Path(self.calibration).name
         return keys
 
 
 def is_file(text: str | os.PathLike[str]) -> bool:
-    """Whether this names a file of text, and not a data set."""
-    if not isinstance(text, str) or text.startswith(HUB_PREFIX):
+    """Whether this names a file of text, and not a data set or the bundled text."""
+    if not isinstance(text, str) or text.startswith(HUB_PREFIX) or text == BUNDLED:
         return not isinstance(text, str)
     return text.lower() not in WIKITEXT or Path(text).is_file()
 

@@ -11,6 +11,13 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
+def duration(seconds: float) -> str:
+    """Roughly, as befits an estimate."""
+    if seconds < 100:
+        return f"{max(round(seconds / 5) * 5, 5)} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} hours"
+
+
 def figure(value: float | None, digits: int, error: float | None = None) -> str:
     if value is None:
         return "-"

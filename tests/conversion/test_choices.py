@@ -70,7 +70,9 @@ def test_experts_can_be_pinned_to_fp8(checkpoints, tmp_path):
 
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
 def test_bits_never_go_on_fp8_that_vllm_cannot_load(family, short, tmp_path):
-    report = nvfp4kit.quantize(short(family), tmp_path / "out", bits=14, evaluate=False)
+    report = nvfp4kit.quantize(
+        short(family), tmp_path / "out", recipe="fast", bits=14, evaluate=False
+    )
     assert report.bits_per_weight > 5 and all(
         "_proj" in x and "self_attn" in x for x in report.fp8_layers
     )

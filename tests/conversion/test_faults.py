@@ -158,7 +158,16 @@ def test_two_processes_divide_the_work(short, source, tmp_path, monkeypatch):
 
 def test_the_command_under_torchrun_speaks_once(source, packed, tmp_path):
     done = python(
-        *TWO, "-m", "nvfp4kit_cli", "quantize", source, "-o", tmp_path / "out", "--no-eval"
+        *TWO,
+        "-m",
+        "nvfp4kit_cli",
+        "quantize",
+        source,
+        "-o",
+        tmp_path / "out",
+        "--no-eval",
+        "--recipe",
+        "fast",
     )
     assert done.stdout.count("Wrote") == 1, done.stderr
     assert contents(tmp_path / "out") == contents(packed)

@@ -106,7 +106,9 @@ def test_side_files_are_copied_but_not_secrets_or_other_weights(source, tmp_path
 def test_the_report_accounts_for_every_byte(tmp_path):
     source = save(build(dtype=torch.bfloat16, intermediate_size=88), tmp_path / "source")
     edit_tensors(source, lambda t: t.update({"mtp.head.weight": torch.ones(4, 16).bfloat16()}))
-    report = nvfp4kit.quantize(source, tmp_path / "out", evaluate=False, device="cpu")
+    report = nvfp4kit.quantize(
+        source, tmp_path / "out", recipe="fast", evaluate=False, device="cpu"
+    )
     before, after = (
         sum(t.nbytes for t in stored_tensors(f).values()) for f in (source, tmp_path / "out")
     )
@@ -147,7 +149,7 @@ def test_a_dry_run_writes_nothing(source, tmp_path):
 
 def test_a_model_that_cannot_be_scored_is_still_converted(tmp_path):
     build().save_pretrained(tmp_path / "source")
-    report = nvfp4kit.quantize(tmp_path / "source", tmp_path / "out", device="cpu")
+    report = nvfp4kit.quantize(tmp_path / "source", tmp_path / "out", recipe="fast", device="cpu")
     assert report.written and report.scores is None
     assert "no tokenizer" in report.not_scored
 

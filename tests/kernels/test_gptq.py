@@ -4,7 +4,7 @@ import torch
 from nvfp4kit.formats.grids import E2M1, E4M3, pack_e2m1, snap, unpack_e2m1
 from nvfp4kit.kernels import gptq
 from nvfp4kit.kernels.gptq import round_panel_torch, round_with_feedback
-from nvfp4kit.methods.factors import factor
+from nvfp4kit.methods.gptq import ldl
 
 
 def curvature(*shape, device):
@@ -23,8 +23,8 @@ def loss(w, found, h, g):
 def test_the_kernel_rounds_as_its_twin_does(height, fp8, device, monkeypatch):
     w, h = 50 * torch.randn(24, 112, device=device), curvature(112, device=device)
     w[3, :16] = 0
-    outputs = factor(curvature(24 // height, height, device=device)).links
-    arguments = w, factor(h).links, factor(h).weights, outputs, fp8
+    outputs = ldl(curvature(24 // height, height, device=device)).m
+    arguments = w, ldl(h).m, ldl(h).d, outputs, E4M3 if fp8 else E2M1, not fp8
     ours = round_with_feedback(*arguments)
     twin = type("Twin", (), {"round_panel": round_panel_torch})
     monkeypatch.setattr(gptq, "body", lambda *_: twin)
@@ -37,10 +37,10 @@ def test_the_kernel_rounds_as_its_twin_does(height, fp8, device, monkeypatch):
 
 def test_feedback_on_each_side_lowers_the_loss(device):
     w, h = 50 * torch.randn(128, 256, device=device), curvature(256, device=device)
-    g, inputs = curvature(2, 64, device=device), factor(h)
+    g, inputs = curvature(2, 64, device=device), ldl(h)
     plain, one_side, both = (
-        loss(w, round_with_feedback(w, m, inputs.weights, outputs, False), h, g)
-        for m, outputs in [(0 * h, None), (inputs.links, None), (inputs.links, factor(g).links)]
+        loss(w, round_with_feedback(w, m, inputs.d, outputs, E2M1, True), h, g)
+        for m, outputs in [(0 * h, None), (inputs.m, None), (inputs.m, ldl(g).m)]
     )
     assert both < 0.5 * one_side < 0.1 * plain
 

@@ -13,6 +13,7 @@ pytest.importorskip("triton", reason="Triton is only published for Linux")
 
 import triton
 
+from nvfp4kit.formats.grids import E2M1
 from nvfp4kit.kernels import gpu
 from nvfp4kit.kernels.moe import Stack
 from offline_gpu import SHARED_KB, compiling_for
@@ -89,7 +90,7 @@ def launch_rounding():
     gpu.quantize.quantize(w, packed, packed[:, :4], 1.0, (-3, 8), 0x7E)
     gpu.inputs.round_to_nvfp4(w, torch.ones(1))
     gpu.inputs.round_to_fp8(w, None)
-    gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, False)
+    gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, E2M1, True)
 
 
 @pytest.mark.parametrize("arch", SHARED_KB)

@@ -10,7 +10,7 @@ import torch
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
 from nvfp4kit.data.text import read_text
-from nvfp4kit.methods import gptq, sequential
+from nvfp4kit.methods import gptq, layerwise
 from tiny_models import contents, convert, decoded_twin, edit_tensors, quantization, stored_tensors
 
 CALIBRATED = Recipe(method="gptq", calibration_rows=32)
@@ -49,7 +49,7 @@ def test_calibrated_has_less_kl_than_fast(family, short, run, device, tmp_path):
     fast = run(short(family), Recipe())[1]
     report, kl = run(short(family), CALIBRATED, device)
     assert kl < 0.8 * fast
-    assert sequential.UNREACHED not in report.calibration.fallbacks
+    assert layerwise.UNREACHED not in report.calibration.fallbacks
     model = nvfp4kit.load(tmp_path / "out", "cpu")
     twin = decoded_twin(short(family), tmp_path / "out", tmp_path / "twin")
     torch.testing.assert_close(model(IDS).logits, twin(IDS).logits, atol=2e-4, rtol=1e-4)
@@ -74,8 +74,8 @@ def test_distillation_trains_experts_too(short, run):
 
 
 def test_what_cannot_fit_is_refused_before_any_work(short, tmp_path):
-    free = mock.patch("nvfp4kit.conversion.needs.free_bytes", return_value=10**8)
-    with free, pytest.raises(NVFP4KitError, match=r"needs about 0\.2 GB.*calibrated holds"):
+    free = mock.patch("nvfp4kit.conversion.estimate.free_bytes", return_value=10**7)
+    with free, pytest.raises(NVFP4KitError, match=r"needs about 0\.1 GB.*calibrated holds"):
         convert(short(), tmp_path / "out", recipe="best", calibration_rows=64)
     assert not list(tmp_path.iterdir())
 
@@ -125,13 +125,13 @@ def test_with_no_text_the_model_writes_its_own_and_the_seed_decides(short, tmp_p
     assert outputs[0]["model.safetensors"] != outputs[2]["model.safetensors"]
 
 
-def test_a_model_too_large_to_hold_writes_with_packed_weights_and_redoes_blocks(
+def test_a_model_too_large_to_hold_writes_with_packed_weights_and_checkpoints_blocks(
     short, run, monkeypatch
 ):
-    kl = run(short(), CALIBRATED, text=None)[1]
+    fast = run(short(), Recipe())[1]
     monkeypatch.setattr("nvfp4kit.calibration.self_generated.total_bytes", lambda _: 1)
-    monkeypatch.setattr("nvfp4kit.calibration.model.SMALL", 0)
-    assert run(short(), CALIBRATED, text=None)[1] == pytest.approx(kl, rel=0.3)
+    monkeypatch.setattr("nvfp4kit.calibration.model.CPU_ACTIVATION_BYTES", 0)
+    assert run(short(), CALIBRATED, text=None)[1] < fast / 3
 
 
 def test_a_few_words_are_a_counted_fallback_and_do_no_harm(short, run, tmp_path):
@@ -151,17 +151,18 @@ def test_dead_inputs_and_an_expert_that_is_never_chosen_are_counted(short, run, 
     fast = run(source, Recipe())[1]
     report, kl = run(source, CALIBRATED)
     assert report.calibration.fallbacks[gptq.SINGULAR] >= 2
-    assert report.calibration.fallbacks[sequential.SELDOM] >= 3 and kl < fast
+    assert report.calibration.fallbacks[layerwise.SELDOM] >= 3 and kl < fast
 
 
-def test_smoothing_can_be_left_out(short, run, tmp_path):
+def test_only_a_recipe_that_asks_for_smoothing_changes_the_norms(short, run, tmp_path):
     key = "model.layers.0.input_layernorm.weight"
-    for smooth in (True, False):
+    for smooth in (True, None):
         run(short(), CALIBRATED.changed(smooth=smooth))
-        assert (
-            torch.equal(stored_tensors(tmp_path / "out")[key], stored_tensors(short())[key])
-            != smooth
-        )
+        assert torch.equal(
+            stored_tensors(tmp_path / "out")[key], stored_tensors(short())[key]
+        ) != bool(smooth)
+        assert ("do not fit" in (tmp_path / "out/README.md").read_text()) == bool(smooth)
+        assert quantization(tmp_path / "out")["nvfp4kit"]["recipe"]["smooth"] == bool(smooth)
 
 
 def test_the_record_names_no_path_and_scoring_the_same_text_warns(short, run, texts, tmp_path):
@@ -180,4 +181,4 @@ def test_chat_messages_go_through_the_template(short, run, tmp_path):
 
 def test_text_for_a_recipe_that_reads_none_is_refused(short, texts, tmp_path):
     with pytest.raises(NVFP4KitError, match="the method search reads no text"):
-        convert(short(), tmp_path / "out", calibration=texts[0])
+        convert(short(), tmp_path / "out", recipe="fast", calibration=texts[0])

@@ -1,10 +1,16 @@
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
 from nvfp4kit.reporting import markup
 from nvfp4kit_cli import display, options
+
+if TYPE_CHECKING:
+    from nvfp4kit.conversion.report import Calibration, Report
+
+LONG_SECONDS = 120
 
 
 @click.command()
@@ -19,10 +25,10 @@ from nvfp4kit_cli import display, options
 @click.option(
     "--recipe",
     metavar="NAME|FILE",
-    default="fast",
+    default="auto",
     shell_complete=options.complete_recipe,
     show_default=True,
-    help="fast, rtn, calibrated, best, w4a4 or a YAML file.",
+    help="auto, fast, rtn, calibrated, best, w4a4 or a YAML file.",
 )
 @options.calibration
 @options.calibration_rows
@@ -30,12 +36,13 @@ from nvfp4kit_cli import display, options
     "--bits",
     type=float,
     metavar="B",
-    help="Keep the most sensitive layers in FP8 or as they are, within a mean of B bits a weight.",
+    help="Keep the most sensitive layers in FP8 or as they are, within a mean of B bits a weight. "
+    "4.5 is strictly NVFP4.",
 )
 @click.option(
     "--layout",
-    type=click.Choice(["compressed-tensors", "modelopt"], case_sensitive=False),
-    default="compressed-tensors",
+    type=click.Choice(list(LAYOUTS), case_sensitive=False),
+    default=DEFAULT_LAYOUT.name,
     show_default=True,
     help="modelopt is what TensorRT-LLM reads.",
 )
@@ -52,13 +59,25 @@ def quantize(model: str, output: str | None, no_eval: bool, as_json: bool, **set
 
     with display.progress_bar() as progress:
         report = nvfp4kit.quantize(
-            model, output, evaluate=not no_eval, progress=progress, **settings
+            model, output, evaluate=not no_eval, progress=progress, announce=_announce, **settings
         )
     if os.environ.get("RANK", "0") == "0":  # Under a launcher, one process speaks for all.
         (display.show_json if as_json else _show)(report)
 
 
-def _show(report: Any) -> None:
+def _expected_time(report: "Report") -> str | None:
+    if not (report.needs and (seconds := report.needs.seconds)):
+        return None
+    advice = " --recipe fast is much quicker, and loses more quality." * (seconds > LONG_SECONDS)
+    return f"Expected time: about {markup.duration(seconds)} on {report.needs.device}.{advice}"
+
+
+def _announce(report: "Report") -> None:
+    if line := _expected_time(report):
+        click.echo(line, err=True)
+
+
+def _show(report: "Report") -> None:
     rows: list[tuple[str, ...]] = [("Size", "FP32", "Source", "Packed", "vs FP32", "vs source")]
     layers = f"{report.packed_layers:,} quantized layers"
     for name, sizes in ((layers, report.quantized_layers), ("Whole model", report.whole_model)):
@@ -84,12 +103,18 @@ def _show(report: Any) -> None:
         click.echo(f"{report.bits_per_weight:.2f} bits a weight, with {fp8:,} layer(s) in FP8.\n")
     if report.recipe.bits and not report.written:
         click.echo(f"These sizes are before {report.recipe.bits:g} bits a weight are spent.\n")
-    if not report.written:
-        needs, size = report.needs, markup.size
+    if not report.written and (needs := report.needs):
+        size = markup.size
         click.echo(
             f"Needs about {size(needs.disk)} of disk ({size(needs.free_disk)} free) and "
             f"{size(needs.memory)} of memory on {needs.device} ({size(needs.free_memory)} free).\n"
         )
+        if line := _expected_time(report):
+            click.echo(f"{line}\n")
+    if report.merged_adapter:
+        click.echo("Merged the LoRA adapter that lies beside the weights.\n")
+    if report.not_calibrated:
+        click.echo(f"Not calibrated, so rounded with the recipe fast: {report.not_calibrated}\n")
     if report.calibration:
         _show_calibration(report.calibration)
     if report.scores:
@@ -97,10 +122,11 @@ def _show(report: Any) -> None:
         click.echo()
     elif report.not_scored:
         click.echo(f"Not scored: {report.not_scored}\n")
+    display.show_left_behind(report.left_behind)
     click.echo(f"Wrote {report.output}" if report.written else f"Would write {report.output}")
 
 
-def _show_calibration(calibration: Any) -> None:
+def _show_calibration(calibration: "Calibration") -> None:
     click.echo(
         f"Calibrated on {calibration.tokens:,} tokens of {calibration.data}, in "
         f"{calibration.rows:,} row(s)."
@@ -114,3 +140,11 @@ def _show_calibration(calibration: Any) -> None:
             f"{done.kl_after:.4f}."
         )
     click.echo()
+    if calibration.widened:
+        rows = [
+            (x.layers[0], x.format, f"{len(x.layers):,}", f"{x.first_token_kl:.2f}")
+            for x in calibration.widened
+        ]
+        heading = "Massive activations", "Kept in", "Layers", "First-token KL in NVFP4"
+        display.table([heading, *rows], left=2)
+        click.echo()

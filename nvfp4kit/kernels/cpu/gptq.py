@@ -1,13 +1,14 @@
-"""The inner loop of rounding with feedback. While a block is rounded, each lane tries one scale."""
+"""The inner loop of GPTQ's error feedback. While a block is rounded, each lane tries one scale."""
 
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from nvfp4kit.formats.grids import Grid
 from nvfp4kit.formats.nvfp4 import HIGHEST_SCALE_BYTE, LOWEST_SCALE_BYTE
 from nvfp4kit.kernels.cpu import simd
-from nvfp4kit.kernels.cpu.grids import E2M1, E4M3, snap
+from nvfp4kit.kernels.cpu.grids import snap
 from nvfp4kit.kernels.cpu.threads import Kernel, address, helper, release, scratch, share
 from nvfp4kit.kernels.gptq import FIRST_SHIFT
 
@@ -46,10 +47,11 @@ def _try_scales(work: int, tries: simd.Vector, grid: tuple, w: int, m: int, k: i
 @Kernel
 def _panel(
     task: int, tasks: int, targets: int, errors: int, scales: int, m: int, d: int, outputs: int,
-    table: int, groups: int, height: int, k: int, start: int, end: int,
+    table: int, groups: int, height: int, k: int, start: int, end: int, top: float,
+    least_normal: float, magic: float,
 ) -> int:  # fmt: skip
     owner, work = scratch(544 + 16 * height)
-    held, passed, grid = _floats(work, 544), work + 544 * 4, E2M1 if table else E4M3
+    held, passed, grid = _floats(work, 544), work + 544 * 4, (top, least_normal, magic)
     begin, stop = share(task, tasks, groups)
     for group in range(begin, stop):
         links = _floats(outputs + group * height * height * 4, height * height)
@@ -83,8 +85,8 @@ def _panel(
 
 def round_panel(
     targets: Tensor, errors: Tensor, scales: Tensor, m: Tensor, d: Tensor, outputs: Tensor,
-    start: int, end: int, fp8: bool,
+    start: int, end: int, grid: Grid, scaled: bool,
 ) -> None:  # fmt: skip
-    tensors = targets, errors, scales, m, d, outputs, None if fp8 else _SCALES
+    tensors = targets, errors, scales, m, d, outputs, _SCALES if scaled else None
     work = 16 * len(targets) * (end - start)
-    _panel(work, *map(address, tensors), *outputs.shape[:2], len(m), start, end)
+    _panel(work, *map(address, tensors), *outputs.shape[:2], len(m), start, end, *grid)

@@ -10,8 +10,13 @@ _E2M1, _E4M3 = tl.constexpr(grids.E2M1), tl.constexpr(grids.E4M3)
 
 @triton.jit
 def snap(u: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    """To E4M3, or else to E2M1. NaN stays NaN."""
-    GRID: tl.constexpr = _E4M3 if FP8 else _E2M1
+    """To E4M3, or else to E2M1."""
+    return snap_to(u, _E4M3 if FP8 else _E2M1)
+
+
+@triton.jit
+def snap_to(u: tl.tensor, GRID: tl.constexpr) -> tl.tensor:
+    """NaN stays NaN."""
     u = tl.clamp(u, -GRID.top, GRID.top, tl.PropagateNan.ALL)
     power = (u.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     power = tl.maximum(power, GRID.least_normal)

@@ -1,47 +1,54 @@
-"""Writes a Plan tensor by tensor, so that memory follows one layer and not the model."""
+"""Writes a plan's checkpoint tensor by tensor, so that memory follows a layer and not the model."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from nvfp4kit.checkpoint.layout import Layout
+from nvfp4kit.checkpoint import quant_config
+from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, copy_side_files, replace_text
 from nvfp4kit.checkpoint.shards import Shards
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.checkpoint.writer import ShardWriter
+from nvfp4kit.conversion.card import model_card
 from nvfp4kit.conversion.plan import Plan
-from nvfp4kit.distributed import ProcessGroup
+from nvfp4kit.conversion.report import Report
+from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.kernels.ops import FLOATS
-from nvfp4kit.kernels.quantize import Method, finite_largest
-from nvfp4kit.methods.rtn import round_nearest
+from nvfp4kit.kernels.quantize import finite_largest
 from nvfp4kit.models.layers import Group
-from nvfp4kit.reporting.progress import Progress, counter
+from nvfp4kit.models.views import untied
+from nvfp4kit.reporting.progress import Progress, counter, silent
 
 
 def write_weights(
-    shards: Shards, plan: Plan, method: Method | Store, changed: Mapping[str, Tensor], folder: Path,
-    layout: Layout, device: torch.device, processes: ProcessGroup, progress: Progress,
+    plan: Plan, folder: Path, device: torch.device, store: Store | None = None,
+    changed: Mapping[str, Tensor] = {}, processes: ProcessGroup = SINGLE_PROCESS,
+    progress: Progress = silent,
 ) -> None:  # fmt: skip
     """Groups come from the store, or are rounded here. Tensors in `changed` replace any others.
 
-    The members of the team each write their share, to places that follow from the plan alone.
+    Each process writes its share, to places that follow from the plan alone.
     """
     with processes.together():
-        writer = ShardWriter(folder, plan.entries, layout, processes.is_main)
+        writer = ShardWriter(folder, plan.entries, plan.layout, processes.is_main)
     advance = counter(progress, "Writing", sum(entry.nbytes for entry in plan.entries.values()))
 
     def write(key: str, tensor: Tensor) -> None:
         writer.append(key, tensor)
         advance(tensor.nbytes * processes.size)
 
-    groups = plan.quantized[processes.rank :: processes.size]
-    if isinstance(method, Store):
-        made = (method[group.name] for group in groups)
+    shards, groups = plan.source.shards, plan.quantized[processes.rank :: processes.size]
+    if store and plan.recipe.is_layerwise:
+        made = (store[group.name] for group in groups)
     else:
-        read = _read_groups(shards, groups, device)
-        made = (round_nearest(group, weights, method) for group, weights in read)
+        made = (plan.recipe.quantizer(*read) for read in _read_groups(shards, groups, device))
+    # Buffers, such as masks, may hold infinities.
+    buffers = {name for name, _ in plan.source.skeleton.named_buffers()}
+    finite = {key for key, target in plan.targets.items() if target not in buffers}
     with processes.together():
         for tensors in made:
             for key, tensor in tensors.items():
@@ -51,7 +58,7 @@ def write_weights(
             write(key, tensor)
         for key in list(plan.dense)[processes.rank :: processes.size]:
             for piece in () if key in changed else shards.pieces(key):
-                if key in plan.parameters and piece.dtype in FLOATS:
+                if key in finite and piece.dtype in FLOATS:
                     finite_largest(key, piece)
                 write(key, piece)
     writer.check_complete(processes)
@@ -71,3 +78,13 @@ def _read_groups(
         for index, group in enumerate(groups):
             pending += [pool.submit(read, later) for later in groups[index + ahead :][:1]]
             yield group, pending.pop(0).result()
+
+
+def write_metadata(plan: Plan, folder: Path, report: Report, text_digest: str | None) -> None:
+    """The config, the model card, and the source's other files."""
+    source = plan.source
+    copy_side_files(source.folder, folder, SOURCE_CARD)
+    replace_text(folder / CARD, model_card(folder, source, report))
+    record = quant_config.make_record(plan.recipe.for_record(), source.hub_id, text_digest)
+    settings = untied(source.settings) if plan.head in plan.layers else source.settings
+    quant_config.write_config(folder, settings, replace(plan.scheme, record=record), plan.layout)

@@ -1,0 +1,60 @@
+"""The token rows that a recipe calibrates on, when its text is given or bundled."""
+
+import random
+from functools import partial
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from nvfp4kit.data.rows import render_chat
+from nvfp4kit.data.text import Document, Text, leading_bos
+
+FIRST_TOKENS = 256
+# Some chat templates add a system prompt of many hundred tokens, which would crowd out the rest.
+_TEMPLATE_TOKENS = 64
+
+
+def bundled_rows(
+    text: Text, tokenizer: PreTrainedTokenizerBase, length: int, tokens: int, least_rows: int
+) -> Tensor:
+    """The first so many tokens, in rows of `length`, or shorter ones if those would be too few."""
+    ids = list[int]()
+    for document in text.documents:
+        ids += _tokens(document, tokenizer)
+    start, ids = leading_bos(tokenizer), ids[:tokens]
+    room = max(min(length - len(start), len(ids) // least_rows), 1)
+    rows = [start + ids[at : at + room] for at in range(0, len(ids) - room + 1, room)]
+    return torch.tensor(rows, dtype=torch.long, device="cpu")
+
+
+def _tokens(document: Document, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    if isinstance(document, str):
+        return encode(document + "\n")
+    plain = encode("".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in document))
+    try:
+        text = render_chat(tokenizer, document)
+    except (TemplateError, TypeError, ValueError):  # It has no template, or one for other messages.
+        return plain
+    return encode(text)[-len(plain) - _TEMPLATE_TOKENS :]
+
+
+def first_tokens(
+    rows: Tensor, tokenizer: PreTrainedTokenizerBase, vocabulary: int, seed: int
+) -> Tensor:
+    """Rows of one token, [FIRST_TOKENS, 1]. Position 0 is the attention sink, where a model builds
+    massive activations, and a row of text has only one such token.
+
+    A model with BOS sees nothing else there. For any other, they are tokens of the rows, special
+    tokens, and tokens from all over the vocabulary.
+    """
+    chosen = leading_bos(tokenizer) * FIRST_TOKENS
+    if not chosen:
+        generator, known = random.Random(seed), min(len(tokenizer), vocabulary)
+        seen = rows.unique().tolist()
+        chosen = [token for token in tokenizer.all_special_ids if token < known][:8]
+        chosen += generator.sample(seen, min(len(seen), FIRST_TOKENS // 2))
+        chosen += generator.choices(range(known), k=FIRST_TOKENS - len(chosen))
+    return torch.tensor(chosen, device="cpu")[:, None]

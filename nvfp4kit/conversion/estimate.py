@@ -1,0 +1,145 @@
+"""How much disk, memory and time a conversion will take, from its plan."""
+
+import math
+import timeit
+from collections import Counter
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from nvfp4kit.checkpoint.staging import free_disk
+from nvfp4kit.conversion.plan import Plan
+from nvfp4kit.distributed import ProcessGroup
+from nvfp4kit.errors import CalibrationError, InputError
+from nvfp4kit.formats.spec import NVFP4
+from nvfp4kit.kernels.devices import free_bytes
+from nvfp4kit.recipe.schema import GPTQ_ROWS, ROW
+
+# Up to this many tokens a GPU calibrates in FP32 too. It costs little, and BF16 rounds massive
+# activations too coarsely for their cancellation to be fitted.
+FP32_TOKENS = 16384
+SCORED_TOKENS = 8000
+# Measured: the share of a large matmul's speed that the passes reach, and the seconds that GPTQ
+# and a data-free method spend on each weight and each group besides.
+EFFICIENCY = {"cpu": 0.7, "cuda": 0.5}
+GPTQ_SECONDS = {"cpu": (4e-8, 0.02), "cuda": (5e-9, 0.05)}
+RTN_SECONDS = {"cpu": (5e-9, 0.0), "cuda": (4e-10, 0.0)}
+
+
+class Needs(BaseModel):
+    """Estimates. Sizes are in bytes, and memory is that of each process's device."""
+
+    disk: int
+    free_disk: int
+    memory: int
+    free_memory: int
+    device: str
+    seconds: float | None = None  # for a recipe that reads text, with any scoring
+
+
+def compute_dtype(device: torch.device, tokens: int) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" or tokens <= FP32_TOKENS else torch.bfloat16
+
+
+def uses_fisher(plan: Plan, tokens: int) -> bool:
+    """Fisher weights lower the effective number of tokens. With fewer than eight for each hidden
+    unit, that costs as much as they gain. Smoothing needs their pass in any case."""
+    plenty = tokens > 8 * plan.source.config.get_text_config().hidden_size
+    return plan.recipe.learns and (plenty or plan.recipe.smooth)
+
+
+def estimate(
+    plan: Plan, text: tuple[int, int] | None, scores: bool, output: Path, device: torch.device,
+    processes: ProcessGroup,
+) -> Needs:  # fmt: skip
+    """`text` is the shape of the calibration rows."""
+    recipe, tokens = plan.recipe, math.prod(text or (0,))
+    extra = plan.spare_bytes if recipe.bits else 0
+    # A run keeps its finished groups, and those of a trial, until it has written the output.
+    kept = (sum(plan.nbytes(x, x.format) for x in plan.quantized) + extra) * recipe.is_layerwise
+    kept += plan.weights * (9 / 16 * (recipe.learns and extra > 0) + 1.5 * recipe.distills)
+    return Needs(
+        disk=int(sum(entry.nbytes for entry in plan.entries.values()) + extra + kept),
+        free_disk=free_disk(output),
+        memory=int(_memory(plan, tokens, device, processes.size)),
+        free_memory=free_bytes(device),
+        device=str(device),
+        seconds=round(_seconds(plan, tokens, scores, device, processes.size), 1) if text else None,
+    )
+
+
+def _dense_weights(plan: Plan) -> int:
+    total = sum(entry.numel for entry in plan.source.shards.entries.values())
+    return total - sum(group.numel for group in plan.groups if not group.layers[0].tied_to)
+
+
+def _memory(plan: Plan, tokens: int, device: torch.device, processes: int) -> float:
+    recipe, on_cpu = plan.recipe, device.type == "cpu"
+    largest, itemsize = max(x.numel for x in plan.groups), compute_dtype(device, tokens).itemsize
+    if not tokens:
+        return largest * (8 if on_cpu else 16)
+    config, inputs = plan.source.config.get_text_config(), max(x.shape[1] for x in plan.layers)
+    hidden, blocks = config.hidden_size, config.num_hidden_layers
+    # The rows, for both models, wait at the widest layer with the residual stream beside them.
+    replayed = min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens
+    widest = max(inputs, (getattr(config, "num_experts_per_tok", None) or 0) * hidden) + 3 * hidden
+    waiting = 2 * replayed / processes * widest * itemsize * recipe.is_layerwise
+    waiting *= 2 if on_cpu else 1  # The heap there is left full of holes.
+    solving = 36 * largest + 16 * inputs**2 * recipe.learns
+    # A backward pass keeps each block's input, and all that the block at hand computed.
+    saved = ((blocks + 8) * hidden + 6 * inputs) * min(tokens, 1024 if on_cpu else 16384) * itemsize
+    needed = 4 * _dense_weights(plan) + max(waiting + solving, saved + 8 * largest)
+    if not recipe.distills:
+        return needed
+    trained = sum(group.numel for group in plan.groups if group.format is NVFP4)
+    saved = 16 * ROW * hidden * itemsize * (blocks + 64)
+    whole = (_dense_weights(plan) + plan.weights) * itemsize
+    return max(needed, whole + 6.5 * trained + saved + 8 * largest)
+
+
+def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, processes: int) -> float:
+    recipe, config = plan.recipe, plan.source.config.get_text_config()
+    experts = Counter(x.unit for x in plan.groups if (e := x.layers[0].expert) and e.role == "down")
+    top_k = getattr(config, "num_experts_per_tok", None) or 1
+    # For each group: the share of the tokens that it sees, and its outputs and inputs.
+    groups = [
+        (top_k / experts.get(x.unit, top_k), x.numel // x.layers[0].shape[1], x.layers[0].shape[1])
+        for x in plan.groups
+    ]
+    forward = 2 * (sum(share * n * k for share, n, k in groups) + _dense_weights(plan))
+    fitted = min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens
+    passes = (
+        (5 if uses_fisher(plan, fitted) else 2) * fitted
+        + 3 * tokens * (not recipe.calibration)
+        + 2 * fitted * bool(recipe.bits)
+    )
+    passes += 3 * 16 * ROW * (recipe.steps or min(10 * tokens // (16 * ROW), 600)) * recipe.distills
+    flops = forward * passes + sum(3 * fitted * share * k * k for share, _, k in groups)
+    exact = sum(k**3 / 3 + 5 * n * k * k for _, n, k in groups) * recipe.learns
+    exact += 2 * forward * SCORED_TOKENS * scores * processes
+    per_weight, per_group = (GPTQ_SECONDS if recipe.learns else RTN_SECONDS)[device.type]
+    matmuls = flops / _matmul_rate(device, compute_dtype(device, tokens))
+    matmuls += exact / _matmul_rate(device, torch.float32)
+    others = per_weight * plan.weights + per_group * len(groups)
+    return (matmuls / EFFICIENCY[device.type] + others) / processes
+
+
+def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second, as measured now."""
+    size = 768 if device.type == "cpu" else 4096
+    x = torch.ones(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / min(timeit.repeat(lambda: (x @ x)[0, 0].item(), repeat=3, number=1))
+
+
+def check_memory(needs: Needs, plan: Plan) -> None:
+    if needs.memory > needs.free_memory:
+        recipe = plan.recipe
+        advice = ". Fewer calibration rows take less" * (recipe.is_layerwise and recipe.rows > 32)
+        if recipe.distills:
+            advice = ". The recipe calibrated holds only one block at a time"
+        raise (CalibrationError if recipe.needs_text else InputError)(
+            f"converting {plan.source.name} with the method {recipe.method} needs about "
+            f"{needs.memory / 1e9:,.1f} GB on {needs.device}, and "
+            f"{needs.free_memory / 1e9:,.1f} GB are free{advice}"
+        )

@@ -1,0 +1,120 @@
+"""Quantizes each group as the replay reaches it, and keeps the result for a resumed run."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nvfp4kit.calibration.model import OffloadedModel, check_finite
+from nvfp4kit.calibration.replay import (
+    FakeQuantized,
+    Inputs,
+    Rounding,
+    WeightedRows,
+    input_rounding,
+    parts_of,
+    replay,
+)
+from nvfp4kit.checkpoint.store import Store, Tensors
+from nvfp4kit.distributed import ProcessGroup
+from nvfp4kit.errors import CalibrationError
+from nvfp4kit.formats.grids import E2M1, E4M3
+from nvfp4kit.formats.spec import DENSE
+from nvfp4kit.methods.rtn import search_scales
+from nvfp4kit.models.layers import Group
+from nvfp4kit.recipe.schema import Recipe
+
+# A group's result has a key that starts so for each fallback that it took.
+FALLBACK = "fallback/"
+UNREACHED = "never reached by text, so rounded without data"
+SELDOM = "an expert seldom chosen, so calibrated on other tokens too"
+INPUT_HEADROOM = 4
+
+
+class GroupData(NamedTuple):
+    """What a method that fits weights to text is given."""
+
+    batches: list[Inputs]
+    output_fisher: Tensor | None  # [2, heads, width, width], in attention
+    rounds_inputs: bool
+    round_inputs: Rounding
+    corrects_drift: bool  # whether to make up for the errors of earlier layers
+    processes: ProcessGroup
+
+
+def quantize_layerwise(
+    model: OffloadedModel, recipe: Recipe, data: Sequence[WeightedRows], writers: Mapping[str, str],
+    store: Store, advance: Callable[[int], None], corrects_drift: bool = True,
+) -> None:  # fmt: skip
+    """Leaves each group that is not dense in the store, under its name."""
+
+    def quantize(group: Group, weights: list[Tensor], batches: list[Inputs]) -> Tensors:
+        made, scale = Tensors(), None
+        if recipe.activations and group.format.needs_input_scale:
+            scale = _input_scale(group, batches, model.processes).to(model.device)
+            made = {f"{layer.name}.{group.format.input_scale}": scale for layer in group.layers}
+        if not batches:
+            made[FALLBACK + UNREACHED] = torch.tensor(1)
+        elif 2 * sum(x.borrowed for x in batches) > sum(len(x.weights) for x in batches):
+            made[FALLBACK + SELDOM] = torch.tensor(1)
+        if not recipe.learns:
+            return made | recipe.quantizer(group, weights)
+        if not batches:
+            return made | search_scales(group, weights)
+        heads = [data[0].fisher.get(f"outputs/{layer.name}") for layer in group.layers]
+        known = [x.to(model.device) for x in heads if x is not None]
+        fisher = torch.cat(known, 1) if len(known) == len(heads) else None
+        rounding = input_rounding(group.format, scale, recipe.activations)
+        given = GroupData(
+            batches, fisher, recipe.activations, rounding, corrects_drift, model.processes
+        )
+        return made | recipe.quantizer(group, weights, given)
+
+    def solve(group: Group, batches: list[Inputs]) -> dict[str, tuple[Tensor, FakeQuantized]]:
+        if len(set(model.processes.gather(group.name))) > 1:
+            raise CalibrationError(f"each row takes its own way to {group.name}. Use one process.")
+        weights, found = [model.read(layer) for layer in group.layers], {}
+        if group.name in store:
+            made = store[group.name]
+        elif group.format is DENSE:
+            made = {}
+        else:
+            made = quantize(group, weights, [x for x in batches if len(x.weights)])
+            store[group.name] = made
+            advance(group.numel)
+        for layer, weight in zip(group.layers, weights, strict=True):
+            fake = FakeQuantized(source := weight.to(model.dtype))
+            if parts := parts_of(layer, made, model.device):
+                fake = FakeQuantized.of(parts, group.format, model.dtype, recipe.activations)
+            found[layer.name] = source, fake
+        return found
+
+    replay(model, data, writers, solve)
+    for group in model.groups:
+        if group.format is not DENSE and group.name not in store:
+            solve(group, [])
+
+
+def _input_scale(group: Group, batches: list[Inputs], processes: ProcessGroup) -> Tensor:
+    """The static tensor scale of W4A4: a power of two. It leaves room for inputs INPUT_HEADROOM
+    times any seen, unless that would make the scales of ordinary blocks subnormal."""
+    if not batches:
+        return torch.tensor([16.0])  # which covers inputs up to 168
+    tops = processes.join(torch.cat([x.quantized.abs().amax(1) for x in batches]).float())
+    check_finite(group.name, tops)
+    most = E2M1.top * E4M3.top / max(tops.max().item(), 2.0**-60)
+    least = 64 * E2M1.top * E4M3.least_normal / max(tops.median().item(), 2.0**-60)
+    wanted = min(most, max(most / INPUT_HEADROOM, least))
+    return torch.tensor([2.0 ** math.floor(math.log2(wanted))])
+
+
+def count_fallbacks(groups: list[Group], store: Store) -> dict[str, int]:
+    """How many layers took each."""
+    counts = Counter[str]()
+    for group in groups:
+        for key in store.starting_with(group.name, FALLBACK):
+            counts[key.removeprefix(FALLBACK)] += len(group.layers)
+    return dict(counts)
