@@ -100,7 +100,8 @@ class _Batch(greenlet):
         weights, first, borrowed = self._routed or (self._token_weights(group.unit), self._first, 0)
         if len(x) == 2 * len(weights):
             residual = self.residual if group.name in self._writers else None
-            inputs = Inputs(group, *x.view(2, -1, x.shape[1]), weights, first, borrowed, residual)
+            source, quantized = x[: len(weights)], x[len(weights) :]
+            inputs = Inputs(group, source, quantized, weights, first, borrowed, residual)
         else:  # The model has chosen tokens in some way of its own, so they are not in pairs.
             weights = x.new_ones(len(x), dtype=torch.float32)
             inputs = Inputs(group, x, x, weights, weights == 0, borrowed, None)
@@ -139,7 +140,7 @@ class _Batch(greenlet):
 
 class WeightedRows(NamedTuple):
     ids: Tensor  # [rows, tokens]
-    fisher: Mapping[str, Tensor]  # from `measure_fisher`, or empty
+    fisher: dict[str, Tensor]  # from `measure_fisher`, or empty
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.checkpoint.layers import Quantized
+from nvfp4kit.data.rows import render_chat
 from nvfp4kit.data.text import document_mark
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import InputError
@@ -98,7 +99,7 @@ def _chat_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     with suppress(TemplateError, TypeError, ValueError):
         if tokenizer.chat_template:
             turn = [{"role": "user", "content": _MARK}]
-            before = tokenizer.apply_chat_template(turn, tokenize=False).partition(_MARK)[0]
+            before = render_chat(tokenizer, turn).partition(_MARK)[0]
             return tokenizer(before, add_special_tokens=False).input_ids
     return []
 

@@ -51,9 +51,7 @@ class Calibrated(NamedTuple):
     summary: Calibration
 
 
-def read_calibration_text(
-    plan: Plan, device: torch.device, processes: ProcessGroup
-) -> CalibrationText:
+def read_calibration_text(plan: Plan, processes: ProcessGroup) -> CalibrationText:
     """Checks the text and the model, before any long work."""
     source, recipe = plan.source, plan.recipe
     if not is_causal(source.skeleton):
@@ -61,7 +59,8 @@ def read_calibration_text(
             f"{source.name} is a {type(source.skeleton).__name__}, and only causal language models "
             "can be calibrated"
         )
-    length, least = min(ROW, position_limit(source.config)), 2 * processes.size
+    length = min(ROW, position_limit(source.config))
+    least = 2 * processes.size if processes.size > 1 else 1
     try:
         tokenizer = load_tokenizer(source.folder, source.config)
         found = CalibrationText("text that the model wrote", tokenizer, (recipe.rows, length))
@@ -76,7 +75,7 @@ def read_calibration_text(
             found = CalibrationText(text.name, tokenizer, shape, rows, text.digest)
     except CheckpointError as error:
         raise CalibrationError(str(error)) from error
-    if processes.size > 1 and (count := found.shape[0]) < least:
+    if (count := found.shape[0]) < least:
         raise InputError(f"{count} calibration row(s) are too few for {processes.size} processes")
     return found
 

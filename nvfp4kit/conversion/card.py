@@ -101,9 +101,9 @@ def _figures(report: Report) -> list[str]:
     rows.append(
         ["KL from FP32, nats a token", markup.figure(scores.kl, 4, scores.kl_error), "", ""]
     )
+    for name, kl in (("worst token", scores.kl_max), ("first token", scores.kl_first_token)):
+        rows.append([f"KL of the {name}", markup.figure(kl, 3), "", ""])
     rows.append(["Same likeliest token", f"{scores.top1_agreement:.1%}", "", ""])
-    method = (
-        f"Scored on {scores.tokens:,} tokens of nvfp4kit's {scores.data}, a model-written text, in "
-        f"windows of {scores.window:,}. ± is one standard error."
-    )
-    return [markup.markdown_table(rows), method]
+    method = f"{scores.conditions}. That text is model-written. ± is one standard error."
+    ignored = " The KV-cache scales were not applied." * bool(scores.kv_scales_ignored)
+    return [markup.markdown_table(rows), method + ignored]

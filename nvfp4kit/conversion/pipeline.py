@@ -12,7 +12,7 @@ import torch
 from nvfp4kit.checkpoint.folder import CARD
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
 from nvfp4kit.checkpoint.staging import KEPT, check_output, replace_own_text, staged_together
-from nvfp4kit.checkpoint.store import Store
+from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.conversion.card import model_card
 from nvfp4kit.conversion.estimate import check_memory, estimate
 from nvfp4kit.conversion.plan import Plan, make_plan
@@ -89,6 +89,7 @@ def quantize(
             recipe, output, Path(output).expanduser().resolve(), overwrite, dry_run, evaluate,
             device, processes, *((progress, announce) if processes.is_main else (silent, None)),
         )  # fmt: skip
+        reason = None
         try:
             report = _convert(make_plan(source, recipe, LAYOUTS[layout]), run)
         except CalibrationError as error:
@@ -96,8 +97,6 @@ def quantize(
                 raise CalibrationError(f"{error}. The recipe fast needs no calibration.") from error
             reason = str(error)
             warnings.warn(f"using the recipe fast, because {reason}", stacklevel=3)
-        else:
-            reason = None
         if reason:  # Outside the handler, whose traceback holds on to the failed attempt's memory.
             report = _convert(make_plan(source, recipe.without_text(), LAYOUTS[layout]), run)
             report.not_calibrated = reason
@@ -113,7 +112,7 @@ def _convert(plan: Plan, run: _Run) -> Report:
             # This imports the runtime, which takes a while, and a data-free recipe needs none.
             from nvfp4kit.conversion.calibrate import calibrate, read_calibration_text
 
-            text = read_calibration_text(plan, run.device, processes)
+            text = read_calibration_text(plan, processes)
         needs = estimate(plan, text and text.shape, run.scores, run.target, run.device, processes)
         inputs = source.paths + ([Path(recipe.calibration)] if recipe.calibration else [])
         check_output(run.target, inputs, run.overwrite, needs.disk)
@@ -126,7 +125,7 @@ def _convert(plan: Plan, run: _Run) -> Report:
     digest = text and text.digest
     with staged_together(run.target, run.overwrite, processes) as folder:
         store = _open_store(folder.with_name(KEPT), source, digest, run)
-        changed, summary = {}, None
+        changed, summary = Tensors(), None
         if text:
             plan, changed, summary = calibrate(
                 plan, text, store, run.device, processes, run.progress
@@ -156,12 +155,11 @@ def _open_store(folder: Path, source: Source, digest: str | None, run: _Run) -> 
 
 
 def _score(report: Report, source: Source, run: _Run) -> None:
-    from nvfp4kit.evaluation.quality import evaluate
+    from nvfp4kit.evaluation.quality import evaluate_sources
 
     try:
-        report.scores = evaluate(
-            run.target, source.folder, device=run.device, progress=run.progress
-        )
+        output = Source.open(run.target, with_adapter=False)
+        report.scores = evaluate_sources(output, source, device=run.device, progress=run.progress)
     except (NVFP4KitError, torch.OutOfMemoryError) as error:
         report.not_scored = first_line(error)
     else:

@@ -70,7 +70,7 @@ class Plan:
     @cached_property
     def entries(self) -> dict[str, Entry]:
         """Of the output, in its order."""
-        stored, entries = self.source.shards.entries, {}
+        stored, entries = self.source.shards.entries, dict[str, Entry]()
         quantized = {f"{layer.name}.weight": layer for layer in self.layers}
         for key in dict.fromkeys([*sorted(stored, key=natural), *quantized]):
             if layer := quantized.get(key):

@@ -35,7 +35,8 @@ METHODS = {
     "distill": Method("nvfp4kit.methods.distill:initialize", learns=True, rows=2048),
 }
 if TYPE_CHECKING:
-    _MethodName = _FormatName = str
+    _MethodName = str
+    _FormatName = str
 else:
     _MethodName, _FormatName = Literal[tuple(METHODS)], Literal[tuple(FORMATS)]
 _Pattern = Annotated[str, Field(min_length=1, max_length=256)]

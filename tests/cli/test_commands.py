@@ -103,7 +103,7 @@ def test_bad_input_gets_one_line(source, packed, tmp_path):
         ([source, "-o", tmp_path / "typo.yaml" / "out"], "is not a folder"),
         ([source, *out, "--recipe", tmp_path / "typo.yaml"], "'metod'"),
         ([source, *out, "--device", "tpu"], "'tpu'"),
-        ([source, *out], "up_proj.weight holds NaN"),
+        ([source, *out, "--recipe", "fast"], "up_proj.weight holds NaN"),
     ]:
         result = run("quantize", *args, status=1)
         assert result.stdout == "" and result.stderr.count("\n") == 1

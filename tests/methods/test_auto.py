@@ -161,7 +161,7 @@ def test_the_bundled_text_shares_no_run_of_words_with_the_scoring_sample():
 @pytest.mark.parametrize(
     ("template", "wanted"),
     [
-        ("{{ strftime_now('%Y') }}<{{ messages[0].role }}>", "2025-01-01<user>"),
+        ("{{ strftime_now('%Y') }}<{{ messages[0].role }}>", "2025<user>"),
         ("{{ raise_exception('no') }}", "User: My laptop"),
         (None, "User: My laptop"),
     ],

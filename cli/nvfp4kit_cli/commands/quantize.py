@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
+from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT
 from nvfp4kit.reporting import markup
 from nvfp4kit_cli import display, options
 
@@ -39,9 +39,7 @@ LONG_SECONDS = 120
     help="Keep the most sensitive layers in FP8 or as they are, within a mean of B bits a weight. "
     "4.5 is strictly NVFP4.",
 )
-@click.option(
-    "--layout",
-    type=click.Choice(list(LAYOUTS), case_sensitive=False),
+@options.layout(
     default=DEFAULT_LAYOUT.name,
     show_default=True,
     help="modelopt is what TensorRT-LLM reads.",
