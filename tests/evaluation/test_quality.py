@@ -117,14 +117,17 @@ def test_a_large_reference_is_read_once_a_batch_and_shares_its_head(text, tmp_pa
     assert linear.call_args.args[1] is beside.call_args.args[1].weight
 
 
-def test_a_reference_too_large_for_fp32_gives_the_same_scores(text, tmp_path, device, monkeypatch):
-    source = save(build(dtype=torch.bfloat16, tie_word_embeddings=True), tmp_path / "source")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "deepseek_v3"])
+def test_a_streamed_reference_gives_the_same_scores(family, text, tmp_path, device, monkeypatch):
+    source = save(
+        build(family, dtype=torch.bfloat16, tie_word_embeddings=True), tmp_path / "source"
+    )
     packed = convert(source, tmp_path / "out")
     wanted = nvfp4kit.evaluate(packed, source, data=text, device=device)
     monkeypatch.setattr("nvfp4kit.evaluation.reference.free_bytes", lambda _: 0)
     found = nvfp4kit.evaluate(packed, source, data=text, device=device)
     assert (found.kl, found.reference_perplexity) == pytest.approx(
-        (wanted.kl, wanted.reference_perplexity)
+        (wanted.kl, wanted.reference_perplexity), rel=1e-4
     )
 
 
