@@ -22,8 +22,9 @@ from nvfp4kit.distributed import ProcessGroup
 
 class Statistics(NamedTuple):
     hessian: Tensor
-    drift: Tensor
     later_diagonal: Tensor  # the Hessian's diagonal without the tokens at position 0
+    drift: Tensor
+    of_inputs: bool  # whether the drift is [K, K], and still has to be multiplied by W
 
 
 def accumulate(
@@ -53,9 +54,7 @@ def accumulate(
     for total in (hessian, drift, later_diagonal):
         processes.sum(total)
     hessian = hessian.tril_().add_(hessian.tril(-1).T)
-    return Statistics(
-        hessian, drift if per_token else matmul(weight.float(), drift), later_diagonal
-    )
+    return Statistics(hessian, later_diagonal, drift, not per_token)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.calibration.hessian import accumulate
-from nvfp4kit.calibration.model import check_finite
+from nvfp4kit.calibration.model import check_finite, matmul
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.gptq import Rounded, round_with_feedback
@@ -68,14 +68,17 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
     share = (W4A4_CORRECTION if data.rounds_inputs else CORRECTION) / (1 + 2 * scarcity)
     shares = (1.0, share) if data.corrects_drift else (0.0, 0.0)
     weight = w.to(data.batches[0].source.dtype)
-    hessian, drift, later = accumulate(weight, data.batches, data.round_inputs, shares, processes)
+    hessian, later, drift, of_inputs = accumulate(
+        weight, data.batches, data.round_inputs, shares, processes
+    )
     check_finite(group.name, hessian.diagonal())
     columns = _act_order(hessian.diagonal())
-    hessian = hessian[columns[:, None], columns]
+    hessian = hessian[columns].index_select(1, columns)
     factors, singular = _damped_ldl(hessian, later[columns], DAMPING * scarcity)
     del hessian, weight
-    target = factors.solve(drift[:, columns]).add_(w[:, columns]).mul_(scale)
-    del drift, w
+    move = factors.solve(drift.index_select(1, columns))
+    target = (matmul(w, move) if of_inputs else move).add_(w.index_select(1, columns)).mul_(scale)
+    del drift, move, w
 
     rows, links = torch.arange(len(target), device=target.device), None
     if data.output_fisher is not None:
@@ -84,15 +87,16 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
     target, links = target[own], links if links is None else processes.share(links)
     found = round_with_feedback(target, *factors, links, kind.grid, kind.has_block_scales)
     found = Rounded(*map(processes.join, found))
+    del target, factors
 
     made, left = [], columns.argsort()
     for own in rows.argsort().split([layer.shape[0] for layer in group.layers]):
-        points, block_scales = found.points[own][:, left], found.scales[own]
+        points, block_scales = found.points[own].index_select(1, left), found.scales[own]
         block_scales = block_scales[:, left[::BLOCK] // BLOCK]
         own_scale = scale[rows[own]] if scale.ndim == 2 else scale
         made.append(kind.encode(points, block_scales, own_scale))
         if offsets and kind.has_block_scales:
-            distance = (found.targets[own][:, left] - points).clamp_(-1, 1)
+            distance = (found.targets[own].index_select(1, left) - points).clamp_(-1, 1)
             made[-1][OFFSETS] = (distance * OFFSET_STEPS).to(torch.int8)
     fallbacks = [FEW_TOKENS] * (scarcity > 0.5) + [SINGULAR] * singular
     return by_key(group, made) | {FALLBACK + reason: torch.tensor(1) for reason in fallbacks}
