@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from nvfp4kit.runtime.linear import NVFP4Linear as NVFP4Linear
     from nvfp4kit.runtime.moe import NVFP4Experts as NVFP4Experts
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "NVFP4Experts": "runtime.moe",

@@ -25,6 +25,8 @@ if __name__ == "__main__":
         "nvfp4kit_cli",
         "quantize",
         model,
+        "--bits",
+        "4.5",
         "--recipe",
         recipe,
         "--no-eval",

@@ -3,7 +3,8 @@
 usage: calibration_scale.py SHAPE RECIPE BLOCKS TOKENIZER TEXT [ROWS [STEPS]]
 
 Each stage's time is taken as proportional to the number of blocks. That overstates it, since the
-embedding and the head are counted with them. TOKENIZER is any model's folder.
+embedding and the head are counted with them. TOKENIZER is any model's folder, and a TEXT of - is
+the recipe's own.
 """
 
 import json
