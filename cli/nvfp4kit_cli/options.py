@@ -25,6 +25,11 @@ calibration = click.option(
 calibration_rows = click.option(
     "--calibration-rows", type=int, metavar="N", help="Rows of 512 tokens.  [default: the recipe's]"
 )
+kv_cache = click.option(
+    "--kv-cache",
+    type=click.Choice(["fp8", "nvfp4"], case_sensitive=False),
+    help="Quantize keys and values.  [default: the type of the activations]",
+)
 weight_only = click.option(
     "--weight-only",
     "quantize_activations",

@@ -14,8 +14,8 @@ from nvfp4kit.data.rows import render_chat
 from nvfp4kit.data.text import document_mark
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import InputError
-from nvfp4kit.generation import loop
-from nvfp4kit.generation.sampling import Sampler, uniform_draws
+from nvfp4kit.generation import engine
+from nvfp4kit.generation.requests import Request, Settings
 from nvfp4kit.invariance.model import no_invariance_warning
 from nvfp4kit.kernels.devices import free_bytes, total_bytes
 from nvfp4kit.kernels.quantize import finite_largest, quantize_tensor
@@ -33,22 +33,14 @@ def generate_rows(
 ) -> Tensor:  # fmt: skip
     """[rows, tokens]. The runtime is batch-invariant, so the size of a batch changes no token."""
     (count, length), model = shape, _sampling_model(source, groups, device)
-    prompts, rows = _openings(tokenizer, source, count, length, seed), list[Tensor]()
-    batch, own = _batch_size(model, length), processes.part(count)
-    for first in range(own.start, own.stop, batch):
-        taken, steps = prompts[first : min(first + batch, own.stop)], list[list[int]]()
-
-        def emit(tokens: list[int], _: Tensor | None, steps: list[list[int]] = steps) -> bool:
-            steps.append(tokens)
-            advance(len(tokens) * processes.size)
-            return False
-
-        wanted = length - max(map(len, prompts))
-        draws = uniform_draws([seed << 20 | first + row for row in range(len(taken))], wanted)
-        loop.run(model, loop.Job(taken, wanted, Sampler(1.0), draws, False, emit))
-        rows += [torch.cat(pair) for pair in zip(taken, torch.tensor(steps).T, strict=True)]
-    shortest = length - max(map(len, prompts)) + min(map(len, prompts))
-    return processes.join(torch.stack([row[:shortest] for row in rows]))
+    prompts = _openings(tokenizer, source, count, length, seed)
+    length -= max(map(len, prompts)) - min(map(len, prompts))
+    requests = [
+        Request(row, prompts[row], Settings(length - len(prompts[row]), 1.0), seed << 20 | row)
+        for row in range(count)[processes.part(count)]
+    ]
+    engine.run(model, requests, engine.Options(), lambda tokens: advance(tokens * processes.size))
+    return processes.join(torch.tensor([request.ids for request in requests]))
 
 
 def _sampling_model(source: Source, groups: list[Group], device: torch.device) -> PreTrainedModel:
@@ -78,7 +70,7 @@ def _sampling_model(source: Source, groups: list[Group], device: torch.device) -
 
 def _openings(
     tokenizer: PreTrainedTokenizerBase, source: Source, count: int, length: int, seed: int
-) -> list[Tensor]:
+) -> list[list[int]]:
     """Rows start a document, a document with a token drawn at random, or the user's turn of a chat.
     A random token leads to code, other languages and other rare kinds of text."""
     marks = document_mark(tokenizer)
@@ -91,7 +83,7 @@ def _openings(
         else:
             drawn = [generator.randrange(known)]
             openings.append(marks + drawn if row % 2 or not marks else marks)
-    return [torch.tensor(opening) for opening in openings]
+    return openings
 
 
 def _chat_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -102,14 +94,3 @@ def _chat_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:
             before = render_chat(tokenizer, turn).partition(_MARK)[0]
             return tokenizer(before, add_special_tokens=False).input_ids
     return []
-
-
-def _batch_size(model: PreTrainedModel, length: int) -> int:
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    share = (getattr(config, "num_key_value_heads", None) or heads) / heads
-    cache = 2 * config.num_hidden_layers * config.hidden_size * share * model.dtype.itemsize
-    # With room for wide heads and a rounded-up length, and for the integers that sampling takes.
-    row_bytes = 3 * length * cache + 64 * config.vocab_size
-    most = 64 if model.device.type == "cpu" else 1024
-    return max(min(int(0.6 * free_bytes(model.device) / row_bytes), most), 1)

@@ -5,6 +5,7 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Literal
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -24,6 +25,7 @@ from nvfp4kit.loading.load import load_source
 from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.models.views import open_dense
 from nvfp4kit.reporting.progress import Progress, counter, silent
+from nvfp4kit.runtime.attention import quantize_kv_cache
 
 
 @check_arguments
@@ -40,6 +42,7 @@ def evaluate(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str = torch.float32,
     quantize_activations: bool = True,
+    kv_cache: Literal["fp8", "nvfp4"] | None = None,
     progress: Progress = silent,
 ) -> Scores:
     """Score a checkpoint on a text or JSON Lines file, on "wikitext2", or on the built-in sample.
@@ -59,7 +62,7 @@ def evaluate(
     original = None if reference is None else open_dense(reference)
     scorer = Scorer(
         source, original, text, window=window, windows=windows, stride=stride, layers=layers,
-        tasks=tasks, device=device, dtype=dtype,
+        tasks=tasks, device=device, dtype=dtype, kv_cache=kv_cache,
     )  # fmt: skip
     return scorer.score_once(source, quantize_activations, progress)
 
@@ -79,8 +82,9 @@ class Scorer:
         self, model: Source, original: Source | None, text: Text, *, window: int | None = None,
         windows: int | None = None, stride: int | None = None, layers: bool = False,
         tasks: TaskNames = (), device: torch.device | str | int | None = None,
-        dtype: torch.dtype | str = torch.float32,
+        dtype: torch.dtype | str = torch.float32, kv_cache: str | None = None,
     ) -> None:  # fmt: skip
+        self._kv_cache = kv_cache
         self._text, self._most, self._stride, self._layers = text, windows, stride, layers
         self._model = original or model
         self.device = choose_device(device)
@@ -136,6 +140,8 @@ class Scorer:
                 reference.run(windows, store, counter(progress, "Reference", len(windows)))
             with no_invariance_warning():
                 model = load_source(source, self.device, self.dtype, quantize_activations)
+            if self._kv_cache:
+                quantize_kv_cache(model, self._kv_cache)
             advance = counter(progress, "Scoring", len(windows))
             tokens = score_tokens(model, windows, reference, store, advance)
             scores = self._summary(source, model, tokens)
@@ -175,7 +181,8 @@ class Scorer:
             perplexity_error=loss_error and math.exp(loss) * loss_error,
             rounded_activations=any(getattr(m, "rounds_inputs", False) for m in model.modules()),
             bos=bos_placement(self.tokenizer, self._stride),
-            kv_scales_ignored=source.contents.scheme.kv_scales,
+            kv_scales_ignored=source.contents.scheme.kv_scales and not self._kv_cache,
+            kv_cache=self._kv_cache,
         )  # fmt: skip
         if self._reference:
             scores.reference = self._model.name

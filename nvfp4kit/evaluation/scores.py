@@ -55,6 +55,7 @@ class Scores(BaseModel):
     rounded_activations: bool = False  # W4A4, or else weights only
     bos: Bos | None = None
     kv_scales_ignored: bool | None = None  # It has FP8 KV-cache scales, and ran without them.
+    kv_cache: str | None = None  # the format that keys and values were rounded to
     log_likelihood: float | None = None  # of all scored tokens, in nats
     # Standard errors, from the spread between windows. One window gives none.
     perplexity_error: float | None = None
@@ -78,9 +79,10 @@ class Scores(BaseModel):
     @property
     def conditions(self) -> str:
         """What was scored and how, as the start of a sentence."""
+        cache = f" and an {self.kv_cache} KV cache" if self.kv_cache else ""
         moved = f" that move by {self.stride:,}" if self.stride else ""
         return (
             f"On {self.tokens:,} tokens of {self.data}, in {self.windows:,} window(s) of up to "
             f"{self.window:,}{moved}{_BOS_IN_WORDS[self.bos]}; "
-            f"{self.dtype} activations on {self.device}"
+            f"{self.dtype} activations{cache} on {self.device}"
         )

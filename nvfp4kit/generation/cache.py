@@ -48,13 +48,13 @@ class StepCache(Protocol):
 
 
 def attend(
-    cache: StepCache, index: int, heads: Sequence[Tensor], angles: Sequence[Tensor | None],
+    cache: StepCache, index: int, heads: Sequence[Tensor], angles: Sequence[Any],
     norms: Sequence[Any], options: tuple[int | None, float, float | None],
 ) -> Tensor:  # fmt: skip
     """A layer's attention, from q, k and v [tokens, heads, width] as its projections give them."""
-    (q, k, v), (cos, sin) = map(_dense_heads, heads), angles
+    (q, k, v), (cos, sin, interleaved) = map(_dense_heads, heads), angles
     layer, norms = cache.layers[index], [norm and Norm(*norm) for norm in norms]
-    q = rope_and_cache(q, k, v, cos, sin, layer, cache.slots, *norms)
+    q = rope_and_cache(q, k, v, cos, sin, layer, cache.slots, *norms, interleaved=interleaved)
     return cache.attention(q, layer, *options)
 
 

@@ -3,6 +3,7 @@
 transformers keeps the cache and the masks of a fixed batch. The choice of tokens stays ours.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.generation.program import is_near
 from nvfp4kit.generation.requests import Request
 from nvfp4kit.generation.sampling import Choice, Row
 from nvfp4kit.generation.scheduler import MOST_ROWS
+from nvfp4kit.invariance.model import outside_guarantee
 from nvfp4kit.models.source import position_limit
 
 
@@ -47,16 +50,33 @@ def _batches(
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     token_bytes = 2 * config.num_hidden_layers * key_heads * width * model.dtype.itemsize
     batch: list[Request] = []
+    pads = len({request.prompt_length for request in requests}) == 1 or _ignores_padding(model)
     steps = 0
     for request in sorted(requests, key=lambda request: -request.prompt_length):
         steps = max(steps, request.settings.max_new_tokens)
         length = (batch[0] if batch else request).prompt_length + steps
         is_full = len(batch) == batch_size or (len(batch) + 1) * length * token_bytes > budget
-        if batch and (is_full or length > limit):
+        if batch and (
+            is_full
+            or length > limit
+            or not (pads or batch[0].prompt_length == request.prompt_length)
+        ):
             yield batch
             batch, steps = [], request.settings.max_new_tokens
         batch.append(request)
     yield batch
+
+
+def _ignores_padding(model: PreTrainedModel) -> bool:
+    """Layers outside the guarantee may read padding, or pool tokens at fixed places in the row."""
+    if model.config.is_encoder_decoder or not outside_guarantee(model):
+        return True
+    ids = torch.arange(15, device=model.device)[None]
+    mask = (ids >= 3).long()
+    positions = {"position_ids": (ids - 3).clamp(min=0)}
+    positions = positions if "position_ids" in inspect.signature(model.forward).parameters else {}
+    padded = model(input_ids=ids, attention_mask=mask, **positions).logits[0, -1]
+    return is_near(padded, model(input_ids=ids[:, 3:]).logits[0, -1], model.dtype)
 
 
 def _score_prompt(model: PreTrainedModel, request: Request) -> None:

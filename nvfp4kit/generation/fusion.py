@@ -8,7 +8,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from nvfp4kit.generation.cache import CacheLayer, attend
 from nvfp4kit.generation.tracing import Trace, Untraceable, is_mutated
 from nvfp4kit.kernels.activations import gated_activation
 from nvfp4kit.kernels.dense import SplitSum
-from nvfp4kit.kernels.gemm import can_join, joined_matmul
+from nvfp4kit.kernels.gemm import can_join, glu_matmul, joined_matmul
 from nvfp4kit.kernels.lora import add_lora
 from nvfp4kit.kernels.norms import Norm, norm_add_norm
 from nvfp4kit.runtime.attention import KV_FORMATS
@@ -59,11 +59,11 @@ def _operands(node: Any, op: Any) -> Iterator[tuple[Node, Node]]:
             yield from ((first, second), (second, first))
 
 
-def _columns(node: Any) -> tuple[Node, int, int] | None:
+def _columns(node: Any, step: int = 1) -> tuple[Node, int, int] | None:
     """What `node` is a slice of along the last axis, and from where to where."""
-    if not (args := _match(node, aten.slice.Tensor)) or len(args) != 4:
+    if not (args := _match(node, aten.slice.Tensor)) or (*args[4:], 1)[0] != step:
         return None
-    whole, axis, start, stop = args
+    whole, axis, start, stop = (*args, None, None, None)[:4]
     if axis not in (-1, len(_shape(whole)) - 1) or Node in (type(start), type(stop)):
         return None
     return whole, *slice(start, stop).indices(_shape(whole)[-1])[:2]
@@ -152,7 +152,7 @@ class _Rewriter:
                 return None
         else:
             return None
-        if not all(part in held and held[part].is_contiguous() for part in weight):
+        if not all(part in held and held[part].is_contiguous() for part in (*weight, bias) if part):
             return None
         return self.call(node, _shape(node), _matmul, x, weight, bias, _shape(node)[1:])
 
@@ -213,6 +213,15 @@ class _Rewriter:
         total.replace_all_uses_with(self.reshape(added, _shape(total)))
         return self.reshape(y, _shape(node))
 
+    def norm_add(self, node: Node) -> Node | None:
+        """A post-norm block's norm and residual add. The kernel's second norm goes unused."""
+        for normed, residual in _operands(node, aten.add.Tensor):
+            found = _rms_norm(normed)
+            if found and len(normed.users) == 1 and _shape(normed) == _shape(residual):
+                rest = self.rows(found[0]), found[1], self.rows(residual), (None, 1.0, 0.0)
+                return self.reshape(self.pair(rest[0], _norm_add_norm, *rest)[1], _shape(node))
+        return None
+
     def lora(self, node: Node) -> Node | None:
         """y + B(A(x)) * scaling, rounded to y's type, as PEFT computes it."""
         total = _before_cast(node)
@@ -237,15 +246,19 @@ class _Rewriter:
         if node.target is attend:
             heads = list(node.args[2])
             for index, part in enumerate(heads):
-                own, (tokens, count, width) = _source(part), _shape(part)
-                whole, start, _ = _columns(own) or (own, 0, 0)
-                product, by_token = _source(whole), _shape(own)[-1] == count * width
-                if _match(product, _matmul) and by_token and _shape(product)[0] == tokens:
-                    heads[index] = self.call(
-                        part, _shape(part), _heads, product, start, count, width
-                    )
+                if found := _product_columns(part):
+                    heads[index] = self.call(part, _shape(part), _heads, *found, *_shape(part)[1:])
             node.update_arg(2, heads)
         return None
+
+    def glu(self, node: Node) -> Node | None:
+        """A gated activation of the two halves of one matmul, in that matmul's epilogue."""
+        args = _match(node, gated_activation)
+        gate, up = map(_product_columns, args[:2]) if args else (None, None)
+        if not (gate and up) or gate != (up[0], 0) or _shape(up[0])[1] != 2 * up[1]:
+            return None
+        is_half = _shape(node)[1] == up[1]
+        return self.call(node, _shape(node), _glu, *up[0].args, args[2]) if is_half else None
 
     def defer_sums(self, node: Node) -> Node | None:
         """Leave the parts of a split-K matmul for its only readers to add as they load them."""
@@ -283,10 +296,10 @@ class _Rewriter:
         if keys and values and keys[1] == values[1]:  # The cache rounds them as it stores them.
             k, v, rounded = keys[0], values[0], (_BY_BITS[keys[1]], keys[2], values[2])
         layers.append(CacheLayer(*sizes, k.meta["dtype"], *rounded))
-        angles, rotated = [None, None], (_rope(q), _rope(k))
-        if rotated[0] and rotated[1] and rotated[0][1:] == rotated[1][1:]:
-            q, k = rotated[0][0], rotated[1][0]
-            angles = [self.rows(table) for table in rotated[0][1:]]  # type: ignore[misc]
+        angles: tuple[Any, ...] = None, None, False
+        if (first := _rope(q)) and (second := _rope(k)) and first[1:] == second[1:]:
+            q, k = first.x, second.x
+            angles = self.rows(first.cos), self.rows(first.sin), first.interleaved
         heads, norms = zip(*map(self.unnormed, (q, k, v)), strict=True)
         shape = (*_shape(heads[0])[:2], _shape(v)[3])
         rest = heads, angles, norms, (window or None, scale, softcap or None)
@@ -300,6 +313,13 @@ def _end_to_end(parts: list[Tensor]) -> Tensor | None:
     return parts[0].as_strided((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].stride())
 
 
+def _weight(x: Tensor, parts: list[Tensor], widths: tuple[int, ...]) -> NVFP4Tensor | FP8Tensor:
+    if len(parts) == 2:
+        return FP8Tensor(*parts)
+    codes, scales, global_scale = parts
+    return NVFP4Tensor(codes, scales, global_scale, (sum(widths), x.shape[1]))
+
+
 def _matmul(
     x: Tensor,
     parts: list[Tensor],
@@ -307,9 +327,13 @@ def _matmul(
     widths: tuple[int, ...],
     defer: bool = False,
 ) -> Tensor | SplitSum:
-    shape = sum(widths), x.shape[1]
-    weight = FP8Tensor(*parts) if len(parts) == 2 else NVFP4Tensor(*parts, shape)  # type: ignore[call-arg, arg-type]
-    return joined_matmul(x, weight, bias if bias is None else bias.contiguous(), widths[0], defer)
+    return joined_matmul(x, _weight(x, parts, widths), bias, widths[0], defer)
+
+
+def _glu(
+    x: Tensor, parts: list[Tensor], bias: Tensor | None, widths: tuple[int, ...], name: str
+) -> Tensor:
+    return glu_matmul(x, _weight(x, parts, widths), bias, widths[0], name)
 
 
 def _heads(product: Tensor | SplitSum, start: int, count: int, width: int) -> Tensor | SplitSum:
@@ -325,6 +349,16 @@ def _norm_add_norm(x: Any, first: Any, residual: Tensor, second: Any) -> tuple[T
 def _add_lora(y: Tensor, *rest: Any) -> Tensor:
     add_lora(y, *rest)
     return y
+
+
+def _product_columns(node: Node) -> tuple[Node, int] | None:
+    """The quantized matmul of which each of `node`'s rows is a run of columns, and the first."""
+    own, (rows, *sizes) = _source(node), _shape(node)
+    whole, start, _ = _columns(own) or (own, 0, 0)
+    product, width = _source(whole), torch.Size(sizes).numel()
+    if _match(product, _matmul) and (_shape(product)[0], _shape(own)[-1]) == (rows, width):
+        return product, start
+    return None
 
 
 def _before_cast(node: Node) -> Node:
@@ -358,24 +392,48 @@ def _halves(node: Any) -> Any:
     return args[0] if args and len(args[0]) == 2 and args[1:] in ((-1,), (3,)) else None
 
 
-def _rope(node: Node) -> tuple[Node, Node, Node] | None:
-    """x, cos and sin of x * cos + rotate_half(x) * sin, on all of each head or on its start."""
+def _turned(node: Node) -> tuple[Node, bool] | None:
+    """The x of RoPE's rotate_half(x), and whether its pairs are interleaved."""
+    width, stacked = _shape(node)[-1], _match(_source(node), aten.stack.default)
+    parts = stacked[0] if stacked and stacked[1:] == (-1,) else _halves(node)
+    negated = parts and len(parts) == 2 and _match(parts[0], aten.neg.default)
+    if not (negated and (args := _match(parts[1], aten.slice.Tensor))):
+        return None
+    x, found = (
+        args[0],
+        (_columns(parts[1], 2 if stacked else 1), _columns(negated[0], 2 if stacked else 1)),
+    )
+    ranges = ((0, width), (1, width)) if stacked else ((0, width / 2), (width / 2, width))
+    matches = _shape(x) == _shape(node) and found == tuple((x, *own) for own in ranges)
+    return (x, bool(stacked)) if matches else None
+
+
+class _Rope(NamedTuple):
+    x: Node
+    cos: Node
+    sin: Node
+    interleaved: bool
+
+
+def _rope(node: Node) -> _Rope | None:
+    """x * cos + rotate_half(x) * sin, in x's type or in FP32, on all of each head or its start."""
     if (parts := _halves(node)) and (found := _rope(parts[0])) and (rest := _columns(parts[1])):
         whole, start, stop = rest
-        covers = _columns(found[0]) == (whole, 0, start) and stop == _shape(whole)[-1]
-        return (whole, *found[1:]) if covers else None
-    batch, _, tokens, width = _shape(node)
-    for straight, crossed in _operands(node, aten.add.Tensor):
-        for turned, sin in _operands(crossed, aten.mul.Tensor):
-            if not (parts := _halves(turned)) or not (second := _match(parts[0], aten.neg.default)):
-                continue
-            for x, cos in _operands(straight, aten.mul.Tensor):
-                if (
-                    _columns(parts[1]) == (x, 0, width / 2)
-                    and _columns(second[0]) == (x, width / 2, width)
-                    and _shape(cos) == _shape(sin) == (batch, 1, tokens, width)
-                ):
-                    return x, cos, sin
+        covers = _columns(found.x) == (whole, 0, start) and stop == _shape(whole)[-1]
+        return found._replace(x=whole) if covers else None
+    (batch, _, tokens, width), total = _shape(node), _before_cast(node)
+    for straight, crossed in _operands(total, aten.add.Tensor):
+        first, second = _match(straight, aten.mul.Tensor), _match(crossed, aten.mul.Tensor)
+        if not (first and second and (turned := _turned(second[0])) and turned[0] is first[0]):
+            continue
+        tables, x = (first[1], second[1]), _before_cast(first[0]) if total is not node else first[0]
+        wanted = (batch, 1, tokens, width), total.meta["dtype"]
+        if (
+            all(isinstance(t, Node) and (_shape(t), t.meta["dtype"]) == wanted for t in tables)
+            and x.meta["dtype"] == node.meta["dtype"]
+            and wanted[1] in (node.meta["dtype"], torch.float32)
+        ):
+            return _Rope(x, *tables, turned[1])
     return None
 
 
@@ -391,8 +449,10 @@ def fuse(trace: Trace, cache: Node, prune: Callable[[], None]) -> list[CacheLaye
     rewriter.apply(lambda node: rewriter.attention(node, cache, layers))
     rewriter.apply(rewriter.gated)
     rewriter.apply(rewriter.add_norm)
+    rewriter.apply(rewriter.norm_add)
     rewriter.apply(rewriter.simplify)
     rewriter.apply(rewriter.split_heads)
+    rewriter.apply(rewriter.glu)
     prune()
     rewriter.apply(rewriter.defer_sums)
     prune()

@@ -221,12 +221,17 @@ class Program:
             states = cache.read_states(*on_device([0, 1]))[1]
         else:
             step(ids[:2], [PAGE, PAGE + 1], [0, 0, 2], [0, 2])
-        found = step(ids[1:], [0, PAGE + 2], [0, 1, 2], [1, 3], states)[1].float()
-        error = (found - plain[-1].float()).norm() / plain[-1].float().norm()
-        # Layers outside the guarantee round differently in another batch.
-        slack = 16 * torch.finfo(torch.bfloat16).eps if outside_guarantee(model) else 0
-        if not error <= min(slack, 200 * torch.finfo(model.dtype).eps):
-            raise Untraceable(f"a replay's logits differ from its own by {error:.1e}")
+        found = step(ids[1:], [0, PAGE + 2], [0, 1, 2], [1, 3], states)[1]
+        if not torch.equal(found, plain[-1]) and not (
+            outside_guarantee(model) and is_near(found, plain[-1], model.dtype)
+        ):
+            raise Untraceable("a replay's logits differ from its own")
+
+
+def is_near(logits: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
+    """Whether they differ by no more than layers outside the guarantee round in another batch."""
+    error = (logits.float() - wanted.float()).norm() / wanted.float().norm()
+    return bool(error < max(12 * torch.finfo(dtype).eps, 1e-4))
 
 
 def _check_code(model: PreTrainedModel) -> None:

@@ -216,6 +216,8 @@ def check_replayable(trace: Trace, inputs: Iterable[Node], device: torch.device)
         tags, place = getattr(op, "tags", ()), node.meta.get("device", device)
         if op is aten.index.Tensor:
             waits = any(index and index.meta["dtype"] == torch.bool for index in node.args[1])
+            if node.args[0] in trace.constants and len(node.args[0].meta["shape"]) > 2:
+                raise Untraceable("it gathers experts' weights, which suits only a few tokens")
         else:
             waits = torch.Tag.dynamic_output_shape in tags
         if waits or torch.Tag.nondeterministic_seeded in tags or op is aten.as_strided.default:

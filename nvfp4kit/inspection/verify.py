@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel
@@ -54,6 +54,7 @@ def verify(
     tokens: int = 48,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
+    kv_cache: Literal["fp8", "nvfp4"] | None = None,
     progress: Progress = silent,
 ) -> Verification:
     """Run seeded random tokens alone, then batched, padded, in chunks and one by one. Then check
@@ -62,9 +63,11 @@ def verify(
     `model` is a checkpoint, or any causal language model that is loaded already.
     """
     if not isinstance(model, nn.Module):
-        return _verify(load(model, device, dtype), tokens, progress)
-    if device is not None or dtype is not None:
-        raise InputError("device and dtype are for a checkpoint. Move a loaded model with `.to()`.")
+        return _verify(load(model, device, dtype, kv_cache=kv_cache), tokens, progress)
+    if device is not None or dtype is not None or kv_cache is not None:
+        raise InputError(
+            "device, dtype and kv_cache are for a checkpoint. Move a loaded model with `.to()`."
+        )
     return _verify(model, tokens, progress)
 
 

@@ -12,6 +12,7 @@ from nvfp4kit.generation import engine, scheduler, speculation
 from nvfp4kit.generation.program import program_of
 from nvfp4kit.generation.runner import Runner
 from nvfp4kit.kernels.paged import PAGE
+from support import SHARED, needs_shared, relative_error
 from tiny_models import byte_tokenizer
 
 PROMPTS = [list(range(3, 3 + length)) for length in (1, 40, 7, 23, 64)]
@@ -52,8 +53,7 @@ def forward(model, ids):
 
 
 def page_bytes(model):
-    with torch.no_grad():
-        return sum(layer.page_bytes for layer in program_of(model).layers)
+    return sum(layer.page_bytes for layer in program_of(model).layers)
 
 
 def tokens_computed(steps):
@@ -240,6 +240,36 @@ def test_an_ngram_draft_copies_what_followed_before():
         ids=scheduler.array("q", [1, 2, 3, 4, 9, 1, 2]), wanted=7, end=99, finished=False
     )
     assert speculation.NGramDrafter(torch.device("cpu")).drafts([owner]) == {owner: [3, 4]}
+
+
+@pytest.mark.parametrize(("kv_cache", "share"), [("fp8", 1 / 2), ("nvfp4", 9 / 32)])
+def test_a_quantized_cache_is_smaller_and_keeps_generation_equal_to_forward(
+    kv_cache, share, checkpoints, device
+):
+    folder = checkpoints(wide=True)[1]
+    plain, model = (nvfp4kit.load(folder, device, "bfloat16", kv_cache=x) for x in (None, kv_cache))
+
+    done = generate(model, PROMPTS[:3], max_new_tokens=5, return_logits=True, **FREE)[1]
+
+    ids = PROMPTS[1] + done.tokens
+    assert torch.equal(done.logits, forward(model, ids)[39:-1])
+    assert 0 < relative_error(done.logits, forward(plain, ids)[39:-1]) < 0.6
+    assert page_bytes(model) == share * page_bytes(plain)
+
+
+@needs_shared
+def test_a_quantized_cache_takes_the_checkpoints_scales_also_in_verify_and_evaluate():
+    folder = SHARED / "fixtures" / "llama-ct-mixed-fp8-kv"
+    model = nvfp4kit.load(folder, "cpu", kv_cache="fp8")
+    scale = model.model.layers[1].self_attn.v_scale.item()
+    assert program_of(model).layers[1].value_scale == scale != 1
+    assert nvfp4kit.verify(folder, device="cpu", tokens=8, kv_cache="fp8").passed
+    plain, rounded = (
+        nvfp4kit.evaluate(folder, window=32, windows=1, device="cpu", kv_cache=x)
+        for x in (None, "fp8")
+    )
+    assert plain.perplexity != rounded.perplexity
+    assert (rounded.kv_cache, rounded.kv_scales_ignored) == ("fp8", False)
 
 
 def test_each_request_has_its_own_adapter(checkpoints, device):

@@ -53,23 +53,21 @@ def calls(model):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("gemma3_text", {}),
+    [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("gemma3_text", {}), ("olmo2", {}), ("glm4", {}),
      ("phi3", {"partial_rotary_factor": 0.75})],
 )  # fmt: skip
 def test_blocks_are_fused_by_pattern(family, changes, load):
     deep = {"num_hidden_layers": 4} if family != "gemma3_text" else {}
     model = load(family, **changes, **deep)
     found, layers = calls(model), model.config.num_hidden_layers
-    assert found["attend"] == found["gated_activation"] == layers
-    assert sum(count for name, count in found.items() if "matmul" in name) == 4 * layers + 1
+    assert found["attend"] == found["glu"] == layers
+    assert sum(count for name, count in found.items() if "matmul" in name) == 3 * layers + 1
     assert "neg.default" not in found
     assert found.get("add.Tensor", 0) <= 1
     assert_generates_like_forward(model)
 
 
-@pytest.mark.parametrize(
-    "family", ["phi", "olmo2", "granite", "cohere", "starcoder2", "deepseek_v3"]
-)
+@pytest.mark.parametrize("family", ["phi", "granite", "cohere", "starcoder2", "deepseek_v3"])
 def test_blocks_of_other_kinds_are_replayed_with_their_own_ops(family, load):
     model = load(family)
     assert_generates_like_forward(model)
@@ -83,7 +81,7 @@ def test_lora_and_fp8_layers_keep_their_siblings_joined(load):
     for variant, adapters in ((with_lora, 6), (with_fp8, 0)):
         model = variant(load("llama"))
         found = calls(model)
-        assert (found["matmul"], found.get("add_lora", 0)) == (2 * 4 + 1, adapters)
+        assert (found["matmul"], found.get("add_lora", 0)) == (2 * 3 + 1, adapters)
         assert_generates_like_forward(model)
 
 

@@ -22,6 +22,7 @@ WORST_LAYERS = 20
 @options.scoring
 @click.option("--layers", is_flag=True, help="Add each layer's error and sensitivity.")
 @options.weight_only
+@options.kv_cache
 @options.device
 @options.dtype("float32")
 @options.as_json

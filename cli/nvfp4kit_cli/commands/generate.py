@@ -20,8 +20,15 @@ from nvfp4kit_cli import display, options
 @click.option(
     "--top-p", type=float, metavar="P", help="Sample from the likeliest that add up to P."
 )
+@click.option(
+    "--min-p", type=float, metavar="P", help="Leave out tokens under P times the likeliest."
+)
+@click.option("--repetition-penalty", type=float, default=1.0, metavar="X", help="1 is none.")
+@click.option("--stop", multiple=True, metavar="TEXT", help="Stop at TEXT. Repeat it for several.")
+@click.option("--draft", metavar="ngram|CHECKPOINT", help="Decode speculatively, to the same text.")
 @click.option("--seed", type=int, default=0, show_default=True)
 @options.weight_only
+@options.kv_cache
 @options.device
 @options.dtype()
 @options.as_json
@@ -31,13 +38,18 @@ def generate(
     device: str | None,
     dtype: str | None,
     quantize_activations: bool,
+    kv_cache: Any,
     as_json: bool,
     **settings: Any,
 ) -> None:
     """Continue PROMPT with CHECKPOINT, and stream the text."""
     import nvfp4kit
 
-    model = nvfp4kit.load(checkpoint, device, dtype, quantize_activations=quantize_activations)
+    model = nvfp4kit.load(
+        checkpoint, device, dtype, quantize_activations=quantize_activations, kv_cache=kv_cache
+    )
+    if settings["draft"] not in (None, "ngram"):
+        settings["draft"] = nvfp4kit.load(settings["draft"], device, dtype)
     if as_json:
         found = nvfp4kit.generate(model, prompt, **settings)
         click.echo(

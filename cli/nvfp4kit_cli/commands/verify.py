@@ -15,6 +15,7 @@ from nvfp4kit_cli import display, options
     metavar="N",
     help="The length of the test sequence.",
 )
+@options.kv_cache
 @options.device
 @options.dtype()
 @options.as_json
