@@ -19,7 +19,7 @@ from nvfp4kit.bench.shapes import SHAPES, config_of
 from nvfp4kit.conversion.pipeline import quantize
 from nvfp4kit.errors import InputError
 from nvfp4kit.generation.api import generate
-from nvfp4kit.loading.assembly import quiet_transformers
+from nvfp4kit.loading.building import quiet_transformers
 from nvfp4kit.loading.load import load
 from nvfp4kit.models.source import Source, position_limit
 from nvfp4kit.reporting.progress import Progress, silent

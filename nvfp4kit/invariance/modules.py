@@ -62,10 +62,10 @@ class Activation(nn.Module):
 
 def invariant_replacement(module: nn.Module) -> nn.Module | None:
     """A module that computes the same with the same parameters, or None if we have none."""
-    with torch.device("meta"):
-        if type(module) is nn.Linear:
-            return _sharing(DenseLinear(module.in_features, module.out_features), module)
-        if type(module) is Conv1D:
+    if type(module) is nn.Linear:
+        return _sharing(DenseLinear(module.in_features, module.out_features, device="meta"), module)
+    if type(module) is Conv1D:
+        with torch.device("meta"):
             return _sharing(DenseConv1D(module.nf, module.nx), module)
     if type(module) in _ACTIVATIONS and not list(module.parameters()):
         return _activation(module)

@@ -1,22 +1,113 @@
-"""Builds an ordinary transformers model around a checkpoint's quantized and dense tensors."""
+"""Has transformers build a model in which some linear layers are ours, through an HfQuantizer."""
 
-from collections.abc import Container, Mapping
-from typing import Any
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
+import transformers
 from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.quantizers import HfQuantizer, auto
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from nvfp4kit.checkpoint.contents import canonical_key
+from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.checkpoint.layers import Quantized
-from nvfp4kit.formats.spec import KV_SCALES, Format
+from nvfp4kit.errors import CheckpointError, first_line
+from nvfp4kit.formats.spec import KV_SCALES, NVFP4, Format
 from nvfp4kit.generation.steps import add_fast_steps
 from nvfp4kit.invariance.model import make_invariant
 from nvfp4kit.kernels.devices import choose_dtype
-from nvfp4kit.loading.assembly import assemble, dense_state
-from nvfp4kit.models.layers import Layer, match_quantized
+from nvfp4kit.models.layers import Layer, Match, match_quantized
 from nvfp4kit.models.source import Source
+from nvfp4kit.models.stacked import stacking_order
 from nvfp4kit.runtime.fusion import join_siblings
 from nvfp4kit.runtime.linear import linear_type
+from nvfp4kit.runtime.moe import Experts, NVFP4Experts
+
+
+@dataclass(kw_only=True)
+class LoadPlan(QuantizationConfigMixin):
+    """The `quantization_config` that `from_pretrained` gets: which layers to replace, and how."""
+
+    layers: list[Layer]
+    make: Callable[[Layer, Tensor | None], nn.Module]  # without its weight, given the bias
+    fill: Callable[[Layer, Any], None] = lambda layer, module: None  # gives it the weight
+    grouped: Container[str] = ()  # the blocks of experts that are all in NVFP4
+    quant_method: str = "nvfp4kit"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # transformers copies the config, and this holds all the weights.
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+class NVFP4Quantizer(HfQuantizer):
+    """transformers loads the dense tensors, biases included. The others stay out of its loader,
+    which would cast the scales, stack the experts, and take far longer over each tensor."""
+
+    is_trainable = True
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
+        plan: LoadPlan = self.quantization_config
+        roles: dict[str, dict[str, str]] = defaultdict(dict)
+        for layer in plan.layers:
+            if layer.expert:
+                roles[layer.module][layer.expert.role] = layer.name.rpartition(".")[2]
+            else:
+                bias = model.get_submodule(layer.module).bias
+                model.set_submodule(layer.module, plan.make(layer, bias))
+                model.all_tied_weights_keys.pop(f"{layer.module}.weight", None)
+        for path, names in roles.items():
+            kind = NVFP4Experts if path in plan.grouped else Experts
+            model.set_submodule(path, kind([], names, model.get_submodule(path).act_fn))
+            # A block's own initializer may look for the stacked weights.
+            model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
+
+    def postprocess_model(self, model: PreTrainedModel, **_: Any) -> PreTrainedModel:
+        plan: LoadPlan = self.quantization_config
+        experts: dict[tuple[str, int], dict[str, nn.Module]] = defaultdict(dict)
+        for layer in plan.layers:
+            module = plan.make(layer, None) if layer.expert else model.get_submodule(layer.module)
+            plan.fill(layer, module)
+            if layer.expert:
+                experts[layer.module, layer.expert.number][layer.name.rpartition(".")[2]] = module
+        for (path, _number), layers in sorted(experts.items()):
+            model.get_submodule(path).append(layers)
+        # transformers refuses to cast or train a model that has these marks, and ours can do both.
+        del model.hf_quantizer, model.is_quantized, model.quantization_method
+        del model.config.quantization_config
+        return model
+
+
+def from_pretrained(
+    source: Source, match: Match, plan: LoadPlan, dense: Mapping[str, Tensor], dtype: torch.dtype,
+    **options: Any,
+) -> PreTrainedModel:  # fmt: skip
+    """`dense` holds the tensors outside the plan, by stored key."""
+    auto.AUTO_QUANTIZER_MAPPING[plan.quant_method] = NVFP4Quantizer
+    with quiet_transformers(), torch.device("cpu"):
+        model = source.model_class.from_pretrained(
+            None,  # Given the folder, it would also load any adapter there.
+            config=copy.deepcopy(source.config),
+            state_dict=_dense_state(source, match, dense),
+            quantization_config=plan,
+            dtype=dtype,
+            use_kernels=False,
+            generation_config=_generation_config(source),
+            **options,
+        )
+    model.name_or_path = model.config.name_or_path = source.name
+    model.checkpoint_folder = source.folder.resolve()
+    return model
 
 
 def build(
@@ -25,21 +116,25 @@ def build(
     dense: Mapping[str, Tensor],
     dtype: torch.dtype | str | None,
     rounded: Container[Format] = (),
-) -> Any:
+) -> PreTrainedModel:
     """`weights` is by layer and `dense` by key. Layers whose format is in `rounded` round
     their inputs. Only `finish` makes the model ready to run."""
+    chosen = choose_dtype(source.dtype if dtype is None or dtype == "auto" else dtype)
 
     def make(layer: Layer, bias: Tensor | None) -> nn.Module:
-        weight, scale = weights[layer.name]
-        format = weight.format
-        rounds = format in rounded and (scale is not None or not format.needs_input_scale)
-        return linear_type(format)(weight, bias, scale, rounds)
+        return linear_type(weights[layer.name].weight.format)(layer.shape, bias, dtype=chosen)
 
-    dtype = choose_dtype(source.dtype if dtype is None or dtype == "auto" else dtype)
+    def fill(layer: Layer, module: Any) -> None:
+        weight, scale = weights[layer.name]
+        can_round = scale is not None or not weight.format.needs_input_scale
+        module.set_weight(weight, scale, weight.format in rounded and can_round)
+
     shapes = {name: quantized.weight.shape for name, quantized in weights.items()}
     match = match_quantized(source.skeleton, source.shards.entries, shapes, list(dense))
     layers = [layer for layer in match.layers if layer.name in shapes]
-    model = assemble(source, layers, dense_state(source, match, dense), dtype, make)
+    wider = {layer.module for layer in layers if weights[layer.name].weight.format is not NVFP4}
+    plan = LoadPlan(layers=layers, make=make, fill=fill, grouped={x.module for x in layers} - wider)
+    model = from_pretrained(source, match, plan, dense, chosen)
     owners = {layer.name.rpartition(".")[0]: layer.module.rpartition(".")[0] for layer in layers}
     for key, scale in dense.items():
         owner, _, leaf = canonical_key(key).rpartition(".")
@@ -48,9 +143,43 @@ def build(
     return model
 
 
-def finish(model: Any, device: torch.device) -> Any:
+def finish(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
     model.to(device).eval()
     join_siblings(model)
     make_invariant(model)
     add_fast_steps(model)
     return model
+
+
+def _dense_state(source: Source, match: Match, dense: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of the tensors that the model has, with experts stacked if transformers cannot."""
+    state, stacks = {key: x for key, x in dense.items() if key in match.targets}, defaultdict(list)
+    loose = [x for x in match.layers if x.key in state and x.expert and not x.expert.merged]
+    for layer in sorted(loose, key=stacking_order):
+        stacks[match.targets[layer.key]].append(state.pop(layer.key))
+    shapes = {name: source.skeleton.get_parameter(name).shape for name in stacks}
+    return state | {name: torch.cat(parts).view(shapes[name]) for name, parts in stacks.items()}
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """No progress bars from transformers while the block runs."""
+    logging = transformers.utils.logging
+    shown = logging.is_progress_bar_enabled()
+    if shown:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def _generation_config(source: Source) -> GenerationConfig:
+    path = source.folder / "generation_config.json"
+    try:
+        if path.exists():
+            return GenerationConfig.from_dict(read_json(path))
+        return GenerationConfig.from_model_config(source.config)
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path} is not valid: {first_line(error)}") from error

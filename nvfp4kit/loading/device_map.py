@@ -5,6 +5,7 @@ from typing import Any
 
 from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.utils import check_device_map, get_balanced_memory
+from transformers import PreTrainedModel
 
 from nvfp4kit.errors import InputError, first_line
 from nvfp4kit.kernels.devices import choose_device
@@ -13,7 +14,9 @@ from nvfp4kit.runtime.fusion import join_siblings
 _STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
 
 
-def spread(model: Any, device_map: str | Mapping[str, Any], max_memory: Any) -> Any:
+def spread(
+    model: PreTrainedModel, device_map: str | Mapping[str, Any], max_memory: Any
+) -> PreTrainedModel:
     """A part that is placed on the CPU runs there, and is not copied to a GPU for each call."""
     if device_map in _STRATEGIES:
         options = {
@@ -44,7 +47,7 @@ def spread(model: Any, device_map: str | Mapping[str, Any], max_memory: Any) -> 
     return dispatch_model(model, found, "cpu", skip_keys=model._skip_keys_device_placement)
 
 
-def _holds_tied(model: Any, name: str, places: Mapping[str, Any]) -> bool:
+def _holds_tied(model: PreTrainedModel, name: str, places: Mapping[str, Any]) -> bool:
     """accelerate knows how to give such a weight to two devices."""
     tied = (*model.all_tied_weights_keys, *model.all_tied_weights_keys.values())
     return len(set(places.values())) > 1 and any(

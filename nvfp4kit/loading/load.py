@@ -1,31 +1,47 @@
 """`load`: a packed checkpoint to an ordinary transformers model."""
 
+import gc
 import os
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from itertools import chain, groupby
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from nvfp4kit.checkpoint.layers import read_layer
-from nvfp4kit.checkpoint.shards import CPU
-from nvfp4kit.errors import InputError
+from nvfp4kit.checkpoint.contents import StoredLayer
+from nvfp4kit.checkpoint.headers import reading
+from nvfp4kit.checkpoint.layers import Quantized, read_layer
+from nvfp4kit.checkpoint.naming import natural
+from nvfp4kit.checkpoint.shards import CPU, PIECE_BYTES, Shards
+from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.formats.nvfp4 import NVFP4Tensor
+from nvfp4kit.formats.spec import CODES, GLOBAL_SCALE, NVFP4, SCALES
 from nvfp4kit.kernels.devices import choose_device
 from nvfp4kit.models.source import Source
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 READERS = 4
+_EXPERT = re.compile(r"(.*experts)\.\d+\.\w+")
 
 
+@check_arguments
 def load(
     path: str | os.PathLike[str],
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
     *,
     quantize_activations: bool = True,
-    device_map: str | Mapping[str, Any] | None = None,
+    device_map: str | int | torch.device | Mapping[str, Any] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
-) -> Any:
+) -> "PreTrainedModel":
     """Load a packed checkpoint from a folder or the hub, with its weights still packed.
 
     `device` defaults to the GPU if there is one. `dtype` is the type of the activations and the
@@ -42,23 +58,39 @@ def load(
 
         model = load_source(Source.open(path), CPU, dtype, quantize_activations)
         return spread(model, device_map, max_memory)
+    if max_memory is not None:
+        raise InputError('max_memory needs a device_map, such as "auto"')
     return load_source(Source.open(path), choose_device(device), dtype, quantize_activations)
 
 
+@contextmanager
+def _gc_paused() -> Iterator[None]:
+    """A large MoE has a million objects, and each full collection on the way would visit all."""
+    enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_gc_paused()
 def load_source(
     source: Source, device: torch.device, dtype: torch.dtype | str | None,
     quantize_activations: bool = True,
-) -> Any:  # fmt: skip
+) -> "PreTrainedModel":  # fmt: skip
     contents = source.contents
     with ThreadPoolExecutor(READERS if device.type == "cuda" else 1) as pool:
         dense = pool.map(source.shards.read, contents.others)
-        weights = pool.map(partial(read_layer, source.shards, device=device), contents.layers)
+        batches = _batches(source.shards, contents.layers)
+        weights = pool.map(partial(_read_batch, source.shards, device), batches)
         # Importing transformers' models takes seconds, in which the weights can be read.
         from nvfp4kit.loading.building import build, finish
 
         model = build(
             source,
-            {layer.name: weight for layer, weight in zip(contents.layers, weights, strict=True)},
+            dict(chain.from_iterable(map(dict.items, weights))),
             dict(zip(contents.others, dense, strict=True)),
             dtype,
             contents.rounded if quantize_activations else set(),
@@ -67,3 +99,77 @@ def load_source(
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # The readers may have used other streams than ours.
     return finish(model, device)
+
+
+def _batches(shards: Shards, layers: list[StoredLayer]) -> Iterator[list[StoredLayer]]:
+    """Small experts of one block and one shape go together, and other layers alone."""
+    alike = defaultdict(list)
+    for layer in layers:
+        found = _EXPERT.fullmatch(layer.name)
+        if found and layer.format is NVFP4 and layer.shape[0] % 16 == 0:
+            parts = ((part, *shards.entries[key]) for part, key in layer.keys.items())
+            alike[found[1], layer.layout, *parts].append(layer)
+        else:
+            yield [layer]
+    for experts in alike.values():
+        experts.sort(key=lambda layer: natural(layer.name))
+        count = max(2 * PIECE_BYTES // max(shards.entries[experts[0].keys[CODES]].nbytes, 1), 1)
+        yield from (experts[at : at + count] for at in range(0, len(experts), count))
+
+
+def _read_batch(
+    shards: Shards, device: torch.device, layers: list[StoredLayer]
+) -> dict[str, Quantized]:
+    if len(layers) > 1:
+        with suppress(InputError):  # Reading them singly names the damaged one.
+            return _read_experts(shards, device, layers)
+    return {layer.name: read_layer(shards, layer, device) for layer in layers}
+
+
+def _read_experts(
+    shards: Shards, device: torch.device, layers: list[StoredLayer]
+) -> dict[str, Quantized]:
+    """As one tall weight, which is copied, checked and tiled once. For each of thousands of
+    experts, the launches and syncs of those steps would take longer than the reading."""
+    first, count = layers[0], len(layers)
+    stored = {
+        part: _read_joined(shards, [x.keys[part] for x in layers], device) for part in first.keys
+    }
+    codes, blocks = stored.pop(CODES), stored.pop(SCALES)
+    scales = {part: x.float().flatten() for part, x in stored.items()}
+    scales |= {part: 1 / scales[part] for part in scales.keys() & set(first.layout.inverted)}
+    if blocks.ndim != 3 or not all(
+        len(x) == count and ((x > 0) & x.isfinite()).all() for x in scales.values()
+    ):
+        raise InputError("a scale is damaged")
+    tall = NVFP4Tensor.from_packed(
+        codes.flatten(0, 1), blocks.flatten(0, 1), scales[GLOBAL_SCALE][0]
+    )
+    inverted = GLOBAL_SCALE in first.layout.inverted
+    multipliers = stored[GLOBAL_SCALE].flatten().tolist() if inverted else [None] * count
+    inputs = scales[NVFP4.input_scale].split(1) if NVFP4.input_scale in scales else [None] * count
+    tensors = (
+        tall.code_tiles.chunk(count),
+        tall.scale_tiles.chunk(count),
+        scales[GLOBAL_SCALE].split(1),
+    )
+    return {
+        layer.name: Quantized(
+            NVFP4Tensor(*(x[at] for x in tensors), layer.shape, multipliers[at]), inputs[at]
+        )
+        for at, layer in enumerate(layers)
+    }
+
+
+def _read_joined(shards: Shards, keys: list[str], device: torch.device) -> Tensor:
+    """Tensors of one type and shape, stacked."""
+    entry, pinned = shards.entries[keys[0]], device.type == "cuda"
+    buffer = torch.empty(len(keys), entry.nbytes, dtype=torch.uint8, device=CPU, pin_memory=pinned)
+    rows = zip((shards.headers[key] for key in keys), buffer.numpy(), strict=True)
+    for path, run in groupby(rows, lambda row: row[0].path):
+        with reading(path), path.open("rb") as file:
+            for header, row in run:
+                file.seek(header.offset)
+                if file.readinto(row.data) != len(row):
+                    raise OSError("it became shorter while it was being read")
+    return buffer.to(device).view(entry.dtype).view(len(keys), *entry.shape)

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from nvfp4kit.loading.assembly import assemble, dense_state
+from nvfp4kit.loading.building import LoadPlan, from_pretrained
 from nvfp4kit.models.layers import Layer, Match
 from nvfp4kit.models.source import Source
+from nvfp4kit.runtime.linear import absent_weight
 
 # Takes a layer, its input and its bias.
 Linear = Callable[[Layer, Tensor, Tensor | None], Tensor]
@@ -20,11 +21,11 @@ def zero_output(layer: Layer, x: Tensor, _: Tensor | None) -> Tensor:
     return x.new_zeros(*x.shape[:-1], layer.shape[0])
 
 
-class _Slot(nn.Module):
+class _OffloadedLinear(nn.Module):
     def __init__(self, run: list[Linear], layer: Layer, bias: Tensor | None, like: Tensor) -> None:
         super().__init__()
         self._run, self.layer, self.bias = run, layer, bias
-        self.weight = like  # Some models ask it for its type.
+        self.weight = like  # Some models ask it for its type or device.
 
     def forward(self, x: Tensor) -> Tensor:
         return self._run[0](self.layer, x, self.bias)
@@ -33,14 +34,16 @@ class _Slot(nn.Module):
 def load_offloaded(
     source: Source, match: Match, layers: list[Layer], run: list[Linear], dtype: torch.dtype,
     device: torch.device,
-) -> Any:  # fmt: skip
+) -> PreTrainedModel:  # fmt: skip
     """Each of `layers` calls `run[0]`, which the caller may change."""
     keys = sorted(match.targets.keys() - {layer.key for layer in layers})
-    dense = dense_state(source, match, {key: source.shards.read_exact(key) for key in keys})
-    make = partial(_Slot, run, like=torch.empty(0, dtype=dtype, device=device))
+    dense = {key: source.shards.read_exact(key) for key in keys}
+    plan = LoadPlan(
+        layers=layers, make=partial(_OffloadedLinear, run, like=absent_weight(dtype, device))
+    )
     # Only eager attention applies a soft cap in every version of transformers.
     capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
-    model = assemble(
-        source, layers, dense, dtype, make, attn_implementation="eager" if capped else None
+    model = from_pretrained(
+        source, match, plan, dense, dtype, attn_implementation="eager" if capped else None
     )
     return model.to(device).eval().requires_grad_(False)

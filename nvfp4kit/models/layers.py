@@ -199,8 +199,8 @@ def _is_plain_subclass(module: nn.Module) -> bool:
     return type(module).__name__ == "FalconLinear"
 
 
-def is_standard_experts(module: Any) -> bool:
-    """transformers' usual block of experts: gated, and with no biases."""
+def is_standard_experts(module: nn.Module) -> bool:
+    """transformers' usual block of experts: gated (SwiGLU or the like), and with no biases."""
     standard = {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
     gate = getattr(getattr(module, "_apply_gate", None), "__name__", "")
     plain = getattr(module, "is_concatenated", True) and not getattr(module, "is_transposed", False)

@@ -19,6 +19,13 @@ from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.quantize import Method, quantize_tensor
 
 
+def absent_weight(dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """An empty tensor that transformers' initializers pass over."""
+    weight = torch.empty(0, 0, dtype=dtype, device=device)
+    weight._is_hf_initialized = True  # type: ignore[attr-defined]
+    return weight
+
+
 class Seal:
     """Breaks when one of its layers is changed or hooked, or hands out a tensor."""
 
@@ -42,6 +49,13 @@ class QuantizedLinear(nn.Module):
     """`nn.Linear` with a weight in any format, which it dequantizes for each call. Its subclasses
     have kernels instead. Its `state_dict` is in the compressed-tensors layout."""
 
+    in_features: int
+    out_features: int
+    bias: Tensor | None
+    _dtype: torch.dtype
+    _type: Any
+    _fields: dict[str, Any]
+    _held: tuple[str, ...] = ()
     _seal: Seal | None = None
     __getattr__ = _breaking_seal(nn.Module.__getattr__)
     __setattr__ = _breaking_seal(nn.Module.__setattr__)
@@ -49,29 +63,48 @@ class QuantizedLinear(nn.Module):
     register_forward_pre_hook = _breaking_seal(nn.Module.register_forward_pre_hook)
 
     def __init__(
-        self, weight: QuantizedTensor, bias: Tensor | None = None,
+        self, weight: QuantizedTensor | tuple[int, int], bias: Tensor | None = None,
         input_scale: Tensor | None = None, rounds_inputs: bool = False,
+        dtype: torch.dtype = torch.float32,
     ) -> None:  # fmt: skip
+        """Given only a shape, it waits for `set_weight`. `dtype` is that of the model around it."""
         super().__init__()
-        self._type, (self.out_features, self.in_features) = type(weight), weight.shape
+        shape = weight if isinstance(weight, tuple) else weight.shape
+        # Plain attributes skip nn.Module's checks, which add up over thousands of experts.
+        vars(self).update(out_features=shape[0], in_features=shape[1], _dtype=dtype, bias=None)
+        if bias is not None:
+            self.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+        if not isinstance(weight, tuple):
+            self.set_weight(weight, input_scale, rounds_inputs)
+
+    def set_weight(
+        self,
+        weight: QuantizedTensor,
+        input_scale: Tensor | None = None,
+        rounds_inputs: bool = False,
+    ) -> None:
         self._take(weight)
-        self.register_buffer(weight.format.input_scale, input_scale)
-        self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+        self._buffers[weight.format.input_scale] = input_scale
         self.rounds_inputs = rounds_inputs
 
     def _take(self, weight: QuantizedTensor) -> None:
         """Hold its tensors as buffers: in place, where this layer has them already."""
-        self._fields = {name: x for name, x in vars(weight).items() if not isinstance(x, Tensor)}
-        self._held = tuple(name for name in vars(weight) if name not in self._fields)
-        for name in self._held:
+        fields = {name: x for name, x in vars(weight).items() if not isinstance(x, Tensor)}
+        names = tuple(name for name in vars(weight) if name not in fields)
+        vars(self).update(_type=type(weight), _fields=fields, _held=names)
+        for name in names:
             held, given = self._buffers.get(name), getattr(weight, name)
-            kept = given if held is None or held.is_meta else held.copy_(given)
-            self.register_buffer(name, kept, persistent=False)
+            self._buffers[name] = given if held is None or held.is_meta else held.copy_(given)
+        self._non_persistent_buffers_set.update(names)
 
-    @property
-    def weight(self) -> Any:
+    def packed_weight(self) -> Any:
         held = self._buffers
         return self._type(**{name: held[name] for name in self._held}, **self._fields)
+
+    @property
+    @_breaking_seal
+    def weight(self) -> Any:
+        return self.packed_weight() if self._held else absent_weight(self._dtype, "cpu")
 
     @staticmethod
     def round_inputs(x: Tensor, scale: Tensor | None) -> Tensor:
@@ -88,7 +121,7 @@ class QuantizedLinear(nn.Module):
         return self.round_inputs(x, self._buffers[self._type.format.input_scale])
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.matmul(self.rounded(autocast(x)), self.weight, self.bias)
+        return self.matmul(self.rounded(autocast(x)), self.packed_weight(), self.bias)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -97,17 +130,23 @@ class QuantizedLinear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to()` to another device, but never to another type."""
 
+        held = {id(tensor): tensor for tensor in self._buffers.values() if tensor is not None}
+        if not held:
+            return super()._apply(fn, recurse)
+        probe = fn(next(iter(held.values())).new_empty(0, dtype=self._dtype))
+        self._dtype = probe.dtype if probe.is_floating_point() else self._dtype
+
         def keeping_types(tensor: Tensor) -> Tensor:
-            if not any(tensor is held for held in self._buffers.values()):
-                return fn(tensor)
-            probe = fn(tensor.new_empty(0))
-            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+            if id(tensor) in held and fn(tensor.new_empty(0)).dtype != tensor.dtype:
+                return tensor.to(probe.device)
+            return fn(tensor)
 
         return super()._apply(keeping_types, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + part: x for part, x in self.weight.parts().items()})
+        parts = self.packed_weight().parts() if self._held else {}
+        destination.update({prefix + part: x for part, x in parts.items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         _, _, missing_keys, _, error_messages = rest
@@ -144,13 +183,10 @@ class NVFP4Linear(QuantizedLinear):
         bias = layer.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        return cls(quantize_tensor(weight, method), bias)
+        return cls(quantize_tensor(weight, method), bias, dtype=weight.dtype)
 
-    @property
-    def weight(self) -> NVFP4Tensor:
+    def packed_weight(self) -> NVFP4Tensor:
         """Spelled out, since the general form costs a microsecond more on each call."""
-        if self._seal:
-            self._seal.intact = False
         held: Any = self._buffers
         tiles = held["code_tiles"], held["scale_tiles"]
         return NVFP4Tensor(*tiles, held["global_scale"], **self._fields)
@@ -163,7 +199,7 @@ class FP8Linear(QuantizedLinear):
     matmul = staticmethod(kernels.fp8_matmul)
 
 
-_methods = attrgetter("__call__", "forward", "matmul", "rounded", "round_inputs", "weight")
+_methods = attrgetter("__call__", "forward", "matmul", "rounded", "round_inputs", "packed_weight")
 _OWN_METHODS = _methods(NVFP4Linear), _methods(FP8Linear)
 
 

@@ -35,10 +35,15 @@ class Experts(nn.Module):
     ) -> None:
         """`names` gives the keys of each expert's "gate", "up" and "down" layer."""
         super().__init__()
-        self.num_experts, self.act_fn = len(experts), act_fn
+        self.num_experts = 0
+        self.act_fn = act_fn
         self._names = [names[role] for role in ("gate", "up", "down")]
-        for number, layers in enumerate(experts):
-            self.add_module(str(number), nn.ModuleDict(layers))
+        for layers in experts:
+            self.append(layers)
+
+    def append(self, layers: Mapping[str, nn.Module]) -> None:
+        self.add_module(str(self.num_experts), nn.ModuleDict(layers))
+        self.num_experts += 1
 
     def _layers(self, number: int) -> list[Any]:
         held: Any = self._modules[str(number)]

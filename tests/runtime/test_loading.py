@@ -1,5 +1,7 @@
 import copy
+import gc
 import json
+import shutil
 
 import pytest
 import torch
@@ -7,6 +9,8 @@ import transformers
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, NVFP4Linear
+from nvfp4kit.checkpoint.layers import read_layer
+from nvfp4kit.models.source import Source
 from support import needs_gpu
 from tiny_models import FAMILIES, byte_tokenizer, decoded_twin, edit_tensors, stored_tensors
 
@@ -146,3 +150,24 @@ def test_the_real_model_takes_under_125_mb_and_writes_english(smollm, device):
         in nvfp4kit.generate(model, "Counting: one, two, three,", max_new_tokens=6).text
     )
     assert held_bytes(model) < 125e6
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "modelopt"])
+def test_experts_that_are_read_together_are_those_read_singly(
+    layout, checkpoints, device, tmp_path
+):
+    folder = nvfp4kit.convert(checkpoints("qwen3_moe")[1], tmp_path / "out", layout=layout)
+    source, model = Source.open(folder), nvfp4kit.load(folder, device)
+    for layer in source.contents.layers:
+        wanted = read_layer(source.shards, layer, torch.device(device)).weight.dequantize()
+        assert torch.equal(model.get_submodule(layer.name).weight.dequantize(), wanted)
+
+
+@pytest.mark.parametrize("part", ["weight_global_scale", "weight_scale"])
+def test_a_damaged_expert_is_named(part, checkpoints, tmp_path):
+    name, folder = "model.layers.1.mlp.experts.2.up_proj", tmp_path / "out"
+    shutil.copytree(checkpoints("qwen3_moe")[1], folder)
+    edit_tensors(folder, lambda t: t[f"{name}.{part}"].fill_(torch.nan))
+    with pytest.raises(NVFP4KitError, match=name):
+        nvfp4kit.load(folder, "cpu")
+    assert gc.isenabled()
