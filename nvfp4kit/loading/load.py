@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     *,
     quantize_activations: bool = True,
+    kv_cache: Literal["fp8", "nvfp4"] | None = None,
     device_map: str | int | torch.device | Mapping[str, Any] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
 ) -> "PreTrainedModel":
@@ -49,6 +50,7 @@ def load(
     input as a server would, unless `quantize_activations` is False. A token's logits have the same
     bits in any batch; a warning names the layers, if any, for which that cannot be promised.
 
+    `kv_cache` quantizes keys and values, in `generate` and in plain forward passes alike.
     `device_map` and `max_memory`, in place of `device`, spread the model as in transformers.
     """
     if device_map is not None:
@@ -57,10 +59,16 @@ def load(
         from nvfp4kit.loading.device_map import spread
 
         model = load_source(Source.open(path), CPU, dtype, quantize_activations)
-        return spread(model, device_map, max_memory)
-    if max_memory is not None:
+        model = spread(model, device_map, max_memory)
+    elif max_memory is not None:
         raise InputError('max_memory needs a device_map, such as "auto"')
-    return load_source(Source.open(path), choose_device(device), dtype, quantize_activations)
+    else:
+        model = load_source(Source.open(path), choose_device(device), dtype, quantize_activations)
+    if kv_cache is not None:
+        from nvfp4kit.runtime.attention import quantize_kv_cache
+
+        quantize_kv_cache(model, kv_cache)
+    return model
 
 
 @contextmanager
