@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import PreTrainedModel
@@ -79,7 +79,7 @@ class Loads:
         yield _rate("32 x (2,048 in, 8 samples of 128 out)", 256 * 128 / shared, peers)
 
     def draft(self) -> Iterator[Timing]:
-        """Sampled from random weights, no draft is accepted. Greedy, they soon repeat themselves."""
+        """Sampled, random weights accept no draft. Greedy, they soon repeat themselves."""
         for case, temperature in (("sampled", 1.0), ("greedy", 0.0)):
             call = partial(self._seconds, self._prompts([128]), 128, 5, temperature=temperature)
             peers = {"without a draft": 128 / call()}
@@ -129,7 +129,7 @@ LOADS = ("one", "many", "mixed", "queue", "top-p", "prefill", "samples", "draft"
 
 
 def bench_loads(
-    model: str, names: Sequence[str], variant: str | None, kv_cache: str | None,
+    model: str, names: Sequence[str], variant: str | None, kv_cache: Literal["fp8", "nvfp4"] | None,
     device: torch.device, progress: Progress = silent,
 ) -> Benchmark:  # fmt: skip
     """`model` is a checkpoint or a named shape."""

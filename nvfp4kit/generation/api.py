@@ -66,9 +66,9 @@ def generate(
     chat template too. `tokenizer` defaults to the checkpoint's; with token ids and none at hand,
     `text` stays empty. A `temperature` above 0 samples. It defaults to 1 if `top_k`, `top_p` or
     `min_p` is given, and otherwise to 0, which is greedy. With `n`, a list of that many samples
-    stands in the place of each Completion. `stop_tokens` replaces the model's end-of-text tokens, so
-    `()` never stops early. The settings from `max_new_tokens` to `adapter` may each be a list with
-    one value for each prompt; for `stop_tokens` and `stop` that is a list of lists.
+    stands in the place of each Completion. `stop_tokens` replaces the model's end-of-text tokens,
+    so `()` never stops early. The settings from `max_new_tokens` to `adapter` may each be a list
+    with one value for each prompt; for `stop_tokens` and `stop` that is a list of lists.
 
     `draft`, `max_batch_size` and `max_cache_bytes` change the speed and the memory, never a result.
     `stream` is called with a completion's index and each new piece of its text.
@@ -86,7 +86,9 @@ def generate(
         tokenizer = tokenizer_of(model, required=needed)
     vocabulary, limit = model.config.get_text_config().vocab_size, position_limit(model.config)
     requests: list[Request] = []
-    by_adapter, counts, stop_ids = defaultdict(list), [], {}
+    by_adapter: dict[str | None, list[Request]] = defaultdict(list)
+    counts: list[int] = []
+    stop_ids: dict[Any, frozenset[int]] = {}
     for index, (prompt, own) in enumerate(zip(given, each, strict=True)):
         ids = encode(prompt, tokenizer, own.pop("chat"), vocabulary)
         if len(ids) >= limit:
@@ -151,7 +153,7 @@ def _for_each_prompt(count: int, **settings: Any) -> list[dict[str, Any]]:
     return [dict(zip(settings, own, strict=True)) for own in zip(*settings.values(), strict=True)]
 
 
-def _as_tuple(stops: Any) -> tuple[Any, ...] | None:
+def _as_tuple(stops: Any) -> Any:
     if stops is None:
         return None
     return (stops,) if isinstance(stops, str | int | float) else tuple(map(as_python, stops))
@@ -173,7 +175,8 @@ def _stop_ids(
     if given is None:
         ends = model.generation_config.eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
-        return frozenset([*ends, getattr(tokenizer, "eos_token_id", None)]) - {None}
+        ends = [*ends, getattr(tokenizer, "eos_token_id", None)]
+        return frozenset(end for end in ends if end is not None)
     stops = set()
     for stop in given:
         if type(stop) not in (int, str):

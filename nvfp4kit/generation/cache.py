@@ -53,8 +53,9 @@ def attend(
 ) -> Tensor:  # fmt: skip
     """A layer's attention, from q, k and v [tokens, heads, width] as its projections give them."""
     (q, k, v), (cos, sin, interleaved) = map(_dense_heads, heads), angles
-    layer, norms = cache.layers[index], [norm and Norm(*norm) for norm in norms]
-    q = rope_and_cache(q, k, v, cos, sin, layer, cache.slots, *norms, interleaved=interleaved)
+    layer = cache.layers[index]
+    q_norm, k_norm, v_norm = (norm and Norm(*norm) for norm in norms)
+    q = rope_and_cache(q, k, v, cos, sin, layer, cache.slots, q_norm, k_norm, v_norm, interleaved)
     return cache.attention(q, layer, *options)
 
 
@@ -114,7 +115,8 @@ class PagedCache:
 
     def read_states(self, slots: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Copies for `write_states`, and each layer's view of them."""
-        copies, states = [pool.index_select(1, slots) for pool in self._pools], {}
+        copies = [pool.index_select(1, slots) for pool in self._pools]
+        states: dict[int, Tensor] = {}
         for copy, members in zip(copies, self._groups.values(), strict=True):
             states.update(zip(members, copy, strict=True))
         return copies, [states[index] for index in sorted(states)]

@@ -54,7 +54,7 @@ def _take_runner(model: PreTrainedModel) -> Runner | None:
     runner, program = _runners.pop(model, None), program_of(model)
     if runner and runner.program is program:
         return runner
-    return program and Runner(program)
+    return None if program is None else Runner(program)
 
 
 def run(

@@ -63,7 +63,7 @@ def _columns(node: Any, step: int = 1) -> tuple[Node, int, int] | None:
     """What `node` is a slice of along the last axis, and from where to where."""
     if not (args := _match(node, aten.slice.Tensor)) or (*args[4:], 1)[0] != step:
         return None
-    whole, axis, start, stop = (*args, None, None, None)[:4]
+    whole, (axis, start, stop) = args[0], (*args, None, None, None)[1:4]
     if axis not in (-1, len(_shape(whole)) - 1) or Node in (type(start), type(stop)):
         return None
     return whole, *slice(start, stop).indices(_shape(whole)[-1])[:2]
@@ -120,7 +120,7 @@ class _Rewriter:
             return filled[0] if alone else None
         if (args := _match(node, operator.getitem)) and args[0].target in _SPLITS:
             (whole, sizes, *_), index = args[0].args, args[1]
-            before = [sizes] * index if isinstance(sizes, int | Node) else sizes[:index]
+            before: Any = [sizes] * index if isinstance(sizes, int | Node) else sizes[:index]
             if _shape(whole)[:-1] == _shape(node)[:-1] and Node not in map(type, before):
                 unsplit = _shape(whole) == _shape(node) or is_mutated(whole)
                 return None if unsplit else self.columns(whole, sum(before), _shape(node)[-1])
@@ -132,7 +132,7 @@ class _Rewriter:
 
         def first_of_its_kind(node: Any) -> Node | None:
             if node.target is ours.round_inputs.default:
-                key = node.args[0], self.trace.value(node.args[1]), node.args[2]
+                key: Any = node.args[0], self.trace.value(node.args[1]), node.args[2]
             else:
                 key = str(node.args), str(node.kwargs)
             if _match(node, node.target) is None or "writes" in node.meta:
@@ -291,7 +291,8 @@ class _Rewriter:
         q, k, v, mask, _, _, causal, window, scale, softcap = node.args
         if mask is not None or not causal or _shape(q)[2] != _shape(k)[2] or is_mutated(node):
             raise Untraceable("its attention is not plain causal attention")
-        sizes, rounded = (_shape(k)[1], _shape(k)[3], _shape(v)[3]), ()
+        sizes = _shape(k)[1], _shape(k)[3], _shape(v)[3]
+        rounded: Any = ()
         keys, values = (_match(half, ours.round_kv.default) for half in (k, v))
         if keys and values and keys[1] == values[1]:  # The cache rounds them as it stores them.
             k, v, rounded = keys[0], values[0], (_BY_BITS[keys[1]], keys[2], values[2])

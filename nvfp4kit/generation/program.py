@@ -122,8 +122,8 @@ class Program:
 
         inputs = ids, positions, rows, stand_in, *states
         trace, nodes = tracing.record(work, inputs, (tokens, wanted))
-        output = trace.graph.output_node()
-        logits, *passed = output.args[0]  # type: ignore[misc]
+        output: Any = trace.graph.output_node()
+        logits, *passed = output.args[0]
         output.args = (logits,)
         attentions = trace.graph.find_nodes(op="call_function", target=ours.attention.default)
         # Whether layer i of a transformers cache holds just what the i-th attention reads.
@@ -211,8 +211,9 @@ class Program:
             tokens: Tensor, places: Any, starts: Any, lengths: Any, states: Any = ()
         ) -> Tensor:
             slots, rows = on_device(places, [0, 1])
-            tables = on_device(starts, lengths, [[0], [1]], dtype=torch.int32)
-            view = PagedStep(cache.layers, slots, Sequences(*tables, max(starts[2] - starts[1], 1)))
+            most = starts[2] - starts[1]
+            starts, lengths, table = on_device(starts, lengths, [[0], [1]], dtype=torch.int32)
+            view = PagedStep(cache.layers, slots, Sequences(starts, lengths, table, most))
             return self(tokens, slots % PAGE, rows, view, states)
 
         states: list[Tensor] = []
@@ -240,7 +241,7 @@ def _check_code(model: PreTrainedModel) -> None:
         raise Untraceable("it has attention of its own")
     if has_global_hooks():
         raise Untraceable("every module is hooked")
-    # Code from outside the libraries may have side effects, or read state that no fingerprint covers.
+    # Code from outside the libraries may have side effects, or read what no fingerprint covers.
     for module in model.modules():
         forward = vars(module).get("forward")
         added = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]

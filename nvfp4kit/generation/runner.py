@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,13 +44,13 @@ def _padded(count: int) -> int:
 
 
 class Runner:
-    """A program with its cache and its graphs. The last slot of recurrent state is the padding's."""
+    """A program with its cache and graphs. The last slot of recurrent state is the padding's."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.device = program, program.device
         self.cache = PagedCache(program.layers, program.states, self.device)
         self._graphs: OrderedDict[_Shape, tuple[Upload, Replayed]] = OrderedDict()
-        self._pool = None
+        self._pool: Any = None
         self.longest = 0  # of the sequences of this call
 
     def resize(self, pages: int, slots: int | None = None) -> None:
@@ -110,7 +110,8 @@ class Runner:
         if self.device.type == "cpu" or tokens > REPLAYED_TOKENS["cuda"]:
             return _Shape(tokens, len(pieces), rows, queries, pages)
         if queries == 1:
-            return _Shape(*[_padded(tokens)] * 3, 1, pages)
+            tokens = _padded(tokens)
+            return _Shape(tokens, tokens, tokens, 1, pages)
         tokens = _padded(max(tokens, FEW_QUERIES))
         if queries <= FEW_QUERIES:
             return _Shape(tokens, _power_of_two(len(pieces)), tokens, FEW_QUERIES, pages)

@@ -1,8 +1,8 @@
 """Speculative decoding (Leviathan et al., arXiv 2211.17192) that changes no token.
 
 A step computes a request's next token and a few guesses at those after it. Each of its rows of
-logits has the bits that a step of its own would give, and is sampled with the draw for its position.
-So a guess is kept exactly when it is the token that would have come anyway.
+logits has the bits that a step of its own would give, and is sampled with the draw for its
+position. So a guess is kept exactly when it is the token that would have come anyway.
 """
 
 from array import array
@@ -95,7 +95,8 @@ class ModelDrafter(NGramDrafter):
         drafted = sorted((piece for piece in pieces if piece.drafted), key=lambda p: -p.drafted)
         if not drafted:
             return
-        step, guesses = [self._catch_up(piece) for piece in drafted], []
+        step = [self._catch_up(piece) for piece in drafted]
+        guesses: list[torch.Tensor] = []
         for ahead in range(1, drafted[0].drafted + 1):
             logits = self.runner.logits(
                 self._model, step, guesses[-1][: len(step)] if guesses else None

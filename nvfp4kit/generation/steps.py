@@ -33,7 +33,7 @@ _UNDERSTOOD = {
 
 
 class _StaticStep(NamedTuple):
-    """A step over [batch, key heads, capacity, width], where a sequence starts after its padding."""
+    """A step over [batch, key heads, capacity, width], whose rows are padded on the left."""
 
     layers: Sequence[KVCache]
     slots: Tensor

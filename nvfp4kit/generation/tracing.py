@@ -164,7 +164,7 @@ class _NoDirectReads(TorchFunctionMode):
 def record(
     work: Callable[[], Any], inputs: Iterable[Tensor], primes: Iterable[int]
 ) -> tuple[Trace, list[Node]]:
-    """The trace of `work`, and the nodes of its `inputs`. Other tensors that it reads are constants."""
+    """The trace of `work`, and the nodes of its `inputs`. Other tensors are constants."""
     trace = Trace()
     trace.sizes = {prime: trace.placeholder() for prime in primes}
     recorder, nodes = _Recorder(trace), []

@@ -135,10 +135,12 @@ def attend(
     # Under autocast, RoPE leaves q and k in FP32.
     if not query.dtype == key.dtype == value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
-    options = {"causal": causal, "scale": scaling, "softcap": softcap}
+    window = getattr(mask, "causal_window", None)
     if hasattr(mask, "causal_window"):
-        mask, options = None, options | {"causal": True, "window": mask.causal_window}
-    y = attention(query, key, value, mask, **options)
+        mask, causal = None, True
+    y = attention(
+        query, key, value, mask, causal=causal, window=window, scale=scaling, softcap=softcap
+    )
     return y.transpose(1, 2), weights
 
 

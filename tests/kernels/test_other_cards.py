@@ -15,8 +15,8 @@ pytest.importorskip("triton", reason="Triton is only published for Linux")
 import triton
 
 from nvfp4kit.formats.fp8 import FP8Tensor
-from nvfp4kit.formats.spec import FP8, NVFP4
 from nvfp4kit.formats.grids import E2M1
+from nvfp4kit.formats.spec import FP8, NVFP4
 from nvfp4kit.kernels import gpu
 from nvfp4kit.kernels.moe import Stack
 from nvfp4kit.kernels.norms import Norm
