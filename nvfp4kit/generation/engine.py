@@ -16,7 +16,7 @@ from nvfp4kit.generation.program import forget, program_of
 from nvfp4kit.generation.requests import Request
 from nvfp4kit.generation.runner import Runner
 from nvfp4kit.generation.sampling import Choice, Row
-from nvfp4kit.generation.scheduler import Limits, Pages, Piece, Scheduler, pages_for
+from nvfp4kit.generation.scheduler import MOST_ROWS, Limits, Pages, Piece, Scheduler, pages_for
 from nvfp4kit.generation.speculation import ModelDrafter, NGramDrafter
 from nvfp4kit.kernels.devices import free_bytes, on_device
 
@@ -24,7 +24,7 @@ from nvfp4kit.kernels.devices import free_bytes, on_device
 STEP_TOKENS = {"cuda": 8192, "cpu": 2048}
 BATCH_SIZE = {"cuda": 512, "cpu": 64}
 # The share of the free memory that the cache may take, unless the caller says otherwise.
-MEMORY_SHARE = {"cuda": 0.8, "cpu": 0.5}
+MEMORY_SHARE = {"cuda": 0.9, "cpu": 0.5}
 # On these the host queues a step before it has read the tokens of the one before.
 RUNS_AHEAD = {"cuda"}
 # The cache starts with room for this many new tokens a request, and grows as they come.
@@ -71,14 +71,25 @@ def run(
         if runner and (within := [request for request in requests if request.end <= reach]):
             drafter = _drafter(model, runner, options)
             runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
-            scheduler = _plan(within, runners, batch_size, options.max_cache_bytes)
+            held = sum(each.cache.nbytes for each in runners)
+            scheduler = _plan(within, runners, batch_size, _budget(model, options, held))
             _Loop(model, runner, scheduler, drafter, advance).run(within)
             if len(runners) > 1:
                 _runners[options.draft] = runners[1]  # type: ignore[index]
             _runners[model] = runner
         if beyond := [request for request in requests if request.end > reach]:
-            budget = options.max_cache_bytes or MEMORY_SHARE[device.type] * free_bytes(device)
-            fallback.run(model, beyond, batch_size, int(budget), advance)
+            fallback.run(model, beyond, batch_size, _budget(model, options), advance)
+
+
+def _budget(model: PreTrainedModel, options: Options, held: int = 0) -> int:
+    """The bytes that a cache may take, of which it has `held` already."""
+    if options.max_cache_bytes:
+        return options.max_cache_bytes
+    config, kind = model.config.get_text_config(), model.device.type
+    # A rough bound on a full step's activations and logits.
+    values = 16 * STEP_TOKENS[kind] * config.hidden_size + 8 * MOST_ROWS * config.vocab_size
+    free = free_bytes(model.device) + held
+    return int(max(MEMORY_SHARE[kind] * free - values * model.dtype.itemsize, free / 4))
 
 
 def _drafter(model: PreTrainedModel, runner: Runner, options: Options) -> NGramDrafter | None:
@@ -97,14 +108,11 @@ def _drafter(model: PreTrainedModel, runner: Runner, options: Options) -> NGramD
 
 
 def _plan(
-    requests: Sequence[Request], runners: Sequence[Runner], batch_size: int, budget: int | None
+    requests: Sequence[Request], runners: Sequence[Runner], batch_size: int, budget: int
 ) -> Scheduler:
     """Size the caches for these requests, within the budget."""
     device, caches = runners[0].device, [runner.cache for runner in runners]
     page_bytes, slot_bytes = sum(cache.page_bytes for cache in caches), caches[0].slot_bytes
-    if budget is None:
-        held = sum(cache.nbytes for cache in caches)
-        budget = int(MEMORY_SHARE[device.type] * (free_bytes(device) + held))
     longest = max(requests, key=lambda request: request.end)
     least = pages_for(longest.end - 1) * page_bytes
     if least + 2 * slot_bytes > budget:

@@ -50,6 +50,10 @@ class Replayed:
         self._outputs: list[Tensor] = []
         self._calls = 0
 
+    @property
+    def is_recorded(self) -> bool:
+        return self._graph is not None
+
     def __call__(self, work: Callable[[], Tensor]) -> Tensor:
         self._calls += 1
         if self._calls == RECORDED_CALL[self._device.type]:

@@ -8,6 +8,7 @@ its own results has no program, and the reason is logged.
 import inspect
 import logging
 import re
+import threading
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -140,6 +141,8 @@ class Program:
             raise Untraceable("it has no attention layer")
         tracing.check_replayable(trace, nodes[:2], self.device)
         self.compared = trace.compared
+        # A graph may be replayed before a change to the model is noticed, and must find its memory.
+        self._memory = [tensor.untyped_storage() for tensor in trace.constants.values()]
         self._function = tracing.to_function(trace)
 
     def _window(self, sees: Callable[..., Tensor]) -> int | None:
@@ -258,6 +261,7 @@ def _primes(model: nn.Module) -> list[int]:
 
 
 _programs: WeakKeyDictionary[nn.Module, tuple[Fingerprint, Program | None]] = WeakKeyDictionary()
+_tracing = threading.RLock()
 
 
 # A program outlives the call, so its tensors must be usable outside inference mode.
@@ -267,19 +271,24 @@ def program_of(model: PreTrainedModel) -> Program | None:
     """The model's program, which is traced anew after any change to the model."""
     if torch.is_autocast_enabled(model.device.type):
         return None
-    known = _programs.get(model)
-    if known and known[0].matches(model):
-        return known[1]
+    with _tracing:
+        known = _programs.get(model)
+        if known and known[0].matches(model):
+            return known[1]
+        program = _attempt(model)
+        _programs[model] = Fingerprint(model, program.compared if program else ()), program
+        return program
+
+
+def _attempt(model: PreTrainedModel) -> Program | None:
     try:
-        program = Program(model)
+        return Program(model)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Its code may fail in any way on the stand-ins for mask and cache.
         message = "%s runs without replay: %s"
         logging.getLogger(__name__).info(message, type(model).__name__, first_line(error))
-        program = None
-    _programs[model] = Fingerprint(model, program.compared if program else ()), program
-    return program
+        return None
 
 
 def forget(model: nn.Module) -> None:

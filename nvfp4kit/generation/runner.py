@@ -59,7 +59,10 @@ class Runner:
             torch.cuda.current_stream().synchronize()
         self._graphs.clear()
         self._pool = torch.cuda.graph_pool_handle() if self.device.type == "cuda" else None
+        was_large = self.cache.nbytes > 1 << 30
         self.cache.resize(pages)
+        if was_large:  # The allocator cannot reclaim the old pages in the middle of a capture.
+            torch.cuda.empty_cache()
         if slots is not None:
             self.cache.make_slots(slots)
 

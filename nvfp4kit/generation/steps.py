@@ -51,13 +51,17 @@ class _StaticStep(NamedTuple):
         return attend_to_cache(q[:, :, None], layer.keys, layer.values, *rest)[:, 0]
 
 
+def _halves(layers: list[Any]) -> list[Tensor]:
+    return [half for layer in layers for half in (layer.keys, layer.values)]
+
+
 class _Stepper:
     """Takes over the storage of one DynamicCache, whose layers become views of a static one."""
 
     def __init__(self, program: Program, layers: list[Any], length: int) -> None:
         self.program, self.steps = program, 0
         self.capacity = -(-(length + length // 4 + 128) // 256) * 256
-        self._layers, self._lent = list[KVCache](), list[Tensor]()
+        self._layers: list[KVCache] = []
         for layer in layers:
             halves = []
             for given in (layer.keys, layer.values):
@@ -68,25 +72,35 @@ class _Stepper:
         self._inputs = torch.zeros(3, batch, dtype=torch.long, device=program.device)
         self._rows = torch.arange(batch, device=program.device)
         self._graph = Replayed(program.device)
+        self._lent = _halves(layers)
 
-    def holds(self, layers: list[Any]) -> bool:
-        held = [half for layer in layers for half in (layer.keys, layer.values)]
-        return list(map(id, held)) == list(map(id, self._lent))
+    def serves(self, layers: list[Any], length: int) -> bool:
+        """Whether the cache is as the last step left it, and there is room for another."""
+        untouched = list(map(id, _halves(layers))) == list(map(id, self._lent))
+        return untouched and length < min(self.capacity, self.program.reach)
 
-    def step(self, layers: list[Any], length: int, ids: Tensor, positions: Tensor) -> Tensor:
-        self.steps += 1
+    def step(
+        self, model: PreTrainedModel, layers: list[Any], length: int, ids: Tensor, positions: Tensor
+    ) -> Tensor | None:
+        """The logits, or None if the model has changed. Finding that out takes a good part of a
+        step's time, so it is done while the GPU replays the step."""
+        is_replayed = self._graph.is_recorded
+        if not is_replayed and program_of(model) is not self.program:
+            return None
         torch.stack([ids[:, 0], positions, length - positions], out=self._inputs)
-        logits, self._lent = self._graph(self._logits), []
+        logits, views = self._graph(self._logits)[:, None].clone(), []
         for layer, static in zip(layers, self._layers, strict=True):
-            first = 0
+            first = max(length + 2 - layer.sliding_window, 0) if layer.is_sliding else 0
+            views.append([half.narrow(2, first, length + 1 - first) for half in static[:2]])
+        if is_replayed and program_of(model) is not self.program:
+            return None
+        for layer, (keys, values) in zip(layers, views, strict=True):
+            layer.keys, layer.values = keys, values
             if layer.is_sliding:
-                first, layer.cumulative_length = (
-                    max(length + 2 - layer.sliding_window, 0),
-                    length + 1,
-                )
-            layer.keys, layer.values = (x.narrow(2, first, length + 1 - first) for x in static[:2])
-            self._lent += layer.keys, layer.values
-        return logits[:, None].clone()
+                layer.cumulative_length = length + 1
+        self._lent = _halves(layers)
+        self.steps += 1
+        return logits
 
     def _logits(self) -> Tensor:
         ids, positions, padding = self._inputs
@@ -114,13 +128,16 @@ def _fast_step(model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
         or any(inputs.get(name) or getattr(model.config, name, False) for name in _EXTRA_OUTPUTS)
         or any(inputs[name] is not None for name in inputs.keys() - _UNDERSTOOD)
         or cache.offloading
+        or torch.is_autocast_enabled(ids.device.type)
         or not all(map(_is_plain, cache.layers))
         or not (length := cache.get_seq_length())
         or (stepper := _stepper_for(model, cache, length)) is None
         or (positions := _positions(ids, mask, inputs.get("position_ids"), length)) is None
     ):
         return None
-    logits = stepper.step(cache.layers, length, ids, positions)
+    if (logits := stepper.step(model, cache.layers, length, ids, positions)) is None:
+        del _steppers[cache]
+        return None
     output = stepper.program.output_type
     name = next(name for name in CACHE_NAMES if name in output.__dataclass_fields__)
     return output(logits=logits, **{name: cache})
@@ -145,19 +162,16 @@ def _positions(ids: Tensor, mask: Any, positions: Any, length: int) -> Tensor | 
 
 
 def _stepper_for(model: PreTrainedModel, cache: DynamicCache, length: int) -> _Stepper | None:
-    stepper = _steppers.get(cache)
-    if stepper is None and cache in _steppers:
-        return None
-    program = program_of(model)
-    usable = program and program.mirrors_cache and len(program.layers) == len(cache.layers)
-    if not (program and usable and length < program.reach):
-        stepper = None
-    elif stepper and stepper.program is program and stepper.holds(cache.layers):
-        stepper = stepper if length < stepper.capacity else _Stepper(program, cache.layers, length)
-    elif stepper and stepper.steps < WORTHWHILE_STEPS:
-        stepper = None
-    else:
-        stepper = _Stepper(program, cache.layers, length)
+    if cache in _steppers:
+        last = _steppers[cache]
+        if last is None or last.serves(cache.layers, length):
+            return last
+        if last.steps < WORTHWHILE_STEPS:
+            _steppers[cache] = None
+            return None
+    program, stepper = program_of(model), None
+    if program and program.mirrors_cache and len(program.layers) == len(cache.layers):
+        stepper = _Stepper(program, cache.layers, length) if length < program.reach else None
     _steppers[cache] = stepper
     return stepper
 
