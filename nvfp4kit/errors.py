@@ -26,6 +26,10 @@ class InputError(NVFP4KitError, ValueError):
     """An argument, tensor or text cannot be used."""
 
 
+class CalibrationError(InputError):
+    """A model cannot be calibrated, though it may still be quantized without data."""
+
+
 class RecipeError(NVFP4KitError, ValueError):
     """A recipe cannot be found, read or validated."""
 
@@ -82,7 +86,8 @@ def _is_instance(value: Any, annotation: Any) -> bool:
         return True
     if kind in _NUMBERS:
         return isinstance(value, _NUMBERS[kind]) and not isinstance(value, bool)
-    if not isinstance(value, (list, tuple) if kind is list else kind):
+    accepted: Any = (list, tuple) if kind is list else kind
+    if not isinstance(value, accepted):
         return False
     if kind is os.PathLike:
         return isinstance(os.fspath(value), str) and "\0" not in os.fspath(value)

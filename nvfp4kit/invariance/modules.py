@@ -1,4 +1,4 @@
-"""Batch-invariant stand-ins for a model's dense layers, norms and activations.
+"""Batch-invariant replacements for a model's dense layers, norms and activations.
 
 Norms and activations are recognized by what they compute on a probe, since each model family
 has classes of its own.
@@ -60,12 +60,12 @@ class Activation(nn.Module):
         return self.name
 
 
-def invariant_replacement(module: Any) -> nn.Module | None:
+def invariant_replacement(module: nn.Module) -> nn.Module | None:
     """A module that computes the same with the same parameters, or None if we have none."""
-    with torch.device("meta"):
-        if type(module) is nn.Linear:
-            return _sharing(DenseLinear(module.in_features, module.out_features), module)
-        if type(module) is Conv1D:
+    if type(module) is nn.Linear:
+        return _sharing(DenseLinear(module.in_features, module.out_features, device="meta"), module)
+    if type(module) is Conv1D:
+        with torch.device("meta"):
             return _sharing(DenseConv1D(module.nf, module.nx), module)
     if type(module) in _ACTIVATIONS and not list(module.parameters()):
         return _activation(module)
@@ -133,7 +133,7 @@ def _norm(module: Any) -> nn.Module | None:
 
 
 def _by_torch(norm: Any, x: Tensor) -> Tensor:
-    """What a stand-in computes, without compiling its kernel for the sake of a probe."""
+    """What a replacement computes, without compiling its kernel for the sake of a probe."""
     if isinstance(norm, LayerNorm):
         return kernels.layer_norm_torch(x, norm.weight, norm.bias, norm.eps)
     return kernels.rms_norm_torch(x, norm.weight, norm.eps, offset=norm.offset)

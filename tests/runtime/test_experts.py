@@ -5,7 +5,7 @@ import torch
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError
-from nvfp4kit.generation.decoder import is_fusable
+from nvfp4kit.generation.program import program_of
 from support import needs_gpu
 
 IDS = torch.arange(40, 100).view(2, 30)
@@ -14,7 +14,7 @@ IDS = torch.arange(40, 100).view(2, 30)
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
 def test_a_mixture_decodes_fused_with_the_bits_of_a_forward_pass(family, checkpoints, device):
     model = nvfp4kit.load(checkpoints(family, wide=device == "cuda")[1], device, "bfloat16")
-    assert is_fusable(model)
+    assert program_of(model)
     prompts = [[1, 2, 3], list(range(5, 45))]
     written = nvfp4kit.generate(
         model, prompts, max_new_tokens=5, return_logits=True, stop_tokens=()
