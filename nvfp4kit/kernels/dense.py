@@ -22,7 +22,7 @@ class Epilogue(NamedTuple):
 
 
 class SplitSum(NamedTuple):
-    """A split-K matmul's result, whose parts the next kernel adds as it loads. That saves a launch."""
+    """A split-K matmul's parts, which the next kernel adds as it loads. That saves a launch."""
 
     parts: Tensor  # FP32 [parts, *shape]
     epilogue: Epilogue

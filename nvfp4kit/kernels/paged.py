@@ -92,7 +92,7 @@ _ROWS = {FP8.bits: _FP8Rows(), NVFP4.bits: _NVFP4Rows()}
 
 
 class KVCache(NamedTuple):
-    """One layer's pages, contiguous. A masked key's value is multiplied by 0, so keep all finite."""
+    """One layer's pages, contiguous. Masked values are multiplied by 0, so all must be finite."""
 
     keys: Tensor  # [pages, KV heads, PAGE, dk], or the bytes of each head in a quantized format
     values: Tensor  # [pages, KV heads, PAGE, dv]

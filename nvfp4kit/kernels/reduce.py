@@ -75,8 +75,3 @@ def row_mean(x: Tensor) -> Tensor:
 def row_prod(x: Tensor) -> Tensor:
     """`x.prod(-1)` in x's type, batch-invariant."""
     return _row_prod(_checked("row_prod", x, NUMBERS))
-
-
-def first_largest(x: Tensor) -> Tensor:
-    """`x.argmax(1, keepdim=True)`, for floats [rows, length] with at least one of each."""
-    return x.argmax(1, keepdim=True) if x.is_cpu else body("largest", x).first_largest(x)

@@ -1,9 +1,9 @@
-"""QK-norm, RoPE (Su et al., 2021) and the KV cache write in one kernel, with the separate ops' bits.
+"""QK-norm, RoPE (Su et al., 2021) and the KV cache write in one kernel, with the unfused bits.
 
 q, k, v    [tokens, heads, depth], with any token and head strides, or parts of a SplitSum
 cos, sin   [tokens, rotary] in their type or in FP32, or None
 
-Only the first `rotary` elements of a head turn. Element i pairs with i + rotary / 2, as in GPT-NeoX,
+Only the first `rotary` elements of a head turn. Element i pairs with i + rotary / 2, as in Llama,
 or if `interleaved` with its neighbour, as in GPT-J.
 """
 

@@ -85,7 +85,6 @@ def launch_row_kernels():
     short = torch.empty(64, 64)
     for x in (short, halves(2, 50_000)):
         gpu.norms.normalize(x, x, x[0], x[0], 1e-5, 0.0, center=True)
-        gpu.largest.first_largest(x)
         gpu.reduce.reduce_rows(x, product=True, divisor=1.0)
     for x in (short, halves(200, 50_000), halves(2, 32_000), halves(2, 32_000).half()):
         gpu.softmax.softmax(x, log=True)

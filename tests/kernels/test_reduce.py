@@ -11,8 +11,7 @@ from nvfp4kit.kernels import (
     row_sum,
     row_sum_torch,
 )
-from nvfp4kit.kernels.reduce import first_largest
-from support import assert_rows_alone_match, needs_gpu
+from support import assert_rows_alone_match
 
 INTEGERS = [torch.int32, torch.int16, torch.int8]
 
@@ -62,13 +61,3 @@ def test_strided_and_empty_inputs(device):
 @given(st.lists(st.integers(-(2**31), 2**31 - 1), min_size=1, max_size=70))
 def test_int32_is_arithmetic_modulo_two_to_the_32(values):
     assert (row_sum(torch.tensor(values, dtype=torch.int32)).item() - sum(values)) % 2**32 == 0
-
-
-@needs_gpu
-@pytest.mark.parametrize("length", [1, 5, 1024, 50257, 1_100_000])
-def test_the_first_largest_is_torchs_argmax_with_ties_and_odd_values(length, dtype):
-    x = torch.randint(-3, 4, (8, length)).to(dtype)
-    x[0], x[1], x[2] = -torch.inf, -torch.rand(length) - 1, torch.randn(length)
-    x[3], x[3, -1], x[4, length // 2 :] = -0.0, 0.0, torch.nan
-    x[5, 0], x[5, -1], x[6, -1] = torch.inf, -torch.nan, 9
-    assert torch.equal(first_largest(x.cuda()).cpu(), x.argmax(1, keepdim=True))

@@ -81,3 +81,11 @@ def test_the_repetition_penalty_is_that_of_transformers(device):
         processor = processors.RepetitionPenaltyLogitsProcessor(penalty)
         wanted = processor(history[row][history[row] >= 0][None], logits[row][None])
         torch.testing.assert_close(found[row], wanted[0])
+
+
+@pytest.mark.parametrize("length", [1, 1000, 1025, 150_001])
+def test_greedy_is_torchs_argmax_with_ties(length, device, dtype):
+    x = torch.randint(-3, 4, (5, length)).to(dtype)
+    x[0], x[1], x[2] = -torch.rand(length) - 1, torch.randn(length), -0.0
+    x[2, -1], x[3, -1] = 0.0, 9
+    assert torch.equal(sample(x.to(device)).cpu(), x.argmax(1))

@@ -29,7 +29,7 @@ def _get_fp8(b: Builder, address: Value) -> Value:
     return from_fp8(b, b.shl(raw, ints(24)))
 
 
-# An E2M1 code, moved to the sign and the low exponent bits of an E4M3 byte, reads as its value / 64.
+# An E2M1 code, moved to the sign and the low exponent bits of an E4M3 byte, reads as 1 / 64 of it.
 @simd.primitive(types.void)
 def _put_block(b: Builder, codes: Value, scale: Value, points: Value, steps: Value) -> None:
     raw = b.zext(_fp8_bytes(b, b.fmul(points, lanes.floats(1 / 64))), INTS)

@@ -10,11 +10,13 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 import torch
+from filelock import FileLock
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -30,16 +32,22 @@ _pool_lock = threading.Lock()
 class _DiskCache(FunctionCache):
     """Numba's cache, but damaged files are a miss and a full disk is no error."""
 
+    def _lock(self) -> FileLock:
+        """Unlocked, two processes can give two signatures one data file."""
+        return FileLock(Path(self.cache_path, "numba.lock"))
+
     def load_overload(self, *args: Any) -> Any:
         try:
-            return super().load_overload(*args)
+            with self._lock():
+                return super().load_overload(*args)
         except Exception:  # Unpickling damaged data can raise anything.
             with suppress(OSError):
                 self.flush()
 
     def save_overload(self, *args: Any) -> None:
         try:
-            super().save_overload(*args)
+            with self._lock():
+                super().save_overload(*args)
         except Exception:  # Saving reads the index too, which a full disk leaves damaged.
             _warn_uncached()
 

@@ -124,7 +124,7 @@ def _block_at(X: gl.tensor, corner: gl.tuple, C: gl.constexpr) -> tuple:
 def _dequantize(
     b: gl.shared_memory_descriptor, cache: gl.tuple, corners: gl.tuple, C: gl.constexpr
 ) -> None:
-    """The barrier here also keeps the other slot from being refilled while a warp still reads it."""
+    """The barrier also keeps the other slot from being refilled while a warp still reads it."""
     GROUPS: gl.constexpr = C.WIDTH // 16
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [1, 1, 2 * C.BITS], [32 // GROUPS, GROUPS, 1], [4, 1, 1], [2, 1, 0]
@@ -281,7 +281,8 @@ def kernel(
     DTYPE: gl.constexpr = Q.dtype.element_ty
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     q = gl.allocate_shared_memory(DTYPE, [C.ROWS // 64, 64, C.WIDTH], SWIZZLED)
-    sizes = (q_length, k_length, window, sequences, segments, band, paging + (table_stride, tokens))
+    paging += (table_stride, tokens)
+    sizes = (q_length, k_length, window, sequences, segments, band, paging)
     masking = (Mask, mask_strides, Spans, Origin, origin_stride)
     queries = (q.index(0), Q, q_strides)
     if C.BITS < 16:

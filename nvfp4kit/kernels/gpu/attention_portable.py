@@ -54,7 +54,8 @@ def kernel(
     paging: tl.tuple, table_stride: tl.tensor, tokens: tl.tensor, factors: tl.tuple,
     C: tl.constexpr, DK: tl.constexpr, WK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    sizes = (q_length, k_length, window, sequences, segments, band, paging + (table_stride, tokens))
+    paging += (table_stride, tokens)
+    sizes = (q_length, k_length, window, sequences, segments, band, paging)
     await_inputs(ARCH)
     if C.PAGED and not C.SPLIT:
         steps.zero_padding(Out, tl.arange(0, 1024), sizes, C)

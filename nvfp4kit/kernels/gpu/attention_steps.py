@@ -5,7 +5,7 @@ values in a layout of their own, so `COLUMN(vector, values)` turns a vector into
 
 A job's problem is (batch index, KV head, queries, keys, window, segment, segments, sequence). With
 a paged cache the batch index is the sequence's first token in the flat row, and `sizes` ends in
-(Starts, Lengths, Table, Tiles, the table's stride, tokens). Its own lengths are then only bounds, and
+(Starts, Lengths, Table, Tiles, the table's stride, tokens). Its lengths are then only bounds, and
 `band` is the room in `Tiles`.
 """
 

@@ -6,7 +6,7 @@ edge with zeros. One or two consumers, each with columns of its own, decode half
 tensor cores multiply the half before it. Programs are persistent: loads for the next tile overlap
 the output of this one.
 
-For a GLU the weight is seen as [2, N / 2, K], so that a consumer has both gate and up of its outputs.
+For a GLU the weight is seen as [2, N / 2, K], so a consumer has gate and up of its outputs.
 """
 
 from dataclasses import dataclass

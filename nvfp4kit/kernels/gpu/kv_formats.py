@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from nvfp4kit.kernels.gpu.decode import widen_fp8
 from nvfp4kit.kernels.gpu.grids import block_scale, to_grid
 
-# An E2M1 code, moved to the sign and the low exponent bits of an E4M3 byte, reads as its value / 64.
+# An E2M1 code, moved to the sign and the low exponent bits of an E4M3 byte, reads as 1 / 64 of it.
 _NIBBLES = tl.constexpr(
     "{.reg .b32 t; shl.b32 $0, $2, 2; shl.b32 t, $2, 4; and.b32 $0, $0, 0x1c1c1c1c;"
     " lop3.b32 $0, $0, t, 0x80808080, 0xf8; shr.b32 $1, $2, 2; and.b32 $1, $1, 0x1c1c1c1c;"

@@ -1,16 +1,44 @@
-"""Sampling in one program for each row, whose passes over the logits hit L2."""
+"""An argmax over blocks of each row, and then sampling in one program for each row, from L2."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels import sampling
-from nvfp4kit.kernels.gpu.largest import first_largest
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
 from nvfp4kit.kernels.gpu.softmax import LOG2E, NEGATIVE_INF
 
 UNIT, COLDEST = tl.constexpr(sampling.UNIT), tl.constexpr(sampling.COLDEST)
-BLOCK = tl.constexpr(8192)
+BLOCK, GREEDY_BLOCK = tl.constexpr(8192), tl.constexpr(1024)
+LOWEST_KEY = tl.constexpr(-(1 << 63))
+
+
+@triton.jit
+def _keys(x: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Integers that rank as the values do, with NaN highest, and among equals the first place."""
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    rank = tl.where(size > 0x7F800000, 0x7FFFFFFF, tl.where(bits < 0, -size, size))
+    return rank.to(tl.int64) << 32 | (0x7FFFFFFF - places)
+
+
+@triton.jit(do_not_specialize=["length"])
+def _argmax(
+    X: tl.tensor, Y: tl.tensor, length: tl.tensor, LAST: tl.constexpr, ARCH: tl.constexpr
+) -> None:
+    """The best key in each block of floats or of keys. If LAST, its place, or -1 if not finite."""
+    blocks = tl.cdiv(length, GREEDY_BLOCK)
+    row = tl.program_id(0) // blocks
+    places = tl.program_id(0) % blocks * GREEDY_BLOCK + tl.arange(0, GREEDY_BLOCK)
+    await_inputs(ARCH)
+    x = tl.load(X + row.to(tl.int64) * length + places, places < length)
+    if x.dtype.is_floating():
+        x = _keys(x, places)
+    best = tl.max(tl.where(places < length, x, LOWEST_KEY), 0)
+    if LAST:
+        best = tl.where(tl.abs(best >> 32) < 0x7F800000, 0x7FFFFFFF - (best & 0x7FFFFFFF), -1)
+    tl.store(Y + tl.program_id(0), best)
 
 
 @triton.jit
@@ -120,9 +148,17 @@ def _kernel(
     tl.store(Tokens + index, block * BLOCK + _reached(amounts, target)[0])
 
 
+def _greedy(x: Tensor) -> Tensor:
+    rows, length = x.shape
+    blocks = ceil_div(length, GREEDY_BLOCK.value)
+    y = x.new_empty((rows, blocks), dtype=torch.int64)
+    launch(_argmax, (rows * blocks,), x.device, x, y, length, LAST=blocks == 1)
+    return y.view(rows) if blocks == 1 else _greedy(y)
+
+
 def sample(logits: Tensor, settings: Tensor | None, draws: Tensor | None) -> Tensor:
     logits, (rows, length) = aligned(logits), logits.shape
-    tokens = first_largest(logits, only_finite=True).view(rows)
+    tokens = _greedy(logits)
     if settings is not None:
         launch(
             _kernel, (rows,), logits.device, logits, settings, draws, tokens, length,

@@ -77,7 +77,7 @@ def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int) -> Tile
 
 
 def fp8_stages(tile: Tile) -> int:
-    """As many of a Hopper tile's stages as fit, beside the output, when weights take a byte each."""
+    """As many of a Hopper tile's stages as fit, beside the output, with a byte for each weight."""
     room = (
         (228 << 10) // tile.resident - 2048 - (0 if tile.partial else 2 * tile.rows * tile.columns)
     )
