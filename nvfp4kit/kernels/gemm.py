@@ -77,7 +77,8 @@ def glu_matmul(
 ) -> Tensor:
     """`gated_activation` of the halves, gate and up, of `joined_matmul`. A GPU stores neither."""
     if x.is_cpu:
-        return gated_activation(*joined_matmul(x, weight, bias, width).chunk(2, 1), name)
+        gate, up = joined_matmul(x, weight, bias, width).chunk(2, 1)
+        return gated_activation(gate, up, name)
     return body("gemm", x).quantized_matmul(x, weight, bias, width, glu=name)
 
 

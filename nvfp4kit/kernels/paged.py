@@ -88,7 +88,7 @@ class _NVFP4Rows:
         return unpack_e2m1(rows[:, : 8 * blocks]) * scales.repeat_interleave(BLOCK, 1)
 
 
-_ROWS = {FP8.bits: _FP8Rows(), NVFP4.bits: _NVFP4Rows()}
+_ROWS: dict[int, _FP8Rows | _NVFP4Rows] = {FP8.bits: _FP8Rows(), NVFP4.bits: _NVFP4Rows()}
 
 
 class KVCache(NamedTuple):

@@ -104,7 +104,7 @@ def _run_of_heads(
 
 @helper
 def _int32(address: int, index: int) -> int:
-    return np.int64(numba.carray(simd.as_pointer(address), index + 1, np.int32)[index])
+    return numba.int64(numba.carray(simd.as_pointer(address), index + 1, np.int32)[index])
 
 
 @Kernel

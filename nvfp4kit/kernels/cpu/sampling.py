@@ -1,6 +1,7 @@
 """Sampling with one thread for each row."""
 
 import math
+from typing import Any
 
 import numba
 import numpy as np
@@ -45,7 +46,7 @@ def _worth(logits: np.ndarray, worths: np.ndarray, lowest: float) -> float:
 
 
 @helper
-def _ranked(rank: int) -> float:
+def _ranked(rank: int) -> Any:
     """The FP32 number at that rank among all bit patterns."""
     return np.uint32(rank - (1 << 31) if rank >> 31 else ~rank).view(np.float32)
 

@@ -151,6 +151,8 @@ def _route(q: Tensor, k: Tensor, v: Tensor, dv: int, rows: int, sequences: int) 
         rows, keys, warps, stages = 64, 32, 4, 2
     else:  # FP32 takes three products for each, and spills from any larger tile.
         rows, keys, warps, stages = (16, 32, 2, 2) if row_bytes <= 512 else (16, 16, 4, 1)
+    if k.itemsize == 1 and card(k.device).arch >= 100:
+        stages = 1  # There Triton 3.6 fails to pipeline a loop that dequantizes.
     operands = k, v, k.stride()[:3], v.stride()[:3]
     options = {"DK": dk, "WK": wk, "num_warps": warps, "num_stages": stages}
     return Route(attention_portable.kernel, operands, options, rows, keys, wv)

@@ -5,6 +5,8 @@ kernel adds them in order; many rows add them in that same order inside one prog
 sums live in a tensor of the call's own, so streams and threads share no workspace.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -30,6 +32,7 @@ def quantized_matmul(
     steps = ceil_div(k, tiles.STEP)
     parts = ceil_div(steps, part_steps)
     stored: tuple[Tensor, ...]
+    multiply: Callable[..., None]
     if isinstance(weight, FP8Tensor):
         stored = (aligned(weight.values.view(torch.uint8)),)
         epilogue = Epilogue(None, weight.scales.view(n), bias)

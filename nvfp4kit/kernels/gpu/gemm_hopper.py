@@ -349,6 +349,7 @@ def multiply(
             return describe(words.unflatten(0, (2, -1)), [2, height // 2, width])
         return describe(words, [height, width])
 
+    weight: tuple[Any, ...]
     if fp8:
         weight = source(stored[0], 1, STEP), None, stored[0], None
     else:

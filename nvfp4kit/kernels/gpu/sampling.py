@@ -138,7 +138,7 @@ def _kernel(
         if ties > 0:
             counts = tl.where(here, tl.sum((x == lowest).to(tl.int32)), counts)
     above, each = tl.sum(units), _units(row, lowest, min_p)
-    whole = above + each * tl.minimum(ties.to(tl.int64), tl.sum(counts))
+    whole = above + each * tl.minimum(tl.cast(ties, tl.int64), tl.sum(counts))
     target = tl.minimum((whole.to(tl.float64) * draw).to(tl.int64), whole - 1)
     tied = target >= above
     target = tl.where(tied, (target - above) // tl.maximum(each, 1), target)
