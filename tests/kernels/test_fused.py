@@ -86,18 +86,22 @@ def test_a_static_cache_is_written_from_any_strides(device):
 
 @pytest.mark.parametrize("make", [random_weight, random_fp8])
 @pytest.mark.parametrize(
-    ("rows", "width", "name"),
-    [
-        (1, 1040, "silu"), (70, 1000, "gelu"), (3, 12304, "gelu_tanh"),
-        *(pytest.param(m, 14336, "silu", marks=needs_gpu) for m in (1, 16, 32, 64, 200, 1100)),
-        pytest.param(1100, 2064, "silu", marks=needs_gpu),
-    ],
-)  # fmt: skip
+    ("rows", "width", "name"), [(1, 1040, "silu"), (70, 1000, "gelu"), (3, 12304, "gelu_tanh")]
+)
 def test_a_glu_in_the_matmul(rows, width, name, make, device):
     weight, x = make(2 * width, 1024, device), torch.randn(rows, 1024, device=device).bfloat16()
     bias = torch.randn(2 * width, device=device).bfloat16() if width != 14336 else None
     gate, up = joined_matmul(x, weight, bias, width).chunk(2, 1)
     assert torch.equal(glu_matmul(x, weight, bias, width, name), activation(gate, name) * up)
+
+
+@needs_gpu
+@pytest.mark.parametrize("make", [random_weight, random_fp8])
+@pytest.mark.parametrize(
+    ("rows", "width"), [*((m, 14336) for m in (1, 16, 32, 64, 200, 1024)), (1100, 2064)]
+)
+def test_a_glu_in_each_tile_of_the_matmul(rows, width, make):
+    test_a_glu_in_the_matmul(rows, width, "silu", make, "cuda")
 
 
 @needs_gpu
