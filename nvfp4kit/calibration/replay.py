@@ -25,6 +25,8 @@ from nvfp4kit.runtime.moe import Experts
 # An expert sees at least this many tokens for each of its inputs. Those that the router did not
 # send it count for BORROWED_WEIGHT of an average one.
 EXPERT_TOKENS, BORROWED_WEIGHT = 4, 0.1
+# What a row of one token counts for. With more, the first prediction improves and the rest suffer.
+FIRST_TOKEN_WEIGHT = 0.25
 
 Rounding = Callable[[Tensor], Tensor]
 
@@ -94,7 +96,8 @@ class _Batch(greenlet):
 
     def _token_weights(self, unit: str) -> Tensor:
         known = self._weights.get(unit)
-        return torch.ones_like(self._first, dtype=torch.float32) if known is None else known
+        weights = torch.ones_like(self._first, dtype=torch.float32) if known is None else known
+        return weights * FIRST_TOKEN_WEIGHT if self._ids.shape[1] == 1 else weights
 
     def _stop(self, group: Group, x: Tensor) -> None:
         weights, first, borrowed = self._routed or (self._token_weights(group.unit), self._first, 0)

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from nvfp4kit.data.rows import render_chat
 from nvfp4kit.data.text import Document, Text, leading_bos
 
-FIRST_TOKENS = 256
+FIRST_TOKENS = 512
 # Some chat templates add a system prompt of many hundred tokens, which would crowd out the rest.
 _TEMPLATE_TOKENS = 64
 

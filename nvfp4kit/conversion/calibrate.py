@@ -125,7 +125,7 @@ def _calibrate(plan: Plan, text: CalibrationText, context: _Context) -> Calibrat
     # Both probes need FP32: they look for small differences between large sums.
     model = context.model(plan, torch.float32)
     structure = find_structure(model, recipe.smooth) if recipe.learns else Structure([], {})
-    widened, summary.widened = _protect_first_token(plan, model, firsts, context)
+    widened, summary.widened = _protect_first_token(plan, model, firsts[::4], context)
     if (dtype := compute_dtype(context.device, rows.numel())) != model.dtype:
         del model
         model = context.model(plan, dtype)

@@ -25,7 +25,7 @@ from nvfp4kit.models.layers import Layer
 from nvfp4kit.recipe.schema import Recipe
 
 # A unit is widened if rounding it alone would cost the first prediction this many nats.
-FIRST_TOKEN_KL = 0.25
+FIRST_TOKEN_KL = 0.1
 # The bytes of each unit, in each format that it can have, narrowest first.
 Costs = Mapping[str, Mapping[Format, int]]
 
