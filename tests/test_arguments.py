@@ -54,7 +54,7 @@ def test_the_signature_and_the_docstring_are_kept():
     assert example.__doc__ == "Gives back what it got."
 
 
-@pytest.mark.parametrize("name", ["compare", "convert", "evaluate"])
+@pytest.mark.parametrize("name", ["compare", "convert", "evaluate", "load", "verify"])
 def test_a_public_function_checks_each_of_its_arguments(name):
     function = getattr(nvfp4kit, name)
     parameters = inspect.signature(function).parameters

@@ -163,6 +163,8 @@ class _Mode(TorchFunctionMode):
         route = ROUTES.get(func) if _state.enabled else None
         if route is None or not _routable([*args, *kwargs.values()]):
             return func(*args, **kwargs)
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # A packed weight dequantizes itself, and calls again.
         out = kwargs.get("out")
         # Under an outer mode, the torch calls that a kernel's own code makes must stay torch's.
         try:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from nvfp4kit.errors import CheckpointError
 
@@ -15,7 +16,7 @@ class _Reached(Exception):
     """Ends a forward pass at the head."""
 
 
-def head_input(model: Any, ids: Tensor) -> Tensor:
+def head_input(model: PreTrainedModel, ids: Tensor) -> Tensor:
     """What the head would be given for these tokens."""
 
     def stop(_: Any, args: tuple[Tensor, ...]) -> None:
@@ -36,7 +37,7 @@ class Head:
     """
 
     @torch.no_grad()
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self.module = model.get_output_embeddings()
         self._device = model.get_input_embeddings().weight.device
         # Powers of two pass through a factor unchanged, and through a cap when they are small.
@@ -50,7 +51,7 @@ class Head:
         # How many tokens' logits to hold at once.
         self.rows = max(SLICE_LOGITS[self._device.type] // len(plain), 1)
 
-    def _after(self, model: Any, values: list[float]) -> Tensor:
+    def _after(self, model: PreTrainedModel, values: list[float]) -> Tensor:
         """What the model makes of a row of logits that is full of each of these."""
 
         def probe(_: Any, __: Any, logits: Tensor) -> Tensor:

@@ -3,18 +3,21 @@
 import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from nvfp4kit.checkpoint.contents import canonical_key
 from nvfp4kit.checkpoint.shards import Entry, Shards
 from nvfp4kit.errors import CheckpointError
-from nvfp4kit.formats.spec import Format
-from nvfp4kit.models.code import weights_read_by
+from nvfp4kit.formats.spec import KV_SCALES, Format
+from nvfp4kit.models.direct_reads import read_directly
 
 _EXPERT = re.compile(r".*\.(\d+)\.(\w+)\.weight")
 ROLES = {
@@ -42,7 +45,7 @@ class Layer:
     shape: tuple[int, int]  # outputs, inputs
     transposed: bool = False
     expert: Expert | None = None
-    obstacle: str | None = None  # why a packed layer could not stand in for it
+    obstacle: str | None = None  # why a packed layer could not replace it
     tied_to: str | None = None  # for a head that is not stored, the key of its weight
 
     @property
@@ -84,7 +87,7 @@ class Match:
 class Renamer:
     """Finds a stored key's place in the model, as transformers does on loading."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         conversions = get_model_conversion_mapping(model)
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
         self._renamings = [c for c in conversions if not isinstance(c, WeightConverter)]
@@ -102,7 +105,9 @@ class Renamer:
         return None, []
 
 
-def match_layers(model: Any, entries: Mapping[str, Entry], packed: Container[str] = ()) -> Match:
+def match_layers(
+    model: PreTrainedModel, entries: Mapping[str, Entry], packed: Container[str] = ()
+) -> Match:
     """Also checks that the tensors are the ones that the config describes.
 
     The `packed` keys are [outputs, inputs] even where the model keeps the transpose.
@@ -133,11 +138,14 @@ def match_layers(model: Any, entries: Mapping[str, Entry], packed: Container[str
     # A tensor that transformers splits on loading fills more parameters than it names.
     if not reshaped:
         _check_complete(model, set(targets.values()), layers)
-    return Match(layers, targets)
+    # A checkpoint's own choice of layers is taken as it is.
+    plain = [] if packed else [x.module for x in layers if not (x.obstacle or x.expert)]
+    read, reason = read_directly(model, plain), "its weight is read directly by the model"
+    return Match([replace(x, obstacle=reason) if x.module in read else x for x in layers], targets)
 
 
 def match_quantized(
-    model: Any,
+    model: PreTrainedModel,
     entries: Mapping[str, Entry],
     shapes: Mapping[str, tuple[int, int]],
     dense: list[str],
@@ -150,6 +158,14 @@ def match_quantized(
         obstacle = by_name[name].obstacle if name in by_name else "not a linear layer"
         if obstacle:
             raise CheckpointError(f"the layer {name} is packed, but cannot run packed: {obstacle}")
+    for key in dense:
+        # Passing over such a tensor, as AWQ's `pre_quant_scale`, would change the layer's result.
+        if key not in match.targets and not canonical_key(key).endswith(KV_SCALES):
+            owners = accumulate(key.split("."), "{}.{}".format)
+            if name := next((owner for owner in owners if owner in shapes), ""):
+                raise CheckpointError(
+                    f"{key} belongs to the packed layer {name}, but is not supported"
+                )
     mixtures = {by_name[name].module for name in shapes if by_name[name].expert}
     for layer in match.layers:
         if layer.module in mixtures and layer.name not in shapes:
@@ -157,7 +173,7 @@ def match_quantized(
     return match
 
 
-def with_head(model: Any, match: Match) -> tuple[list[Layer], Layer | None]:
+def with_head(model: PreTrainedModel, match: Match) -> tuple[list[Layer], Layer | None]:
     """The layers, and the head among them. A tied one is not stored, but engines build it."""
     module = model.get_output_embeddings()
     name = next((name for name, other in model.named_modules() if other is module), None)
@@ -170,7 +186,9 @@ def with_head(model: Any, match: Match) -> tuple[list[Layer], Layer | None]:
     return [*match.layers, head], head
 
 
-def _layer(model: Any, key: str, entry: Entry, target: str | None, converted: bool) -> Layer | None:
+def _layer(
+    model: PreTrainedModel, key: str, entry: Entry, target: str | None, converted: bool
+) -> Layer | None:
     if not key.endswith(".weight") or len(entry.shape) != 2:
         return None
     name, shape = key.removesuffix(".weight"), (entry.shape[0], entry.shape[1])
@@ -186,12 +204,8 @@ def _layer(model: Any, key: str, entry: Entry, target: str | None, converted: bo
         return Layer(name, path, shape, obstacle="reshaped by transformers on loading")
     if type(module) not in (nn.Linear, Conv1D) and not _is_plain_subclass(module):
         return Layer(name, path, shape, obstacle="not a plain linear layer")
-    parent, _, child = path.rpartition(".")
-    owner: type = type(model.get_submodule(parent))
-    read = child in weights_read_by(owner)
     transposed = isinstance(module, Conv1D)
-    obstacle = "its weight is read directly by the model" if read else None
-    return Layer(name, path, shape[::-1] if transposed else shape, transposed, None, obstacle)
+    return Layer(name, path, shape[::-1] if transposed else shape, transposed)
 
 
 def _is_plain_subclass(module: nn.Module) -> bool:
@@ -219,7 +233,7 @@ def _expert(module: Any, key: str, shape: tuple[int, int]) -> Expert | None:
     return expert
 
 
-def _check_complete(model: Any, present: set[str], layers: list[Layer]) -> None:
+def _check_complete(model: PreTrainedModel, present: set[str], layers: list[Layer]) -> None:
     tied = model.all_tied_weights_keys
     present |= {a for a, b in tied.items() if b in present} | {
         b for a, b in tied.items() if a in present

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from nvfp4kit.checkpoint.shards import Entry
@@ -24,13 +25,13 @@ class Slab(NamedTuple):
     shape: tuple[int, int]
 
 
-def _as_saved(model: Any, name: str) -> list[str]:
+def _as_saved(model: PreTrainedModel, name: str) -> list[str]:
     """The keys that a parameter has in the format that its family was published in."""
     tensor = model.get_parameter_or_buffer(name)
     return list(revert_weight_conversion(model, {name: torch.empty_like(tensor, device="meta")}))
 
 
-def unstack(model: Any, entries: Mapping[str, Entry]) -> dict[str, Slab]:
+def unstack(model: PreTrainedModel, entries: Mapping[str, Entry]) -> dict[str, Slab]:
     """By new key. A stack that cannot be packed is refused, as it is most of the model."""
     slabs = dict[str, Slab]()
     stacks = [key for key, e in entries.items() if len(e.shape) == 3 and min(e.shape) > 1]
@@ -67,7 +68,7 @@ def unstack(model: Any, entries: Mapping[str, Entry]) -> dict[str, Slab]:
     return slabs
 
 
-def plain_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
+def plain_names(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
     """Where a checkpoint uses the model's own names, the published ones that differ from those."""
     own = dict(model.named_parameters()) | dict(model.named_buffers())
     found = {key: _as_saved(model, key) for key in keys if key in own and ".mlp." in key}

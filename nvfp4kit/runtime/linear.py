@@ -1,13 +1,15 @@
 """Linear layers that hold quantized weights. They keep no dense copy."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from functools import cache, partialmethod, wraps
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from nvfp4kit import kernels
 from nvfp4kit.checkpoint.layers import from_parts
@@ -24,6 +26,50 @@ def absent_weight(dtype: torch.dtype, device: torch.device | str) -> Tensor:
     weight = torch.empty(0, 0, dtype=dtype, device=device)
     weight._is_hf_initialized = True  # type: ignore[attr-defined]
     return weight
+
+
+class _Readable:
+    """Serves a model's code that computes with `layer.weight`, on any of its paths."""
+
+    plain: type
+    dense: Any  # the method that dequantizes it to the model's type
+    _READS = frozenset({
+        "T", "mT", "t", "transpose", "permute", "view", "reshape", "unsqueeze", "contiguous",
+        "float", "half", "bfloat16", "type", "type_as", "split", "chunk", "size",
+    })  # fmt: skip
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if re.search("[^_]_$", name := getattr(func, "__name__", "")) and not isinstance(
+            next(iter(args), None), Tensor
+        ):
+            raise InputError(f"a packed weight cannot be changed in place, as by {name}")
+        args, kwargs = tree_map_only(_Readable, lambda weight: weight.dense(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._READS:
+            raise AttributeError(f"a packed weight has no {name!r}. Use its `dequantize()`.")
+        return getattr(self.dense(), name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.dense()[index]
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.dense().to(other.dtype) @ other
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        casts = any(isinstance(x, torch.dtype | Tensor) for x in (*args, *kwargs.values()))
+        return (self.dense() if casts else super()).to(*args, **kwargs)  # type: ignore[union-attr]
+
+    def __reduce__(self) -> Any:
+        return self.plain, tuple(vars(self).values())
+
+
+@cache
+def _readable_type(plain: Any, dtype: torch.dtype) -> type:
+    members = {"plain": plain, "dense": partialmethod(plain.dequantize, dtype)}
+    return type(plain.__name__, (_Readable, plain), members)
 
 
 class Seal:
@@ -91,7 +137,7 @@ class QuantizedLinear(nn.Module):
         """Hold its tensors as buffers: in place, where this layer has them already."""
         fields = {name: x for name, x in vars(weight).items() if not isinstance(x, Tensor)}
         names = tuple(name for name in vars(weight) if name not in fields)
-        vars(self).update(_type=type(weight), _fields=fields, _held=names)
+        vars(self).update(_type=getattr(weight, "plain", type(weight)), _fields=fields, _held=names)
         for name in names:
             held, given = self._buffers.get(name), getattr(weight, name)
             self._buffers[name] = given if held is None or held.is_meta else held.copy_(given)
@@ -104,7 +150,13 @@ class QuantizedLinear(nn.Module):
     @property
     @_breaking_seal
     def weight(self) -> Any:
-        return self.packed_weight() if self._held else absent_weight(self._dtype, "cpu")
+        """The packed weight. Torch's functions take it as the dense one, dequantized each time."""
+        if not self._held:
+            return absent_weight(self._dtype, "cpu")
+        weight = self.packed_weight()
+        if torch.compiler.is_compiling():
+            return weight
+        return _readable_type(self._type, self._dtype)(**vars(weight))
 
     @staticmethod
     def round_inputs(x: Tensor, scale: Tensor | None) -> Tensor:

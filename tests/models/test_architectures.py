@@ -10,6 +10,7 @@ import transformers
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
+from support import relative_error
 from tiny_models import byte_tokenizer, convert
 
 pytestmark = pytest.mark.filterwarnings("ignore:these layers are outside")
@@ -90,6 +91,34 @@ def test_a_decoder_can_be_calibrated(kind, tmp_path, monkeypatch):
     source, recipe = saved(kind, tmp_path / "source"), Recipe(method="gptq", calibration_rows=8)
     model = nvfp4kit.load(convert(tmp_path / "source", tmp_path / "out", recipe=recipe), "cpu")
     assert (output(model) - output(source)).norm() < 0.3 * output(source).norm()
+
+
+def test_only_a_weight_that_the_model_reads_itself_stays_dense(tmp_path):
+    """Mamba multiplies by `dt_proj.weight`. Only its optional fused path reads the others."""
+    config = transformers.MambaConfig(
+        vocab_size=272, hidden_size=64, num_hidden_layers=2, time_step_rank=16
+    )
+    transformers.MambaForCausalLM(config).save_pretrained(tmp_path / "source")
+    model = nvfp4kit.load(convert(tmp_path / "source", tmp_path / "out", recipe="fast"), "cpu")
+    for block in model.backbone.layers:
+        layers = block.mixer.named_children()
+        packed = {name for name, x in layers if isinstance(x, nvfp4kit.NVFP4Linear)}
+        assert packed == {"in_proj", "x_proj", "out_proj"}
+    assert model.train()(IDS, labels=IDS).loss.isfinite()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_path_that_reads_a_packed_weight_gets_its_values(dtype, tmp_path):
+    saved("bloom", tmp_path / "source")
+    packed = convert(tmp_path / "source", tmp_path / "out", recipe="fast")
+    model = nvfp4kit.load(packed, "cpu").to(dtype)
+    mlp, x = model.transformer.h[0].mlp, torch.randn(1, 3, 64, dtype=dtype)
+    wanted = mlp(x, x * 0)
+    mlp.pretraining_tp, mlp.slow_but_exact = 2, True
+    assert isinstance(mlp.dense_4h_to_h, nvfp4kit.NVFP4Linear)
+    assert 0 < relative_error(mlp(x, x * 0), wanted) < 4 * torch.finfo(dtype).eps
+    with pytest.raises(NVFP4KitError, match="in place"):
+        torch.nn.init.normal_(mlp.dense_4h_to_h.weight)
 
 
 def test_an_encoder_is_not_calibrated(tmp_path):

@@ -103,6 +103,11 @@ def test_from_linear(device):
     ours = NVFP4Linear.from_linear(layer)
     torch.testing.assert_close(ours(x), x @ ours.weight.dequantize().T + layer.bias)
     assert (ours(x) - layer(x)).norm() < 0.2 * layer(x).norm()
+    with nvfp4kit.set_batch_invariant_mode():
+        wanted = nvfp4kit.kernels.linear(x, ours.weight.dequantize())
+        assert torch.equal(torch.nn.functional.linear(x, ours.weight), wanted)
+    with pytest.raises(NVFP4KitError, match="layer must be"):
+        NVFP4Linear.from_linear(layer.weight)
     other = NVFP4Linear.from_linear(torch.nn.Linear(64, 24, device=device))
     other.load_state_dict(ours.state_dict())
     assert torch.equal(other(x), ours(x))
@@ -116,6 +121,9 @@ def test_from_linear(device):
         (lambda t: t.pop(f"{LAYER}.weight_scale"), "has no weight_scale"),
         (lambda t: t.pop(f"{LAYER}.weight_packed"), "has no weight_packed"),
         (lambda t: t[f"{LAYER}.weight_global_scale"].zero_(), "above 0"),
+        (lambda t: t.update({f"{LAYER}.pre_quant_scale": torch.ones(64)}), "not supported"),
+        (lambda t: t.update({f"{LAYER}.bias": torch.ones(96)}), "not supported"),
+        (lambda t: t.update({f"{LAYER}.input_quantizer.gain": torch.ones(1)}), "not supported"),
         (lambda t: t[f"{LAYER}.weight_scale"].view(torch.uint8)[0].fill_(0x7F), "NaN or negative"),
         (
             lambda t: t.update({f"{LAYER}.weight_scale": t[f"{LAYER}.weight_scale"][:9].clone()}),
