@@ -95,7 +95,7 @@ def generate(
     `stop_tokens` replaces the model's end-of-text tokens, so `()` never stops early. `stream` is
     called with a prompt's index and each new piece of its text.
     """
-    if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate")):
+    if not (hasattr(model, "generate") and hasattr(model, "config")):
         raise InputError(f"model must be a loaded language model, not {type(model).__name__}")
     if not 1 <= max_new_tokens <= MOST_NEW_TOKENS:
         raise InputError(f"max_new_tokens must be 1 to {MOST_NEW_TOKENS}, not {max_new_tokens}")

@@ -68,19 +68,18 @@ class InvariantForward:
             and still_equal(self._snapshot, [module.__dict__, self._watched])
         ):
             self.refresh()
-        first = args[0] if args else next(iter(kwargs.values()), None)
-        run = self.override
-        if run is None:
-            run, args = self.kernel or forward, (module, *args)
+        run = self.override or self.kernel or forward
+        given = args if self.override else (module, *args)
         if compiling:
-            needed = True in self._needs_mode.values()
-            return call_in_mode(run, *args, **kwargs)[0] if needed else run(*args, **kwargs)
+            needed = any(self._needs_mode.values())
+            return call_in_mode(run, *given, **kwargs)[0] if needed else run(*given, **kwargs)
+        first = args[0] if args else next(iter(kwargs.values()), None)
         decoding = isinstance(first, Tensor) and first.ndim > 1 and first.shape[1] == 1
         if self._needs_mode.get(decoding) is False:
             if torch._C._len_torch_function_stack():
-                return call_outside_mode(run, *args, **kwargs)
-            return run(*args, **kwargs)
-        output, replaced = call_in_mode(run, *args, **kwargs)
+                return call_outside_mode(run, *given, **kwargs)
+            return run(*given, **kwargs)
+        output, replaced = call_in_mode(run, *given, **kwargs)
         # A leaf is there to compute, whatever one call of it shows.
         self._needs_mode.setdefault(decoding, replaced or not (self.kernel or module._modules))
         return output

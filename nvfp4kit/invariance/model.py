@@ -115,7 +115,7 @@ def _note_mask(_: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
 
 
 def skip_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    mask = args[1] if len(args) > 1 else kwargs.get("attention_mask")
+    mask: Any = args[1] if len(args) > 1 else kwargs.get("attention_mask")
     given = kwargs.get("position_ids")
     outer = None if torch.compiler.is_compiling() else vars(_outer).pop("mask", None)
     mask = mask if getattr(mask, "ndim", 0) == 2 else outer

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -58,6 +58,9 @@ class NVFP4Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         plan: LoadPlan = self.quantization_config
+        for module in model.modules():  # Some parts have their own copy of the config.
+            if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+                vars(config).pop("quantization_config", None)
         roles: dict[str, dict[str, str]] = defaultdict(dict)
         for layer in plan.layers:
             if layer.expert:
@@ -84,7 +87,6 @@ class NVFP4Quantizer(HfQuantizer):
             model.get_submodule(path).append(layers)
         # transformers refuses to cast or train a model that has these marks, and ours can do both.
         del model.hf_quantizer, model.is_quantized, model.quantization_method
-        del model.config.quantization_config
         return model
 
 

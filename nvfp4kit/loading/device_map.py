@@ -14,9 +14,7 @@ from nvfp4kit.runtime.fusion import join_siblings
 _STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
 
 
-def spread(
-    model: PreTrainedModel, device_map: str | Mapping[str, Any], max_memory: Any
-) -> PreTrainedModel:
+def spread(model: PreTrainedModel, device_map: Any, max_memory: Any) -> PreTrainedModel:
     """A part that is placed on the CPU runs there, and is not copied to a GPU for each call."""
     if device_map in _STRATEGIES:
         options = {

@@ -133,32 +133,29 @@ def _read_experts(
     experts, the launches and syncs of those steps would take longer than the reading."""
     first, count = layers[0], len(layers)
     stored = {
-        part: _read_joined(shards, [x.keys[part] for x in layers], device) for part in first.keys
+        part: _read_joined(shards, [layer.keys[part] for layer in layers], device)
+        for part in first.keys
     }
     codes, blocks = stored.pop(CODES), stored.pop(SCALES)
-    scales = {part: x.float().flatten() for part, x in stored.items()}
-    scales |= {part: 1 / scales[part] for part in scales.keys() & set(first.layout.inverted)}
-    if blocks.ndim != 3 or not all(
-        len(x) == count and ((x > 0) & x.isfinite()).all() for x in scales.values()
-    ):
+    inverted = first.layout.inverted
+    scales = {part: 1 / x.float() if part in inverted else x.float() for part, x in stored.items()}
+    numbers = torch.cat([x.flatten() for x in scales.values()])
+    valid = len(numbers) == count * len(scales) and ((numbers > 0) & numbers.isfinite()).all()
+    if not valid or blocks.ndim != 3:
         raise InputError("a scale is damaged")
-    tall = NVFP4Tensor.from_packed(
-        codes.flatten(0, 1), blocks.flatten(0, 1), scales[GLOBAL_SCALE][0]
-    )
-    inverted = GLOBAL_SCALE in first.layout.inverted
-    multipliers = stored[GLOBAL_SCALE].flatten().tolist() if inverted else [None] * count
-    inputs = scales[NVFP4.input_scale].split(1) if NVFP4.input_scale in scales else [None] * count
-    tensors = (
-        tall.code_tiles.chunk(count),
-        tall.scale_tiles.chunk(count),
-        scales[GLOBAL_SCALE].split(1),
-    )
-    return {
-        layer.name: Quantized(
-            NVFP4Tensor(*(x[at] for x in tensors), layer.shape, multipliers[at]), inputs[at]
+    tall = NVFP4Tensor.from_packed(codes.flatten(0, 1), blocks.flatten(0, 1), numbers[0])
+    code_tiles, scale_tiles = tall.code_tiles.chunk(count), tall.scale_tiles.chunk(count)
+    split = {part: x.flatten().split(1) for part, x in scales.items()}
+    multipliers = stored[GLOBAL_SCALE].flatten().tolist() if GLOBAL_SCALE in inverted else None
+    found = {}
+    for at, layer in enumerate(layers):
+        own = {part: x[at] for part, x in split.items()}
+        multiplier = multipliers[at] if multipliers else None
+        weight = NVFP4Tensor(
+            code_tiles[at], scale_tiles[at], own[GLOBAL_SCALE], layer.shape, multiplier
         )
-        for at, layer in enumerate(layers)
-    }
+        found[layer.name] = Quantized(weight, own.get(NVFP4.input_scale))
+    return found
 
 
 def _read_joined(shards: Shards, keys: list[str], device: torch.device) -> Tensor:

@@ -87,7 +87,7 @@ def attend(
         mask = _both(mask, position_bias)
     weights = None
     # Some families drop `output_attentions` on the way here, and rely on transformers' collector.
-    collected = _active_collector.get() or ()
+    collected = () if torch.compiler.is_compiling() else _active_collector.get() or ()
     if output_attentions or "attentions" in collected or (dropout and softcap):
         inputs = module, query, key, value, _additive(mask, causal, query, key)
         y, weights = _eager(*inputs, dropout=dropout, scaling=scaling, softcap=softcap)

@@ -59,8 +59,12 @@ def snapshot(value: Any) -> Any:
     """A copy for `still_equal`. Modules and other objects in it are compared by identity."""
     if isinstance(value, dict):
         return {key: x if key in _UNREAD else snapshot(x) for key, x in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(snapshot, value))
+    if isinstance(value, list):
+        return list(map(snapshot, value))
+    if isinstance(value, tuple):
+        # A NamedTuple stays one, or `==` would ask the live side first, whose tensors are slow.
+        items = map(snapshot, value)
+        return value._make(items) if hasattr(value, "_make") else tuple(items)
     if isinstance(value, set):
         return set(value)
     if isinstance(value, Tensor):
@@ -96,7 +100,7 @@ def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
-def _namespaces(classes: Iterable[type]) -> list[Mapping[str, Any]]:
+def _namespaces(classes: Iterable[type]) -> list[Mapping[Any, Any]]:
     """Where the code of these classes can be patched or hooked."""
     bases = {base for kind in classes for base in kind.__mro__[:-1]}
     homes = {base.__module__ for base in bases} | {"torch.nn.functional", "nvfp4kit.kernels"}

@@ -19,6 +19,7 @@ from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.formats.spec import FP8, NVFP4, Format
 from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.quantize import Method, quantize_tensor
+from nvfp4kit.runtime.fingerprint import snapshot, still_equal
 
 
 def absent_weight(dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -73,19 +74,25 @@ def _readable_type(plain: Any, dtype: torch.dtype) -> type:
 
 
 class Seal:
-    """Breaks when one of its layers is changed or hooked, or hands out a tensor."""
+    """Vouches for many layers without a look at each. A layer breaks it when it is changed or
+    hooked, or hands out a tensor."""
 
-    def __init__(self, layers: Iterable["QuantizedLinear"]) -> None:
+    def __init__(self, layers: Iterable["QuantizedLinear"], tables: list[Any], marks: Any) -> None:
+        """`tables` are the `_modules` that hold the layers, and `marks` is any other state."""
+        self._intact = [True]  # Layers get only this, since the seal itself would make a cycle.
         for layer in layers:
-            layer._seal = self
-        self.intact = True
+            layer._intact = self._intact
+        self._tables, self._snapshot = tables, snapshot([tables, marks])
+
+    def holds(self, marks: Any) -> bool:
+        return bool(self._intact) and still_equal(self._snapshot, [self._tables, marks])
 
 
 def _breaking_seal(method: Callable[..., Any]) -> Any:
     @wraps(method)
     def call(layer: "QuantizedLinear", *args: Any, **kwargs: Any) -> Any:
-        if layer._seal:
-            layer._seal.intact = False
+        if layer._intact:
+            layer._intact.clear()
         return method(layer, *args, **kwargs)
 
     return call
@@ -102,7 +109,7 @@ class QuantizedLinear(nn.Module):
     _type: Any
     _fields: dict[str, Any]
     _held: tuple[str, ...] = ()
-    _seal: Seal | None = None
+    _intact: list[bool] | None = None  # of its Seal
     __getattr__ = _breaking_seal(nn.Module.__getattr__)
     __setattr__ = _breaking_seal(nn.Module.__setattr__)
     register_forward_hook = _breaking_seal(nn.Module.register_forward_hook)
@@ -231,8 +238,8 @@ class NVFP4Linear(QuantizedLinear):
         """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, on its own device. It is not changed."""
         if not (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"):
             raise InputError(f"from_linear takes a Linear or Conv1D, not {type(layer).__name__}")
-        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-        bias = layer.bias
+        weight: Any = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+        bias: Any = layer.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         return cls(quantize_tensor(weight, method), bias, dtype=weight.dtype)

@@ -18,8 +18,6 @@ from nvfp4kit.runtime.fingerprint import (
     has_global_hooks,
     has_own_forward,
     is_hooked,
-    snapshot,
-    still_equal,
 )
 from nvfp4kit.runtime.linear import NVFP4Linear, Seal, end_to_end, has_own_code
 
@@ -113,11 +111,10 @@ class NVFP4Experts(Experts):
     weights. If one is replaced or hooked, as by an adapter, the experts run one by one instead."""
 
     _steps: tuple[_Step, _Step] | None = None
-    _seal = Seal(())
-    _sealed: list[Any] | None = None
+    _seal: Seal | None = None
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        compiling = torch.compiler.is_compiling() and self._steps
+        compiling = torch.compiler.is_compiling() and self._seal is not None
         run = self.grouped if compiling or self.is_grouped() else super().forward
         return run(hidden_states, top_k_index, top_k_weights)
 
@@ -134,13 +131,13 @@ class NVFP4Experts(Experts):
 
     def is_grouped(self) -> bool:
         """Whether the grouped matmuls stand for the layers as they are. It may stack them."""
-        if not has_own_code() or has_global_hooks():
-            return False
         # Each call of the model asks this, and looking at thousands of layers would take 40 ms.
-        if self._seal.intact and still_equal(self._sealed, self._marks()):
+        usual = has_own_code() and not has_global_hooks()
+        if usual and self._seal and self._seal.holds(self._marks()):
             return True
+        self._seal = None
         experts = [self._layers(number) for number in range(self.num_experts)]
-        if not _stackable(experts):
+        if not (usual and _stackable(experts)):
             return False
         steps = _stacked([x[:2] for x in experts]), _stacked([x[2:] for x in experts])
         if self._steps is None or _addresses(steps) != _addresses(self._steps):
@@ -149,28 +146,27 @@ class NVFP4Experts(Experts):
         scales = self._steps[0].input_scales
         if scales is not None and not torch.equal(scales[:, 0], scales[:, 1]):
             return False
-        self._seal = Seal(chain.from_iterable(experts))
-        self._sealed = snapshot(self._marks())
+        tables = [module._modules for module in (self, *self.children())]
+        self._seal = Seal(chain.from_iterable(experts), tables, self._marks())
         return True
 
     def _marks(self) -> list[Any]:
-        """What a Seal cannot see: a replaced module, a write to the input scales, and a view that
-        has left its stack, which the count of the memory's users tells."""
+        """These change with a write to the input scales, and when a layer's tensor leaves its
+        stack, which lowers the count of that memory's users."""
         stacks = _tensors(self._steps or ())
         users = [torch._C._storage_Use_Count(x.untyped_storage()._cdata) for x in stacks]
-        layers = [child._modules for child in self._modules.values() if child is not None]
-        return [users, layers, self._steps and self._steps[0].input_scales]
+        return [users, self._steps and self._steps[0].input_scales]
 
     def state_summary(self) -> list[Any] | None:
         """All that a Fingerprint needs in place of the layers, if they are grouped."""
         if not self.is_grouped():
             return None
-        own = {name: x for name, x in vars(self).items() if not name.startswith("_seal")}
+        own = {name: x for name, x in vars(self).items() if name != "_seal"}
         return [own, type(self.act_fn).forward, vars(self.act_fn)]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The stacks would keep the weights on the device that they leave.
-        self._steps = self._sealed = None
+        self._steps = self._seal = None
         return super()._apply(fn, recurse)
 
 

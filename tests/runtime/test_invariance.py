@@ -95,8 +95,10 @@ def test_transformers_generate_is_invariant(side, cache, checkpoints, device):
     assert torch.equal(torch.stack(together.logits)[:, 0], torch.stack(alone.logits)[:, 0])
 
 
-def test_a_loaded_model_compiles_as_one_graph(packed, device):
-    model, ids = nvfp4kit.load(packed, device), torch.arange(24, device=device).view(2, 12)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_loaded_model_compiles_as_one_graph(family, checkpoints, device):
+    model = nvfp4kit.load(checkpoints(family)[1], device)
+    ids = torch.arange(24, device=device).view(2, 12)
     inputs = {"attention_mask": (ids > 2).long(), "use_cache": False}
     torch.compiler.reset()
     with torch.no_grad():

@@ -2,6 +2,7 @@ import copy
 import gc
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, NVFP4Linear
 from nvfp4kit.checkpoint.layers import read_layer
+from nvfp4kit.loading import building
 from nvfp4kit.models.source import Source
 from support import needs_gpu
 from tiny_models import FAMILIES, byte_tokenizer, decoded_twin, edit_tensors, stored_tensors
@@ -75,6 +77,26 @@ def test_save_pretrained_writes_the_same_checkpoint(family, checkpoints, tmp_pat
     configs = [json.loads((folder / "config.json").read_text()) for folder in (packed, tmp_path)]
     assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
     assert torch.equal(nvfp4kit.load(tmp_path, "cpu")(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_weight_is_freed_as_soon_as_it_has_been_joined(family, checkpoints, monkeypatch):
+    """Or loading would take twice the memory of the weights."""
+    read, alive = [], []
+    set_weight, join = NVFP4Linear.set_weight, building.join_siblings
+
+    def note_read(layer, weight, *rest):
+        read.append(weakref.ref(weight))
+        set_weight(layer, weight, *rest)
+
+    def note_alive(model):
+        alive.extend(weight() is not None for weight in read)
+        join(model)
+
+    monkeypatch.setattr(NVFP4Linear, "set_weight", note_read)
+    monkeypatch.setattr(building, "join_siblings", note_alive)
+    nvfp4kit.load(checkpoints(family)[1], "cpu")
+    assert set(alive) == {False}
 
 
 def test_generate_and_pipeline_work(packed, device):
