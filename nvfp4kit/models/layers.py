@@ -166,9 +166,9 @@ def match_quantized(
                 raise CheckpointError(
                     f"{key} belongs to the packed layer {name}, but is not supported"
                 )
-    mixtures = {by_name[name].module for name in shapes if by_name[name].expert}
+    moe_blocks = {by_name[name].module for name in shapes if by_name[name].expert}
     for layer in match.layers:
-        if layer.module in mixtures and layer.name not in shapes:
+        if layer.module in moe_blocks and layer.name not in shapes:
             raise CheckpointError(f"the expert {layer.name} is dense, but others are packed")
     return match
 
