@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.errors import InputError, check_arguments
@@ -123,7 +123,7 @@ def generate(
 
 
 def _generates(model: Any) -> bool:
-    return isinstance(model, nn.Module) and hasattr(model, "generate")
+    return hasattr(model, "generate") and hasattr(model, "config")
 
 
 def _check_engine_options(

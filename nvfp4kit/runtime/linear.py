@@ -1,13 +1,15 @@
 """Linear layers that hold quantized weights. They keep no dense copy."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from functools import cache, partialmethod, wraps
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from nvfp4kit import kernels
 from nvfp4kit.checkpoint.layers import from_parts
@@ -17,6 +19,7 @@ from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.formats.spec import FP8, NVFP4, Format
 from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.quantize import Method, quantize_tensor
+from nvfp4kit.runtime.fingerprint import snapshot, still_equal
 
 
 def absent_weight(dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -26,20 +29,70 @@ def absent_weight(dtype: torch.dtype, device: torch.device | str) -> Tensor:
     return weight
 
 
-class Seal:
-    """Breaks when one of its layers is changed or hooked, or hands out a tensor."""
+class _Readable:
+    """Serves a model's code that computes with `layer.weight`, on any of its paths."""
 
-    def __init__(self, layers: Iterable["QuantizedLinear"]) -> None:
+    plain: type
+    dense: Any  # the method that dequantizes it to the model's type
+    _READS = frozenset({
+        "T", "mT", "t", "transpose", "permute", "view", "reshape", "unsqueeze", "contiguous",
+        "float", "half", "bfloat16", "type", "type_as", "split", "chunk", "size",
+    })  # fmt: skip
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if re.search("[^_]_$", name := getattr(func, "__name__", "")) and not isinstance(
+            next(iter(args), None), Tensor
+        ):
+            raise InputError(f"a packed weight cannot be changed in place, as by {name}")
+        args, kwargs = tree_map_only(_Readable, lambda weight: weight.dense(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._READS:
+            raise AttributeError(f"a packed weight has no {name!r}. Use its `dequantize()`.")
+        return getattr(self.dense(), name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.dense()[index]
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.dense().to(other.dtype) @ other
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        casts = any(isinstance(x, torch.dtype | Tensor) for x in (*args, *kwargs.values()))
+        return (self.dense() if casts else super()).to(*args, **kwargs)  # type: ignore[union-attr]
+
+    def __reduce__(self) -> Any:
+        return self.plain, tuple(vars(self).values())
+
+
+@cache
+def _readable_type(plain: Any, dtype: torch.dtype) -> type:
+    members = {"plain": plain, "dense": partialmethod(plain.dequantize, dtype)}
+    return type(plain.__name__, (_Readable, plain), members)
+
+
+class Seal:
+    """Vouches for many layers without a look at each. A layer breaks it when it is changed or
+    hooked, or hands out a tensor."""
+
+    def __init__(self, layers: Iterable["QuantizedLinear"], tables: list[Any], marks: Any) -> None:
+        """`tables` are the `_modules` that hold the layers, and `marks` is any other state."""
+        self._intact = [True]  # Layers get only this, since the seal itself would make a cycle.
         for layer in layers:
-            layer._seal = self
-        self.intact = True
+            layer._intact = self._intact
+        self._tables, self._snapshot = tables, snapshot([tables, marks])
+
+    def holds(self, marks: Any) -> bool:
+        return bool(self._intact) and still_equal(self._snapshot, [self._tables, marks])
 
 
 def _breaking_seal(method: Callable[..., Any]) -> Any:
     @wraps(method)
     def call(layer: "QuantizedLinear", *args: Any, **kwargs: Any) -> Any:
-        if layer._seal:
-            layer._seal.intact = False
+        if layer._intact:
+            layer._intact.clear()
         return method(layer, *args, **kwargs)
 
     return call
@@ -56,7 +109,7 @@ class QuantizedLinear(nn.Module):
     _type: Any
     _fields: dict[str, Any]
     _held: tuple[str, ...] = ()
-    _seal: Seal | None = None
+    _intact: list[bool] | None = None  # of its Seal
     __getattr__ = _breaking_seal(nn.Module.__getattr__)
     __setattr__ = _breaking_seal(nn.Module.__setattr__)
     register_forward_hook = _breaking_seal(nn.Module.register_forward_hook)
@@ -91,7 +144,7 @@ class QuantizedLinear(nn.Module):
         """Hold its tensors as buffers: in place, where this layer has them already."""
         fields = {name: x for name, x in vars(weight).items() if not isinstance(x, Tensor)}
         names = tuple(name for name in vars(weight) if name not in fields)
-        vars(self).update(_type=type(weight), _fields=fields, _held=names)
+        vars(self).update(_type=getattr(weight, "plain", type(weight)), _fields=fields, _held=names)
         for name in names:
             held, given = self._buffers.get(name), getattr(weight, name)
             self._buffers[name] = given if held is None or held.is_meta else held.copy_(given)
@@ -104,7 +157,13 @@ class QuantizedLinear(nn.Module):
     @property
     @_breaking_seal
     def weight(self) -> Any:
-        return self.packed_weight() if self._held else absent_weight(self._dtype, "cpu")
+        """The packed weight. Torch's functions take it as the dense one, dequantized each time."""
+        if not self._held:
+            return absent_weight(self._dtype, "cpu")
+        weight = self.packed_weight()
+        if torch.compiler.is_compiling():
+            return weight
+        return _readable_type(self._type, self._dtype)(**vars(weight))
 
     @staticmethod
     def round_inputs(x: Tensor, scale: Tensor | None) -> Tensor:
@@ -179,8 +238,8 @@ class NVFP4Linear(QuantizedLinear):
         """Quantize an `nn.Linear`, or GPT-2's `Conv1D`, on its own device. It is not changed."""
         if not (isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"):
             raise InputError(f"from_linear takes a Linear or Conv1D, not {type(layer).__name__}")
-        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-        bias = layer.bias
+        weight: Any = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
+        bias: Any = layer.bias
         if bias is not None:
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         return cls(quantize_tensor(weight, method), bias, dtype=weight.dtype)

@@ -2,6 +2,7 @@ import copy
 import gc
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, NVFP4Linear
 from nvfp4kit.checkpoint.layers import read_layer
+from nvfp4kit.loading import building
 from nvfp4kit.models.source import Source
 from support import needs_gpu
 from tiny_models import FAMILIES, byte_tokenizer, decoded_twin, edit_tensors, stored_tensors
@@ -77,6 +79,26 @@ def test_save_pretrained_writes_the_same_checkpoint(family, checkpoints, tmp_pat
     assert torch.equal(nvfp4kit.load(tmp_path, "cpu")(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_weight_is_freed_as_soon_as_it_has_been_joined(family, checkpoints, monkeypatch):
+    """Or loading would take twice the memory of the weights."""
+    read, alive = [], []
+    set_weight, join = NVFP4Linear.set_weight, building.join_siblings
+
+    def note_read(layer, weight, *rest):
+        read.append(weakref.ref(weight))
+        set_weight(layer, weight, *rest)
+
+    def note_alive(model):
+        alive.extend(weight() is not None for weight in read)
+        join(model)
+
+    monkeypatch.setattr(NVFP4Linear, "set_weight", note_read)
+    monkeypatch.setattr(building, "join_siblings", note_alive)
+    nvfp4kit.load(checkpoints(family)[1], "cpu")
+    assert set(alive) == {False}
+
+
 def test_generate_and_pipeline_work(packed, device):
     model, tokenizer = nvfp4kit.load(packed, device), byte_tokenizer()
     ids = model.generate(
@@ -103,6 +125,11 @@ def test_from_linear(device):
     ours = NVFP4Linear.from_linear(layer)
     torch.testing.assert_close(ours(x), x @ ours.weight.dequantize().T + layer.bias)
     assert (ours(x) - layer(x)).norm() < 0.2 * layer(x).norm()
+    with nvfp4kit.set_batch_invariant_mode():
+        wanted = nvfp4kit.kernels.linear(x, ours.weight.dequantize())
+        assert torch.equal(torch.nn.functional.linear(x, ours.weight), wanted)
+    with pytest.raises(NVFP4KitError, match="layer must be"):
+        NVFP4Linear.from_linear(layer.weight)
     other = NVFP4Linear.from_linear(torch.nn.Linear(64, 24, device=device))
     other.load_state_dict(ours.state_dict())
     assert torch.equal(other(x), ours(x))
@@ -116,6 +143,9 @@ def test_from_linear(device):
         (lambda t: t.pop(f"{LAYER}.weight_scale"), "has no weight_scale"),
         (lambda t: t.pop(f"{LAYER}.weight_packed"), "has no weight_packed"),
         (lambda t: t[f"{LAYER}.weight_global_scale"].zero_(), "above 0"),
+        (lambda t: t.update({f"{LAYER}.pre_quant_scale": torch.ones(64)}), "not supported"),
+        (lambda t: t.update({f"{LAYER}.bias": torch.ones(96)}), "not supported"),
+        (lambda t: t.update({f"{LAYER}.input_quantizer.gain": torch.ones(1)}), "not supported"),
         (lambda t: t[f"{LAYER}.weight_scale"].view(torch.uint8)[0].fill_(0x7F), "NaN or negative"),
         (
             lambda t: t.update({f"{LAYER}.weight_scale": t[f"{LAYER}.weight_scale"][:9].clone()}),
