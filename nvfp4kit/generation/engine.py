@@ -121,9 +121,11 @@ def _plan(
     if slot_bytes:  # A step works on copies of the states, so they get a third at most.
         batch_size = max(min(batch_size, min(budget // 3, budget - least) // slot_bytes - 1), 1)
 
+    room = (budget - (batch_size + 1) * slot_bytes) // page_bytes
+
     def pages(new_tokens: int) -> int:
+        """The most that a batch takes, if each request adds up to that many tokens."""
         needs = sorted(pages_for(min(r.end - 1, r.prompt_length + new_tokens)) for r in requests)
-        room = (budget - (batch_size + 1) * slot_bytes) // page_bytes
         return min(sum(needs[-batch_size:]), room)
 
     def grow(count: int) -> None:
@@ -135,14 +137,14 @@ def _plan(
     fits = count * page_bytes + caches[0].slots * slot_bytes <= budget
     if not (fits and count <= 4 * most + 64 and slots <= caches[0].slots <= 4 * slots):
         count = 0
-    if count < (first := pages(FIRST_TOKENS) if len(requests) == 1 else pages(FIRST_TOKENS) // 2):
-        count = first
+    count = max(count, pages(FIRST_TOKENS) // min(batch_size, 2))  # Prompts may share pages.
     for runner in runners:
         runner.longest = longest.end
         if runner.cache.pages != count or runner.cache.slots < slots or not fits:
             runner.resize(0)
             runner.resize(count, slots)
-    limits = Limits(batch_size, max(STEP_TOKENS[device.type], batch_size), recurrent=slot_bytes > 0)
+    tokens = max(STEP_TOKENS[device.type], batch_size)
+    limits = Limits(batch_size, tokens, recurrent=slot_bytes > 0, tight=most == room)
     return Scheduler(requests, Pages(count, max(most, count), grow), limits)
 
 

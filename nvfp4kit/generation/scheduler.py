@@ -96,6 +96,7 @@ class Limits(NamedTuple):
     # A recurrent state cannot be shared, and its bits depend on how the prompt is cut. So a prompt
     # is read whole, in a step of its own, and every later token alone.
     recurrent: bool
+    tight: bool  # whether the running requests may come to need more pages than there are
 
 
 # Logits take much more memory than a token's other activations.
@@ -189,7 +190,7 @@ class Scheduler:
         pages = self._pages.share(digests[: request.wanted // PAGE])
         computed, missing = len(pages) * PAGE, pages_for(len(request.ids)) - len(pages)
         # Half a page to spare for each running request keeps preemption rare.
-        if missing + len(self.running) // 2 > self._pages.available:
+        if missing + (len(self.running) // 2 if self._limits.tight else 0) > self._pages.available:
             self._pages.release(reversed(pages))
             return None
         pages += [self._pages.take() for _ in range(missing)]

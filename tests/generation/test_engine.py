@@ -110,6 +110,12 @@ def test_a_preempted_request_is_computed_again(runs_ahead, model, steps, monkeyp
     assert engine._runners[model].cache.pages <= 4
 
 
+def test_no_request_waits_while_there_is_room(model, steps, monkeypatch):
+    monkeypatch.setitem(engine.STEP_TOKENS, model.device.type, 2 * PAGE)
+    generate(model, [[token] * PAGE for token in range(12)], max_new_tokens=9, **FREE)
+    assert max(map(len, steps)) == 12
+
+
 def test_samples_share_their_prompts_pages_but_calls_do_not(model, steps):
     for _ in range(2):
         generate(model, [5] * 2 * PAGE, n=4, max_new_tokens=1)
