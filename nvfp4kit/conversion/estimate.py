@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
+from nvfp4kit import kernels
 from nvfp4kit.checkpoint.staging import free_disk
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.distributed import ProcessGroup
@@ -129,7 +130,9 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second, as measured now."""
     size = 768 if device.type == "cpu" else 4096
     x = torch.ones(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / min(timeit.repeat(lambda: (x @ x)[0, 0].item(), repeat=3, number=1))
+    matmul = kernels.matmul if x.is_cpu else torch.matmul
+    times = timeit.repeat(lambda: matmul(x, x)[0, 0].item(), repeat=5, number=1)
+    return 2 * size**3 / min(times)
 
 
 def check_memory(needs: Needs, plan: Plan) -> None:
