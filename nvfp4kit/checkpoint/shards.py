@@ -4,6 +4,8 @@ import math
 import pickle
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +27,9 @@ from nvfp4kit.errors import CheckpointError, first_line
 PIECE_BYTES = 16 << 20
 DTYPES = {kind: getattr(torch, name) for kind, (name, _) in KINDS.items()}
 CPU = torch.device("cpu")
+# One thread copies from the page cache several times more slowly than a GPU takes the bytes.
+_PIECES_AT_ONCE = 4
+_readers = ThreadPoolExecutor(2 * _PIECES_AT_ONCE)  # It starts its threads on first use.
 
 
 class Entry(NamedTuple):
@@ -82,29 +87,28 @@ class Safetensors(Shards):
                 raise OSError("it became shorter while it was being read")
         return buffer
 
-    def _pieces(self, key: str, start: int, nbytes: int, pinned: bool) -> Iterator[Tensor]:
-        for skip in range(0, nbytes, PIECE_BYTES):
-            size = min(PIECE_BYTES, nbytes - skip)
-            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            yield self._fill(buffer, key, start + skip).view(self.entries[key].dtype)
-
     def pieces(self, key: str) -> Iterator[Tensor]:
-        return self._pieces(key, 0, self.entries[key].nbytes, False)
+        entry = self.entries[key]
+        for skip in range(0, entry.nbytes, PIECE_BYTES):
+            size = min(PIECE_BYTES, entry.nbytes - skip)
+            buffer = torch.empty(size, dtype=torch.uint8, device=CPU)
+            yield self._fill(buffer, key, skip).view(entry.dtype)
 
     def read(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
         dtype, shape = self.entries[key]
         found = torch.empty(shape if index is None else shape[1:], dtype=dtype, device=device)
-        flat, start = found.view(-1), (index or 0) * found.nbytes
-        if flat.is_cpu:
-            self._fill(flat.view(torch.uint8), key, start)
-        else:
-            pieces = self._pieces(key, start, flat.nbytes, True)
-            for target, piece in zip(
-                flat.split(PIECE_BYTES // flat.itemsize), pieces, strict=False
-            ):
-                target.copy_(piece, non_blocking=True)
-            # The caller may be on another thread, and so on another stream.
-            torch.cuda.current_stream(flat.device).synchronize()
+        raw, start = found.view(-1).view(torch.uint8), (index or 0) * found.nbytes
+        if raw.is_cpu:
+            self._fill(raw, key, start)
+            return found
+        for at in range(0, len(raw), PIECE_BYTES * _PIECES_AT_ONCE):
+            target = raw[at : at + PIECE_BYTES * _PIECES_AT_ONCE]
+            pinned = torch.empty(len(target), dtype=torch.uint8, device=CPU, pin_memory=True)
+            places = range(start + at, start + at + len(target), PIECE_BYTES)
+            list(_readers.map(self._fill, pinned.split(PIECE_BYTES), repeat(key), places))
+            target.copy_(pinned, non_blocking=True)
+        # The caller may be on another thread, and so on another stream.
+        torch.cuda.current_stream(raw.device).synchronize()
         return found
 
 

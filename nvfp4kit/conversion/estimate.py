@@ -24,7 +24,7 @@ SCORED_TOKENS = 8000
 # Measured: the share of a large matmul's speed that the passes reach, and the seconds that GPTQ
 # and a data-free method spend on each weight and each group besides.
 EFFICIENCY = {"cpu": 0.7, "cuda": 0.5}
-GPTQ_SECONDS = {"cpu": (4e-8, 0.02), "cuda": (5e-9, 0.05)}
+GPTQ_SECONDS = {"cpu": (4e-8, 0.02), "cuda": (4e-9, 0.05)}
 RTN_SECONDS = {"cpu": (5e-9, 0.0), "cuda": (4e-10, 0.0)}
 
 

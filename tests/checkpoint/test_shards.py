@@ -5,11 +5,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 
 from nvfp4kit.checkpoint.headers import INDEX
 from nvfp4kit.checkpoint.shards import DTYPES, Entry, open_shards
 from nvfp4kit.checkpoint.writer import ShardWriter
 from nvfp4kit.errors import CheckpointError
+from support import needs_gpu
 from tiny_models import stored_tensors
 
 SHAPES = st.lists(st.integers(0, 5), max_size=3).map(tuple)
@@ -67,3 +69,15 @@ def test_an_index_that_is_wrong_is_refused(weight_map, message, source):
     (source / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(CheckpointError, match=message):
         open_shards(source)
+
+
+@needs_gpu
+def test_a_gpu_gets_the_same_bytes_in_any_number_of_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("nvfp4kit.checkpoint.shards.PIECE_BYTES", 24)
+    tensors = {str(n): torch.randn(3, n).bfloat16() for n in (0, 1, 12, 16, 17, 100)}
+    save_file(tensors | {"scalar": torch.tensor(2.0)}, tmp_path / "model.safetensors")
+    shards, gpu = open_shards(tmp_path), torch.device("cuda")
+    assert shards.read("scalar", gpu).item() == 2
+    for key, tensor in tensors.items():
+        assert torch.equal(shards.read(key, gpu).cpu(), tensor)
+        assert torch.equal(shards.read(key, gpu, 2).cpu(), tensor[2])
