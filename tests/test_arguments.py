@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import nvfp4kit
-from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.arguments import check_arguments
+from nvfp4kit.errors import InputError
 
 
 @check_arguments

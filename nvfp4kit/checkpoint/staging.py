@@ -16,17 +16,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from nvfp4kit.checkpoint.folder import (
-    CONFIG,
-    MANIFEST,
-    fingerprint,
-    read_json,
-    replace_text,
-    side_files,
-)
+from nvfp4kit.checkpoint.folder import CONFIG, MANIFEST, fingerprint, read_json, replace_text
 from nvfp4kit.checkpoint.headers import INDEX, PICKLE, SINGLE, has_weights, weight_map
 from nvfp4kit.checkpoint.modelopt import SIDE_FILE
 from nvfp4kit.checkpoint.quant_config import record_of, stated_in
+from nvfp4kit.checkpoint.side_files import side_files
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CheckpointError, OutputError
 

@@ -18,6 +18,7 @@ import transformers
 from filelock import FileLock, Timeout
 
 from nvfp4kit import __version__
+from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint.folder import CARD, read_json, replace_text
 from nvfp4kit.checkpoint.staging import changed_files
 from nvfp4kit.checkpoint.store import FACTS, Store, Tensors
@@ -27,7 +28,7 @@ from nvfp4kit.comparison.result import ChangedToken, Comparison, Entry
 from nvfp4kit.conversion.pipeline import quantize
 from nvfp4kit.data.rows import read_corpus
 from nvfp4kit.data.text import read_text
-from nvfp4kit.errors import OutputError, check_arguments
+from nvfp4kit.errors import OutputError
 from nvfp4kit.evaluation.quality import Scorer
 from nvfp4kit.evaluation.scores import Scores
 from nvfp4kit.evaluation.tasks import TaskNames, split_tasks, task_facts

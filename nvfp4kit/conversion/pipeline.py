@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint.folder import CARD
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
 from nvfp4kit.checkpoint.staging import KEPT, check_output, replace_own_text, staged_together
@@ -19,7 +20,7 @@ from nvfp4kit.conversion.plan import Plan, make_plan
 from nvfp4kit.conversion.report import Report, describe
 from nvfp4kit.conversion.write import write_metadata, write_weights
 from nvfp4kit.distributed import ProcessGroup, local_rank, process_group
-from nvfp4kit.errors import CalibrationError, InputError, NVFP4KitError, check_arguments, first_line
+from nvfp4kit.errors import CalibrationError, InputError, NVFP4KitError, first_line
 from nvfp4kit.kernels.devices import choose_device, on_device
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.views import open_dense

@@ -9,15 +9,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint import naming
 from nvfp4kit.checkpoint.contents import Contents, canonical_key
-from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, copy_side_files
+from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD
 from nvfp4kit.checkpoint.layers import ONE_FLOAT, from_parts, read_layer, read_parts
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS, write_config
 from nvfp4kit.checkpoint.shards import CPU, Entry
+from nvfp4kit.checkpoint.side_files import copy_side_files
 from nvfp4kit.checkpoint.staging import check_output, staged
 from nvfp4kit.checkpoint.writer import ShardWriter
-from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.errors import InputError
 from nvfp4kit.formats.spec import DENSE, GLOBAL_SCALE, KV_SCALES, NVFP4, SCALES
 from nvfp4kit.models.layers import match_quantized
 from nvfp4kit.models.source import Source

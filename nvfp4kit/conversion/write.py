@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.checkpoint import quant_config
-from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, copy_side_files, replace_text
+from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD, replace_text
 from nvfp4kit.checkpoint.shards import Shards
+from nvfp4kit.checkpoint.side_files import copy_side_files
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.checkpoint.writer import ShardWriter
 from nvfp4kit.conversion.card import model_card

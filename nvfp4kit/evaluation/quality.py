@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint.folder import is_hub_id
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.data.text import Text, read_text
-from nvfp4kit.errors import CheckpointError, InputError, OutputError, check_arguments
+from nvfp4kit.errors import CheckpointError, InputError, OutputError
 from nvfp4kit.evaluation.reference import Reference
 from nvfp4kit.evaluation.scores import Memory, Scores
 from nvfp4kit.evaluation.tasks import TaskNames, Tasks

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint.contents import read_contents
 from nvfp4kit.checkpoint.folder import locate, read_json
 from nvfp4kit.checkpoint.headers import read_headers
 from nvfp4kit.checkpoint.quant_config import quantization_of
-from nvfp4kit.errors import check_arguments
 from nvfp4kit.formats.spec import FP8, NVFP4
 
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.arguments import check_arguments
+from nvfp4kit.errors import InputError
 from nvfp4kit.generation.api import generate
 from nvfp4kit.invariance.model import outside_guarantee
 from nvfp4kit.kernels.devices import dtype_name

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint.contents import StoredLayer
 from nvfp4kit.checkpoint.headers import reading
 from nvfp4kit.checkpoint.layers import Quantized, read_layer
 from nvfp4kit.checkpoint.naming import natural
 from nvfp4kit.checkpoint.shards import CPU, PIECE_BYTES, Shards
-from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.errors import InputError
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.formats.spec import CODES, GLOBAL_SCALE, NVFP4, SCALES
 from nvfp4kit.kernels.devices import choose_device

@@ -13,22 +13,12 @@ import transformers
 
 from nvfp4kit import __version__
 from nvfp4kit.checkpoint.contents import Contents, read_contents
-from nvfp4kit.checkpoint.folder import (
-    CONFIG,
-    fingerprint,
-    is_document,
-    is_hub_id,
-    left_behind,
-    locate,
-    read_json,
-    side_files,
-    without_private,
-    write_json,
-)
+from nvfp4kit.checkpoint.folder import CONFIG, fingerprint, is_hub_id, locate, read_json, write_json
 from nvfp4kit.checkpoint.headers import PICKLE, SINGLE
 from nvfp4kit.checkpoint.modelopt import SIDE_FILE
 from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.checkpoint.shards import Shards, open_shards
+from nvfp4kit.checkpoint.side_files import is_document, left_behind, side_files, without_private
 from nvfp4kit.errors import CheckpointError, first_line
 from nvfp4kit.kernels.ops import FLOATS
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from nvfp4kit import kernels
+from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint.layers import from_parts
-from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.errors import InputError
 from nvfp4kit.formats.base import QuantizedTensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.formats.spec import FP8, NVFP4, Format

@@ -7,7 +7,8 @@ from fnmatch import fnmatch
 import pytest
 
 import nvfp4kit
-from nvfp4kit.checkpoint.folder import MOST_LISTED, copy_side_files, locate
+from nvfp4kit.checkpoint.folder import locate
+from nvfp4kit.checkpoint.side_files import MOST_LISTED, copy_side_files
 from nvfp4kit.models.source import Source
 from tiny_models import contents, convert, set_config
 
