@@ -17,10 +17,29 @@ from nvfp4kit.bench.shapes import config_of, is_shape
 from nvfp4kit.bench.timing import seconds
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.fp8 import FP8Tensor
+from nvfp4kit.generation import engine
 from nvfp4kit.generation.api import generate
+from nvfp4kit.generation.requests import Request, Settings
+from nvfp4kit.generation.runner import FEW_QUERIES
+from nvfp4kit.generation.scheduler import Piece, Running
+from nvfp4kit.generation.speculation import NGramDrafter
 from nvfp4kit.loading.load import load
 from nvfp4kit.reporting.progress import Progress, counter, silent
 from nvfp4kit.runtime.linear import FP8Linear, NVFP4Linear
+
+
+class _Scripted(NGramDrafter):
+    def __init__(self, device: torch.device, tokens: list[int]) -> None:
+        super().__init__(device)
+        self._tokens = tokens
+
+    def guess(self, owner: Running, length: int) -> list[int]:
+        return self._tokens[len(owner.request.completion.tokens) :][:length]
+
+
+class _Stubborn(_Scripted):
+    def judge(self, piece: Piece, accepted: int) -> None:
+        super().judge(piece, FEW_QUERIES)
 
 
 class Loads:
@@ -79,13 +98,26 @@ class Loads:
         yield _rate("32 x (2,048 in, 8 samples of 128 out)", 256 * 128 / shared, peers)
 
     def draft(self) -> Iterator[Timing]:
-        """Sampled, random weights accept no draft. Greedy, they soon repeat themselves."""
-        for case, temperature in (("sampled", 1.0), ("greedy", 0.0)):
-            call = partial(self._seconds, self._prompts([128]), 128, 5, temperature=temperature)
-            peers = {"without a draft": 128 / call()}
-            yield _rate(
-                f"1 x (128 in, 128 out), {case}, n-gram draft", 128 / call(draft="ngram"), peers
-            )
+        """Random weights give nothing to guess, so two of the cases are told what will come."""
+        (prompt,), model = self._prompts([128]), self._model
+        tokens = generate(model, prompt, stop_tokens=()).tokens
+
+        def rate(draft: Any) -> float:
+            def call() -> None:
+                request = Request(0, prompt, Settings(128), 0)
+                engine.run(model, [request], engine.Options(draft=draft), lambda _: None)
+
+            return 128 / seconds(call, model.device, 4)
+
+        noisy = [token if self._chance.random() < 0.7 else token ^ 1 for token in tokens]
+        cases = {
+            "n-gram draft": "ngram",
+            "7 wrong guesses at each step": _Stubborn(model.device, [x ^ 1 for x in tokens]),
+            "free guesses, 70% right": _Scripted(model.device, noisy),
+        }
+        peers = {"without a draft": rate(None)}
+        for case, draft in cases.items():
+            yield _rate(f"1 x (128 in, 128 out), {case}", rate(draft), peers)
 
     def long(self) -> Iterator[Timing]:
         call = partial(self._seconds, self._prompts([32_000]), runs=2)

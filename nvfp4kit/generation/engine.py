@@ -34,7 +34,7 @@ FIRST_TOKENS = 256
 class Options(NamedTuple):
     max_batch_size: int | None = None
     max_cache_bytes: int | None = None
-    draft: PreTrainedModel | Literal["ngram"] | None = None
+    draft: PreTrainedModel | Literal["ngram"] | NGramDrafter | None = None
 
 
 # Each model keeps its last runner. A call takes it out while it runs, so threads share none, and
@@ -96,6 +96,8 @@ def _drafter(model: PreTrainedModel, runner: Runner, options: Options) -> NGramD
     """A recurrent state cannot take back a wrong guess, so such a model does without drafts."""
     if options.draft is None or runner.program.states:
         return None
+    if isinstance(options.draft, NGramDrafter):
+        return options.draft
     if isinstance(options.draft, str):
         return NGramDrafter(runner.device)
     own = _take_runner(options.draft) if options.draft.device == runner.device else None

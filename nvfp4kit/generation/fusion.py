@@ -154,12 +154,12 @@ class _Rewriter:
             return None
         if not all(part in held and held[part].is_contiguous() for part in (*weight, bias) if part):
             return None
-        return self.call(node, _shape(node), _matmul, x, weight, bias, _shape(node)[1:])
+        return self.call(node, _shape(node), _quantized_matmul, x, weight, bias, _shape(node)[1:])
 
     def join_siblings(self) -> None:
         """One matmul for weights that take the same input and lie end to end, as q, k and v do."""
         by_input, held = defaultdict(list), self.trace.constants
-        for node in self.trace.graph.find_nodes(op="call_function", target=_matmul):
+        for node in self.trace.graph.find_nodes(op="call_function", target=_quantized_matmul):
             x, weight, *_ = node.args
             by_input[x, held[weight[0]].untyped_storage().data_ptr()].append(node)
         for (x, _), group in by_input.items():
@@ -179,7 +179,9 @@ class _Rewriter:
             with self.trace.graph.inserting_before(min(nodes)):
                 bias = biases[0] and self.trace.call(torch.cat, list(biases))
                 weight = [*map(self.trace.constant, stacked), *weights[0][2:]]  # type: ignore[arg-type]
-                joined = self.call(x, (_shape(x)[0], sum(widths)), _matmul, x, weight, bias, widths)
+                joined = self.call(
+                    x, (_shape(x)[0], sum(widths)), _quantized_matmul, x, weight, bias, widths
+                )
                 for index, node in enumerate(nodes):
                     own = self.columns(joined, sum(widths[:index]), widths[index])
                     node.replace_all_uses_with(own)
@@ -231,7 +233,9 @@ class _Rewriter:
         update, scaling = _match(update, aten.mul.Tensor) or (update, 1.0)
         second = _dense_linear(update)
         first = second and _dense_linear(second[0])
-        if not (first and second and _match(y, _matmul) and type(scaling) in (int, float)):
+        if not (
+            first and second and _match(y, _quantized_matmul) and type(scaling) in (int, float)
+        ):
             return None
         # The kernel adds in place, so nothing else may read y.
         alone = len(y.users) == len(args[0].users) == 1 and _shape(args[0]) == _shape(update)
@@ -262,12 +266,12 @@ class _Rewriter:
 
     def defer_sums(self, node: Node) -> Node | None:
         """Leave the parts of a split-K matmul for its only readers to add as they load them."""
-        if not _match(node, _matmul) or not all(
+        if not _match(node, _quantized_matmul) or not all(
             user.target in (_heads, _norm_add_norm) and node not in user.args[1:]
             for user in node.users
         ):
             return None
-        return self.call(node, _shape(node), _matmul, *node.args, True)
+        return self.call(node, _shape(node), _quantized_matmul, *node.args, True)
 
     def by_token(self, heads: Node) -> Node:
         """[batch, heads, tokens, width] as [tokens, heads, width]."""
@@ -321,7 +325,7 @@ def _weight(x: Tensor, parts: list[Tensor], widths: tuple[int, ...]) -> NVFP4Ten
     return NVFP4Tensor(codes, scales, global_scale, (sum(widths), x.shape[1]))
 
 
-def _matmul(
+def _quantized_matmul(
     x: Tensor,
     parts: list[Tensor],
     bias: Tensor | None,
@@ -357,7 +361,10 @@ def _product_columns(node: Node) -> tuple[Node, int] | None:
     own, (rows, *sizes) = _source(node), _shape(node)
     whole, start, _ = _columns(own) or (own, 0, 0)
     product, width = _source(whole), torch.Size(sizes).numel()
-    if _match(product, _matmul) and (_shape(product)[0], _shape(own)[-1]) == (rows, width):
+    if _match(product, _quantized_matmul) and (_shape(product)[0], _shape(own)[-1]) == (
+        rows,
+        width,
+    ):
         return product, start
     return None
 

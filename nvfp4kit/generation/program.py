@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, PreTrainedModel
 
 from nvfp4kit.errors import first_line
@@ -140,6 +141,9 @@ class Program:
         if not self.layers:
             raise Untraceable("it has no attention layer")
         tracing.check_replayable(trace, nodes[:2], self.device)
+        held = {id(x) for x in tree_leaves([vars(layer) for layer in cache.layers])}
+        if not held.isdisjoint(map(id, trace.constants.values())):
+            raise Untraceable("its cache holds state of a kind that we do not know")
         self.compared = trace.compared
         # A graph may be replayed before a change to the model is noticed, and must find its memory.
         self._memory = [tensor.untyped_storage() for tensor in trace.constants.values()]
@@ -219,22 +223,26 @@ class Program:
             view = PagedStep(cache.layers, slots, Sequences(starts, lengths, table, most))
             return self(tokens, slots % PAGE, rows, view, states)
 
-        states: list[Tensor] = []
-        if self.states:
-            self.read_prompt(model, ids[:2], 0, cache, *on_device([PAGE, PAGE + 1], [1]))
-            states = cache.read_states(*on_device([0, 1]))[1]
-        else:
-            step(ids[:2], [PAGE, PAGE + 1], [0, 0, 2], [0, 2])
-        found = step(ids[1:], [0, PAGE + 2], [0, 1, 2], [1, 3], states)[1]
-        if not torch.equal(found, plain[-1]) and not (
-            outside_guarantee(model) and is_near(found, plain[-1], model.dtype)
-        ):
+        def last_logits(stranger: int) -> Tensor:
+            states: list[Tensor] = []
+            if self.states:
+                self.read_prompt(model, ids[:2], 0, cache, *on_device([PAGE, PAGE + 1], [1]))
+                states = cache.read_states(*on_device([0, 1]))[1]
+            else:
+                step(ids[:2], [PAGE, PAGE + 1], [0, 0, 2], [0, 2])
+            return step(ids[[stranger, 2]], [0, PAGE + 2], [0, 1, 2], [1, 3], states)[1]
+
+        found = last_logits(0)
+        if torch.equal(found, plain[-1]):
+            return
+        near = outside_guarantee(model) and is_near(found, plain[-1], model.dtype)
+        if not (near and torch.equal(found, last_logits(1))):
             raise Untraceable("a replay's logits differ from its own")
 
 
 def is_near(logits: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
     """Whether they differ by no more than layers outside the guarantee round in another batch."""
-    error = (logits.float() - wanted.float()).norm() / wanted.float().norm()
+    error = (logits.float() - wanted.float()).std() / wanted.float().std()
     return bool(error < max(12 * torch.finfo(dtype).eps, 1e-4))
 
 
@@ -250,8 +258,8 @@ def _check_code(model: PreTrainedModel) -> None:
         added = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         added.append(forward.override if isinstance(forward, InvariantForward) else forward)
         foreign = any(not is_unpatched(code, "") for code in added if code is not None)
-        if foreign or module.training or not has_own_forward(module):
-            raise Untraceable(f"a {type(module).__name__} is hooked, patched or in training mode")
+        if foreign or not has_own_forward(module):
+            raise Untraceable(f"a {type(module).__name__} is hooked or patched")
 
 
 def _primes(model: nn.Module) -> list[int]:

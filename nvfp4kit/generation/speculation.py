@@ -40,7 +40,7 @@ class NGramDrafter:
         self._spare = SPARE_TOKENS[device.type]
         self._records: WeakKeyDictionary[Running, _Record] = WeakKeyDictionary()
 
-    def _guess(self, owner: Running, length: int) -> list[int]:
+    def guess(self, owner: Running, length: int) -> list[int]:
         ids = owner.request.ids
         text = ids.tobytes()
         for size in (8, 4, 2):
@@ -58,7 +58,7 @@ class NGramDrafter:
             known = len(request.ids)
             length = min(record.length, spare, request.end - request.wanted - 1)
             is_ready = not request.finished and record.resumes <= known <= owner.computed + 1
-            if is_ready and length > 0 and (guess := self._guess(owner, length)):
+            if is_ready and length > 0 and (guess := self.guess(owner, length)):
                 found[owner] = guess
         return found
 
@@ -88,7 +88,7 @@ class ModelDrafter(NGramDrafter):
         self._model, self.runner = model, runner
         self._last_token = min(vocabulary, model.config.get_text_config().vocab_size) - 1
 
-    def _guess(self, owner: Running, length: int) -> list[int]:
+    def guess(self, owner: Running, length: int) -> list[int]:
         return [0] * length if owner.request.wanted + length < self.runner.program.reach else []
 
     def complete(self, pieces: Sequence[Piece]) -> None:

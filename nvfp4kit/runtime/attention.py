@@ -108,8 +108,8 @@ def attend(
         mask = _both(mask, _selected(indices, key.shape[2]))
     if position_bias is not None:
         mask = _both(mask, position_bias)
-    if rounding := getattr(module, "kv_cache", None):
-        format, *scales = rounding
+    if rounding := getattr(module, "kv_rounding", None):
+        format, scales = KV_FORMATS[rounding[0]], rounding[1:]
         key, value = (round_kv(x, format, s) for x, s in zip((key, value), scales, strict=True))
     weights = None
     # Some families drop `output_attentions` on the way here, and rely on transformers' collector.
@@ -228,10 +228,10 @@ def quantize_kv_cache(model: PreTrainedModel, name: str) -> None:
     if model.config.get_text_config()._attn_implementation != NAME:
         raise InputError(f"{type(model).__name__} keeps its own attention, so it takes no kv_cache")
     for module in model.get_decoder().modules():
-        if hasattr(module, "layer_idx") and "Attention" in type(module).__name__:
+        if hasattr(module, "layer_idx") or hasattr(module, "is_causal"):
             scales = (getattr(module, scale, None) for scale in KV_SCALES)
             numbers = [1.0 if scale is None else float(scale.max()) for scale in scales]
-            module.kv_cache = KV_FORMATS[name], *numbers
+            module.kv_rounding = name, *numbers
 
 
 def register() -> None:

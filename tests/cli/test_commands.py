@@ -29,7 +29,7 @@ def test_no_help_page_imports_torch():
     printed = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert printed.stdout.count("Usage:") == 13
+    assert printed.stdout.count("Usage:") == 14
     assert printed.stdout.endswith("False\n")
 
 
@@ -88,6 +88,13 @@ def test_bench_reports_beside_torch(tmp_path):
     [timing] = json.loads((tmp_path / "b.json").read_text())["timings"]
     assert "torch BF16" in printed and "torch BF16" in timing["peers"]
     assert (timing["name"], timing["case"]) == ("64 x 128", "M = 2")
+
+
+def test_bench_times_the_loads_that_are_named(packed):
+    options = ["--load", "draft", "--variant", "fp8", "--kv-cache", "fp8", "--device", "cpu"]
+    timings = json.loads(run("bench", "loads", packed, *options, "--json").stdout)["timings"]
+    assert [list(timing["peers"]) for timing in timings] == [["without a draft"]] * 3
+    assert "not one of the loads" in run("bench", "loads", packed, "--load", "x", status=1).output
 
 
 def test_bad_input_gets_one_line(source, packed, tmp_path):

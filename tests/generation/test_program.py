@@ -61,7 +61,7 @@ def test_blocks_are_fused_by_pattern(family, changes, load):
     model = load(family, **changes, **deep)
     found, layers = calls(model), model.config.num_hidden_layers
     assert found["attend"] == found["glu"] == layers
-    assert sum(count for name, count in found.items() if "matmul" in name) == 3 * layers + 1
+    assert found["quantized_matmul"] == 3 * layers
     assert "neg.default" not in found
     assert found.get("add.Tensor", 0) <= 1
     assert_generates_like_forward(model)
@@ -81,7 +81,7 @@ def test_lora_and_fp8_layers_keep_their_siblings_joined(load):
     for variant, adapters in ((with_lora, 6), (with_fp8, 0)):
         model = variant(load("llama"))
         found = calls(model)
-        assert (found["matmul"], found.get("add_lora", 0)) == (2 * 3 + 1, adapters)
+        assert (found["quantized_matmul"], found.get("add_lora", 0)) == (2 * 3, adapters)
         assert_generates_like_forward(model)
 
 
@@ -112,6 +112,15 @@ def test_a_model_that_mixes_tokens_outside_attention_has_no_program(load):
     model.model.norm = mixer
     with torch.no_grad(), pytest.raises(tracing.Untraceable, match="logits differ"):
         Program(model)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_model_in_training_mode_has_a_program_unless_it_is_random(dropout, load):
+    model = load("phi3", resid_pdrop=dropout).train()
+    model.gradient_checkpointing_enable()
+    assert (program_of(model) is None) == bool(dropout)
+    if not dropout:
+        assert_generates_like_forward(model)
 
 
 def test_a_hook_sees_every_step(load):
