@@ -18,7 +18,7 @@ Items = TypeVar("Items", Tensor, Sequence)
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """With one member, nothing here touches torch.distributed."""
+    """With one process, nothing here touches torch.distributed."""
 
     rank: int = 0
     size: int = 1
@@ -28,7 +28,7 @@ class ProcessGroup:
         return self.rank == 0
 
     def part(self, count: int) -> slice:
-        """This member's run of `count` items."""
+        """This process's run of `count` items."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def share(self, items: Items) -> Items:
@@ -41,14 +41,14 @@ class ProcessGroup:
         return tensor
 
     def gather(self, value: Any) -> list[Any]:
-        """Every member's value, in order. Tensors in it should be on the CPU."""
+        """Every process's value, in order. Tensors in it should be on the CPU."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def join(self, part: Tensor) -> Tensor:
-        """Every member's part end to end."""
+        """Every process's part end to end."""
         if self.size == 1:
             return part
         lengths = self.gather(len(part))
@@ -67,8 +67,9 @@ class ProcessGroup:
             if self.size == 1:
                 raise
             failure = error
-        if failure := next(filter(None, self.gather(failure)), None):
-            raise failure
+        for raised in self.gather(failure):
+            if raised:
+                raise raised
 
 
 SINGLE_PROCESS = ProcessGroup()
@@ -76,9 +77,8 @@ SINGLE_PROCESS = ProcessGroup()
 
 def local_rank() -> int | None:
     """Which of its machine's processes this is, under a launcher that started several."""
-    return (
-        int(os.environ.get("LOCAL_RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
-    )
+    launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return int(os.environ.get("LOCAL_RANK", 0)) if launched else None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from nvfp4kit.data.rows import chat_text, read_corpus, token_rows
 from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.errors import InputError
+from nvfp4kit.recipe.schema import Recipe
 from tiny_models import byte_tokenizer
 
 RECORDS = [{"text": "café\u2028au lait"}, {"messages": [{"role": "user", "content": "Hi"}]}]
@@ -132,3 +133,13 @@ def test_a_data_set_is_read_through_the_extra(tmp_path):
     assert read_corpus(f"hub:{tmp_path}", 4).documents == ["one", "two"]
     with pytest.raises(InputError, match="cannot read the data set"):
         read_corpus(f"hub:{tmp_path}::test", 4)
+
+
+def test_a_local_data_set_is_recorded_without_its_path(tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "train.jsonl").write_text('{"text": "one"}')
+    given, public = f"hub:{tmp_path}::train", f"hub:{tmp_path.name}::train"
+
+    assert read_corpus(given, 4).name == public
+    assert Recipe(calibration=given).for_record()["calibration"] == public
+    assert Recipe(calibration="hub:org/name:en").for_record()["calibration"] == "hub:org/name:en"

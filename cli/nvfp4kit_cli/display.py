@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,6 +17,7 @@ from nvfp4kit.reporting.progress import Progress
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from nvfp4kit.bench.results import Benchmark
     from nvfp4kit.evaluation.scores import Scores
 
 LOG_SECONDS = 30
@@ -25,15 +26,12 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    from rich import progress as bars
+    import rich.progress
     from rich.console import Console
     from rich.markup import escape
 
-    columns = (bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn())
-    bar = bars.Progress(
-        *columns, bars.TimeRemainingColumn(), console=Console(stderr=True), transient=True
-    )
-    tasks: dict[str, Any] = {}
+    bar = rich.progress.Progress(console=Console(stderr=True), transient=True)
+    tasks: dict[str, rich.progress.TaskID] = {}
 
     def report(stage: str, done: int, total: int) -> None:
         if stage not in tasks:
@@ -87,11 +85,6 @@ def show_json(result: "BaseModel") -> None:
     click.echo(result.model_dump_json(indent=2))
 
 
-def show_left_behind(names: Sequence[str]) -> None:
-    if names:
-        paragraph(f"Left behind, as no part of the model: {', '.join(names)}")
-
-
 def show_scores(scores: "Scores") -> None:
     from nvfp4kit.evaluation.scores import FIRST_TOKEN, KL_COLUMNS
 
@@ -103,8 +96,7 @@ def show_scores(scores: "Scores") -> None:
         notes.append("± is one standard error.")
     if scores.kl is not None:
         rows.append(["FP32", figure(scores.reference_perplexity, 3), *[""] * 6])
-        ours += [figure(scores.kl, 4, scores.kl_error), *scores.kl_cells]
-        ours.append(f"{scores.top1_agreement:.1%}")
+        ours += scores.kl_cells
         notes.append(FIRST_TOKEN)
     if scores.kv_scales_ignored:
         notes.append("The checkpoint's KV-cache scales were not applied.")
@@ -116,7 +108,7 @@ def _figure(value: float) -> str:
     return f"{value:,.{2 if value < 10 else 1 if value < 1000 else 0}f}"
 
 
-def show_benchmark(result: Any) -> None:
+def show_benchmark(result: "Benchmark") -> None:
     """A ratio above 1 means that we do better than the peer."""
     rows = [("What", "Case", "nvfp4kit", "Of the limit", "Peers (our advantage)")]
     for timing in result.timings:
@@ -127,15 +119,8 @@ def show_benchmark(result: Any) -> None:
             if value
         )
         share = f"{timing.share_of_limit:.0%} {timing.limit}" if timing.limit else ""
-        rows.append(
-            (
-                timing.name,
-                timing.case,
-                f"{_figure(timing.ours)} {timing.unit}",
-                share,
-                ", ".join(peers),
-            )
-        )
+        ours = f"{_figure(timing.ours)} {timing.unit}"
+        rows.append((timing.name, timing.case, ours, share, ", ".join(peers)))
     table(rows, left=5)
     machine = result.machine
     click.echo(

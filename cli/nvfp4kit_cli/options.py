@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -13,6 +14,7 @@ Decorator = Callable[[Command], Command]
 # It checks nothing, since a hub id will do too, but shells complete it as a path.
 PATH = click.Path(readable=False)
 
+output = partial(click.option, "-o", "--output", type=PATH, metavar="OUT")
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
@@ -58,8 +60,11 @@ def scoring(command: Command) -> Command:
 def complete_recipe(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:
     from nvfp4kit.recipe.files import built_in
 
-    names = [CompletionItem(name) for name in built_in(False) if name.startswith(typed)]
+    names = [CompletionItem(name) for name in built_in(evaluations=False) if name.startswith(typed)]
     return names or [CompletionItem(typed, "file")]
+
+
+recipe = partial(click.option, "--recipe", metavar="NAME|FILE", shell_complete=complete_recipe)
 
 
 def layout(*more: str, **settings: Any) -> Decorator:

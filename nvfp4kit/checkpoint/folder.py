@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from nvfp4kit.arguments import StrPath
 from nvfp4kit.errors import CheckpointError, first_line
 
+Json = dict[str, Any]
+_Container = TypeVar("_Container", dict, list)
 MOST_JSON_BYTES = 100 << 20
 CONFIG = "config.json"
 CARD, SOURCE_CARD = "README.md", "README.source.md"
@@ -22,12 +24,12 @@ _NOT_DOWNLOADED = [
 TEMPLATES, MORE_TOKENIZERS = "additional_chat_templates", "*_tokenizer"
 
 
-def is_hub_id(model: str | os.PathLike[str]) -> bool:
+def is_hub_id(model: StrPath) -> bool:
     """Whether `model` can only mean a repository on the Hugging Face Hub."""
     return isinstance(model, str) and bool(_HUB_ID.fullmatch(model)) and not Path(model).exists()
 
 
-def locate(model: str | os.PathLike[str]) -> Path:
+def locate(model: StrPath) -> Path:
     """The folder itself, or the downloaded copy of a hub repository."""
     if is_hub_id(model):
         return _download(str(model))
@@ -69,23 +71,36 @@ def _download(repository: str) -> Path:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _any_json(path: Path) -> Any:
     try:
         if path.stat().st_size > MOST_JSON_BYTES:
             raise CheckpointError(f"{path} is over the limit of {MOST_JSON_BYTES >> 20} MB")
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except FileNotFoundError:
         raise CheckpointError(f"{path.parent} has no {path.name}") from None
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {first_line(error)}") from error
+
+
+def read_json(path: Path) -> Json:
+    content = _any_json(path)
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return content
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def optional_json(path: Path, kind: type[_Container]) -> _Container:
+    """Empty if it is unreadable or of another kind. Whatever needs the file says what is wrong."""
+    try:
+        content = _any_json(path)
+    except CheckpointError:
+        return kind()
+    return content if isinstance(content, kind) else kind()
+
+
+def write_json(path: Path, content: Json) -> None:
     path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
@@ -99,7 +114,8 @@ def replace_text(path: Path, text: str) -> None:
 def fingerprint(path: Path) -> str:
     """A SHA-256 of the file. Of large weights it takes only the size and 256 evenly spaced samples,
     since hashing them whole would take longer than converting them."""
-    size, sample = path.stat().st_size, 1 << 14
+    size = path.stat().st_size
+    sample = 1 << 14
     with path.open("rb") as file:
         if path.suffix != ".safetensors" or size <= 256 * sample:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -110,17 +126,8 @@ def fingerprint(path: Path) -> str:
     return digest.hexdigest()
 
 
-def optional_json(path: Path) -> Any:
-    """None if it cannot be read. Whatever needs the file says what is wrong with it."""
-    try:
-        return json.loads(path.read_bytes()) if path.stat().st_size <= MOST_JSON_BYTES else None
-    except (OSError, ValueError, RecursionError):
-        return None
-
-
 def module_folders(folder: Path) -> list[str]:
     """The subfolders that sentence-transformers' modules.json names."""
-    modules = optional_json(folder / "modules.json")
-    modules = modules if isinstance(modules, list) else []
+    modules = optional_json(folder / "modules.json", list)
     paths = (str(module.get("path") or "") for module in modules if isinstance(module, dict))
     return [path for path in paths if re.fullmatch(r"(\w[\w.-]{0,99}(/|$)){1,8}", path)]

@@ -57,7 +57,9 @@ def weight_map(folder: Path, single: str) -> dict[str, str]:
     listed = read_json(index).get("weight_map")
     if not (isinstance(listed, dict) and listed):
         raise CheckpointError(f"{index} has no weight_map")
-    for name in {name if isinstance(name, str) else repr([name, "/"]) for name in listed.values()}:
+    if not all(isinstance(name, str) for name in listed.values()):
+        raise CheckpointError(f"{index} must give a file name for each tensor")
+    for name in set(listed.values()):
         if PurePath(name).name != name or "\0" in name or name in ("", ".."):
             raise CheckpointError(f"{index} points outside its folder, to {name!r}")
     return listed
@@ -65,7 +67,8 @@ def weight_map(folder: Path, single: str) -> dict[str, str]:
 
 def read_headers(folder: Path, single: str = SINGLE) -> dict[str, Header]:
     """Every header is checked against its file's size, and the index against the headers."""
-    headers, listed = dict[str, Header](), weight_map(folder, single)
+    headers: dict[str, Header] = {}
+    listed = weight_map(folder, single)
     for path in (folder / name for name in sorted(set(listed.values()) or {single})):
         with reading(path), safe_open(path, "np", backend="pread") as file:
             # safetensors has checked that the tensors fill the end of the file with no gap.

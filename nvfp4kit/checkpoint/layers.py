@@ -25,8 +25,9 @@ class Quantized(NamedTuple):
 def entries_of(shape: tuple[int, int], format: Format, rounds_inputs: bool) -> dict[str, Entry]:
     """What we write for a layer, by part."""
     parts = {key: Entry(DTYPES[x.kind], x.shape(*shape)) for key, x in format.parts.items()}
-    needed = rounds_inputs and format.needs_input_scale
-    return parts | ({format.input_scale: ONE_FLOAT} if needed else {})
+    if rounds_inputs and format.needs_input_scale:
+        parts[format.input_scale] = ONE_FLOAT
+    return parts
 
 
 def from_parts(name: str, format: Format, parts: Mapping[str, Tensor]) -> Quantized:

@@ -6,11 +6,10 @@ Everything outside the layouts uses compressed-tensors' keys and conventions.
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from nvfp4kit.checkpoint.folder import Json
 from nvfp4kit.formats.spec import QUANTIZED, Format
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Scheme:
     head: str | None = None  # its name, if it is in NVFP4
     rounds_inputs: bool = False
     kv_scales: bool = False
-    record: Json | None = None
+    record: Json = field(default_factory=dict)  # how nvfp4kit made it, if it did
 
 
 class Layout(ABC):
@@ -44,9 +43,9 @@ class Layout(ABC):
         return {}
 
     @abstractmethod
-    def describes_nvfp4(self, config: Mapping[str, Any]) -> bool:
+    def describes_nvfp4(self, config: Json) -> bool:
         """Of a `quantization_config` with this layout's `quant_method`."""
 
     @abstractmethod
-    def rounds_inputs(self, config: Mapping[str, Any], format: Format) -> set[bool]:
+    def rounds_inputs(self, config: Json, format: Format) -> set[bool]:
         """For each group of layers in this format, whether its inputs are quantized too."""

@@ -1,9 +1,9 @@
 """The layout of NVIDIA's ModelOpt, which TensorRT-LLM reads."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from nvfp4kit.checkpoint.layout import Json, Layout, Scheme
+from nvfp4kit.checkpoint.folder import Json
+from nvfp4kit.checkpoint.layout import Layout, Scheme
 from nvfp4kit.formats.spec import BLOCK, CODES, GLOBAL_SCALE, NVFP4, Format
 
 SIDE_FILE = "hf_quant_config.json"
@@ -11,7 +11,9 @@ W4A4, W4A16 = "NVFP4", "W4A16_NVFP4"
 
 
 class ModelOpt(Layout):
-    name, formats, inverted = "modelopt", (NVFP4,), (GLOBAL_SCALE, NVFP4.input_scale)
+    name = "modelopt"
+    formats = (NVFP4,)
+    inverted = (GLOBAL_SCALE, NVFP4.input_scale)
     renamed: ClassVar = {
         CODES: "weight",
         GLOBAL_SCALE: "weight_scale_2",
@@ -35,10 +37,10 @@ class ModelOpt(Layout):
         described = _algorithm(scheme) | cache | {"exclude_modules": scheme.ignored}
         return {SIDE_FILE: {"quantization": described}}
 
-    def describes_nvfp4(self, config: Mapping[str, Any]) -> bool:
+    def describes_nvfp4(self, config: Json) -> bool:
         return config.get("quant_algo") in (W4A4, W4A16)
 
-    def rounds_inputs(self, config: Mapping[str, Any], format: Format) -> set[bool]:
+    def rounds_inputs(self, config: Json, format: Format) -> set[bool]:
         return {config["quant_algo"] == W4A4} if format in self.formats else set()
 
 

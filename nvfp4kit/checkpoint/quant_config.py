@@ -1,12 +1,11 @@
 """The `quantization_config` in config.json: what it says, how it is written, and our record."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from nvfp4kit.checkpoint import modelopt
 from nvfp4kit.checkpoint.compressed_tensors import CompressedTensors
-from nvfp4kit.checkpoint.folder import read_json, write_json
+from nvfp4kit.checkpoint.folder import CONFIG, Json, read_json, write_json
 from nvfp4kit.checkpoint.layout import Layout, Scheme
 from nvfp4kit.errors import CheckpointError
 
@@ -16,42 +15,44 @@ LAYOUTS = {layout.name: layout for layout in (DEFAULT_LAYOUT, modelopt.ModelOpt(
 RECORD, RECORD_VERSION = "nvfp4kit", 1
 
 
-def make_config(scheme: Scheme, layout: Layout) -> dict[str, Any]:
+def make_config(scheme: Scheme, layout: Layout) -> Json:
     return layout.make_config(scheme) | ({RECORD: scheme.record} if scheme.record else {})
 
 
 def write_config(
-    folder: Path, settings: Mapping[str, Any], scheme: Scheme | None,
-    layout: Layout = DEFAULT_LAYOUT, config: dict[str, Any] | None = None,
+    folder: Path, settings: Json, scheme: Scheme | None,
+    layout: Layout = DEFAULT_LAYOUT, config: Json | None = None,
 ) -> None:  # fmt: skip
     """config.json, from the source's `settings`. Without a scheme it is that of a dense model.
 
     `config` is a `quantization_config` in this layout, to write in place of our own.
     """
-    settings = _without(settings, "_name_or_path", "quantization_config")
+    settings = _without_origin(settings)
     if scheme:
         settings["quantization_config"] = config or make_config(scheme, layout)
         for name, content in layout.side_configs(scheme).items():
             write_json(folder / name, content)
-    write_json(folder / "config.json", settings)
+    write_json(folder / CONFIG, settings)
 
 
-def _without(settings: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+def _without_origin(settings: Json) -> Json:
+    """At every level, without the source's path and its quantization."""
     return {
-        key: _without(value, *keys) if isinstance(value, dict) else value
+        key: _without_origin(value) if isinstance(value, dict) else value
         for key, value in settings.items()
-        if key not in keys
+        if key not in ("_name_or_path", "quantization_config")
     }
 
 
-def stated_in(config: Mapping[str, Any]) -> Any:
+def stated_in(config: Json) -> Any:
     """The `quantization_config`, which some models keep with their language part, or None."""
-    nested = config.get("text_config")
-    places = [config, nested] if isinstance(nested, dict) else [config]
-    return next((c["quantization_config"] for c in places if c.get("quantization_config")), None)
+    for place in (config, config.get("text_config")):
+        if isinstance(place, dict) and place.get("quantization_config"):
+            return place["quantization_config"]
+    return None
 
 
-def quantization_of(folder: Path, config: Mapping[str, Any]) -> Any:
+def quantization_of(folder: Path, config: Json) -> Any:
     """Older ModelOpt checkpoints have it only in a file of its own."""
     found = stated_in(config)
     if found is None and (folder / modelopt.SIDE_FILE).exists():
@@ -75,13 +76,13 @@ def layout_of(name: str, quantization: Any) -> Layout:
     raise CheckpointError(f"{name} is stored as {found}, not as NVFP4")
 
 
-def make_record(recipe: dict[str, Any], source: str | None, text: str | None) -> dict[str, Any]:
+def make_record(recipe: Json, source: str | None, text: str | None) -> Json:
     """`source` is a hub id, since a local path means nothing elsewhere. `text` is the SHA-256 of
     the calibration text."""
     record = {"version": RECORD_VERSION, "recipe": recipe, "source": source}
     return record | ({"calibration_sha256": text} if text else {})
 
 
-def record_of(quantization: Mapping[str, Any]) -> dict[str, Any]:
-    record = quantization.get(RECORD)
+def record_of(quantization: Any) -> Json:
+    record = quantization.get(RECORD) if isinstance(quantization, dict) else None
     return record if isinstance(record, dict) else {}

@@ -16,6 +16,7 @@ from nvfp4kit.checkpoint.folder import (
     MANIFEST,
     MORE_TOKENIZERS,
     TEMPLATES,
+    Json,
     module_folders,
     optional_json,
 )
@@ -43,22 +44,24 @@ _PRIVATE_KEY = re.compile(r"_?name_or_path|cache_dir|(hf_|access_|(use_)?auth_)?
 _PRIVATE_VALUE = re.compile(r"(~|\.\.?|[A-Za-z]:|[/\\][\w.-]+)[/\\]\S|hf_[A-Za-z0-9]{30}")
 
 
-def without_private(settings: dict[str, Any]) -> dict[str, Any]:
+def without_private(settings: Json) -> Json:
     """A config without the local paths and access tokens that libraries save into it."""
 
-    def is_private(key: str, value: Any) -> bool:
-        if isinstance(value, list) and "token" not in key:
-            return any(is_private(key, item) for item in value)
-        # An added token's `content` and a numbered label can be any text.
-        if not isinstance(value, str) or key == "content" or key.isdigit():
-            return False
-        return bool(_PRIVATE_KEY.fullmatch(key) or _PRIVATE_VALUE.match(value))
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, list):
+            return [cleaned(item) for item in value]
+        return without_private(value) if isinstance(value, dict) else value
 
-    return {
-        key: without_private(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not is_private(key, value)
-    }
+    return {key: cleaned(value) for key, value in settings.items() if not _is_private(key, value)}
+
+
+def _is_private(key: str, value: Any) -> bool:
+    if isinstance(value, list) and "token" not in key:
+        return any(_is_private(key, item) for item in value)
+    # An added token's `content` and a numbered label can be any text.
+    if not isinstance(value, str) or key == "content" or key.isdigit():
+        return False
+    return bool(_PRIVATE_KEY.fullmatch(key) or _PRIVATE_VALUE.match(value))
 
 
 def is_document(path: Path) -> bool:
@@ -96,8 +99,8 @@ def _named_by_configs(folder: Path) -> Iterator[Path]:
     never run that code, but a server that is told to trust it would miss it."""
     modules = []
     for path in folder.glob("*config.json"):
-        settings = optional_json(path)
-        if isinstance(settings, dict) and (path.name == CONFIG or _MODEL_FILE.fullmatch(path.name)):
+        if path.name == CONFIG or _MODEL_FILE.fullmatch(path.name):
+            settings = optional_json(path, dict)
             modules += re.findall(r'"(\w{1,99})\.\w+"', json.dumps(settings.get("auto_map")))
             for key, value in settings.items():
                 if re.fullmatch(r"\w*(vocab|merges|tokenizer|spm)_files?", key):
@@ -112,12 +115,14 @@ def _named_by_configs(folder: Path) -> Iterator[Path]:
 
 def copy_side_files(source: Path, target: Path, card: str = CARD) -> None:
     """`card` is the name that the source's own card gets."""
+    # The card comes last, so that it replaces a file that the source has under the name `card`.
     for path in sorted(side_files(source), key=lambda path: path.name.lower() == CARD.lower()):
         name = path.relative_to(source)
         copy = target / (card if str(name).lower() == CARD.lower() else name)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        settings = optional_json(path) if "config" in path.name.lower() else None
-        if isinstance(settings, dict) and (public := without_private(settings)) != settings:
+        settings = optional_json(path, dict) if "config" in path.name.lower() else {}
+        public = without_private(settings)
+        if public != settings:
             copy.write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
         else:
             shutil.copyfile(path, copy)
@@ -128,7 +133,7 @@ def left_behind(folder: Path, used: Collection[Path]) -> list[str]:
     entered = {parent for path in used for parent in path.parents if parent.is_relative_to(folder)}
     rest = {path for parent in entered for path in parent.iterdir()} - entered - set(used)
     names = sorted(
-        path.relative_to(folder).as_posix() + "/" * path.is_dir()
+        path.relative_to(folder).as_posix() + ("/" if path.is_dir() else "")
         for path in rest
         if path.name not in (MANIFEST, ".gitattributes")
     )

@@ -38,7 +38,7 @@ def check_output(output: Path, sources: Iterable[Path], overwrite: bool, nbytes:
     """
     try:
         _check_replaceable(output, [path.resolve() for path in sources], overwrite)
-        parent = next(path for path in output.parents if path.exists())
+        parent = _existing_parent(output)
         if not parent.is_dir():
             raise OutputError(f"cannot write {output}: {parent} is not a folder")
         if not os.access(parent, os.W_OK | os.X_OK):
@@ -58,9 +58,13 @@ def free_disk(output: Path) -> int:
         kept = sum(
             path.stat().st_size for path in _work_folder(output).rglob("*") if path.is_file()
         )
-        return shutil.disk_usage(next(path for path in output.parents if path.exists())).free + kept
+        return shutil.disk_usage(_existing_parent(output)).free + kept
     except OSError:
         return 0
+
+
+def _existing_parent(output: Path) -> Path:
+    return next(path for path in output.parents if path.exists())
 
 
 def _work_folder(output: Path) -> Path:
@@ -94,8 +98,7 @@ def _manifest(folder: Path) -> dict[str, str]:
         listed = read_json(folder / MANIFEST).items()
         return {name: was for name, was in listed if _PLAIN_PATH.fullmatch(name)}
     with suppress(CheckpointError):
-        quantization = stated_in(read_json(folder / CONFIG))
-        if isinstance(quantization, dict) and record_of(quantization):
+        if record_of(stated_in(read_json(folder / CONFIG))):
             names = {CONFIG, *_SHADOWING, *weight_map(folder, SINGLE).values()}
             sure = {name: fingerprint(folder / name) for name in names if (folder / name).is_file()}
             return {path.relative_to(folder).as_posix(): "" for path in side_files(folder)} | sure
@@ -104,11 +107,6 @@ def _manifest(folder: Path) -> dict[str, str]:
 
 def _write_manifest(folder: Path, fingerprints: dict[str, str]) -> None:
     replace_text(folder / MANIFEST, json.dumps(fingerprints, indent=2, sort_keys=True))
-
-
-def update_manifest(folder: Path, name: str) -> None:
-    """Record that this file is ours as it now stands."""
-    _write_manifest(folder, _manifest(folder) | {name: fingerprint(folder / name)})
 
 
 def _matches(folder: Path, name: str, wanted: str | None) -> bool:
@@ -126,7 +124,7 @@ def replace_own_text(folder: Path, name: str, text: str) -> None:
     if os.path.lexists(folder / name) and not _matches(folder, name, _manifest(folder).get(name)):
         _move([_backup(folder / name)])
     replace_text(folder / name, text)
-    update_manifest(folder, name)
+    _write_manifest(folder, _manifest(folder) | {name: fingerprint(folder / name)})
 
 
 def _backup(path: Path) -> Move:
@@ -144,6 +142,7 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
     Pieces in the folder KEPT beside it outlast a block that fails.
     """
     work = _work_folder(output)
+    # The files being written, the whole output that they replace, and single files to delete.
     new, old, spent = work / "new", work / "old", work / "spent"
 
     def tidy() -> None:
@@ -152,26 +151,33 @@ def staged(output: Path, overwrite: bool) -> Iterator[Path]:
         for leftover in (new, old, spent):
             shutil.rmtree(leftover, ignore_errors=True)
 
+    with locked(work, output):
+        try:
+            tidy()
+            new.mkdir()
+            spent.mkdir()
+            yield new
+            _seal(new)
+            replaces = overwrite and output.exists()
+            _move(_replacement(output, new, old, spent) if replaces else [(new, output)])
+            if (work / KEPT).exists():  # In one rename, so that a kill leaves no part of it.
+                (work / KEPT).rename(spent / KEPT)
+        finally:
+            tidy()
+            if not any((work / KEPT).glob("*.safetensors")):
+                shutil.rmtree(work / KEPT, ignore_errors=True)
+                with suppress(OSError):  # Whatever else is in the folder is not ours.
+                    (work / "lock").unlink()
+                    work.rmdir()
+
+
+@contextmanager
+def locked(work: Path, output: Path) -> Iterator[None]:
+    """Holds an output's work directory against other runs, and words the block's OS errors."""
     try:
         work.mkdir(parents=True, exist_ok=True)
         with FileLock(work / "lock", timeout=0):
-            try:
-                tidy()
-                new.mkdir()
-                spent.mkdir()
-                yield new
-                _seal(new)
-                replaces = overwrite and output.exists()
-                _move(_replacement(output, new, old, spent) if replaces else [(new, output)])
-                if (work / KEPT).exists():  # At one stroke, so that a kill leaves no part of it.
-                    (work / KEPT).rename(spent / KEPT)
-            finally:
-                tidy()
-                if not any((work / KEPT).glob("*.safetensors")):
-                    shutil.rmtree(work / KEPT, ignore_errors=True)
-                    with suppress(OSError):  # Whatever else is in the folder is not ours.
-                        (work / "lock").unlink()
-                        work.rmdir()
+            yield
     except Timeout:
         raise OutputError(f"another run is writing {output}") from None
     except OSError as error:

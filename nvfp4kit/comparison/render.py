@@ -8,12 +8,11 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
+from statistics import fmean
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import colormaps, rc_context
-from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
@@ -26,8 +25,9 @@ from nvfp4kit.reporting.markup import escaped, markdown_table
 
 REPORTS = "report.json", "report.md", "report.html"
 _STYLE = {
-    "font.size": 11, "axes.spines.top": False, "axes.spines.right": False, "axes.grid": True,
-    "grid.alpha": 0.25, "svg.hashsalt": "nvfp4kit", "text.usetex": False,
+    "figure.figsize": (5, 3.4), "figure.constrained_layout.use": True, "font.size": 11,
+    "axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25,
+    "svg.hashsalt": "nvfp4kit", "text.usetex": False,
 }  # fmt: skip
 
 
@@ -43,26 +43,27 @@ def markdown(comparison: Comparison) -> str:
     if rows := result.tasks(comparison):
         parts += ["## Tasks", markdown_table(rows)]
     for entry in comparison.entries:
-        parts += [f"## {escaped(entry.name)}", markdown_table(result.worst_layers(entry))]
+        layers = entry.scores.layer_table(result.WORST_LAYERS)
+        parts += [f"## {escaped(entry.name)}", markdown_table(layers)]
         parts += ["The tokens that changed most:", markdown_table(result.changed_tokens(entry))]
     return "\n\n".join(parts)
 
 
+@rc_context(_STYLE)
 def html(comparison: Comparison) -> str:
-    drawn = {
-        "Size against KL": size_against_kl(comparison),
-        "Error by layer": by_layer(comparison, sensitivity=False),
-        "Sensitivity by layer": by_layer(comparison, sensitivity=True),
+    plots = {
+        "Size against KL": _size_against_kl(comparison),
+        "Error by layer": _by_block(comparison, "Error of the outputs, %", _mean_error),
+        "Sensitivity by layer": _by_block(comparison, "Share of the sensitivity, %", _total_share),
     }
-    page = (resources.files("nvfp4kit.comparison") / "report.html.j2").read_text(encoding="utf-8")
-    template = Environment(
-        autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    ).from_string(page)
-    return template.render(
-        comparison=comparison,
-        tables=result,
-        colour=colour,
-        plots={title: base64.b64encode(svg.encode()).decode() for title, svg in drawn.items()},
+    templates = Environment(
+        loader=PackageLoader("nvfp4kit.comparison", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    return templates.get_template("report.html.j2").render(
+        comparison=comparison, tables=result, colour=colour, plots=plots
     )
 
 
@@ -70,75 +71,59 @@ def colour(rank: int) -> str:
     return to_hex(colormaps["tab10"]((rank - 1) % 10))
 
 
-def _svg(draw: Callable[[Axes], None]) -> str:
-    with rc_context(_STYLE):
-        figure, text = Figure((5, 3.4), layout="constrained"), io.StringIO()
-        draw(figure.subplots())
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
+def _base64_svg(figure: Figure) -> str:
+    svg = io.BytesIO()
+    # Without a date, the same comparison gives the same page.
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return base64.b64encode(svg.getvalue()).decode()
+
+
+def _size_against_kl(comparison: Comparison) -> str:
+    in_gb = any(entry.disk_bytes > 2e9 for entry in comparison.entries)
+    sizes = [entry.disk_bytes / (1e9 if in_gb else 1e6) for entry in comparison.entries]
+    figure = Figure()
+    axes = figure.add_subplot(
+        xlabel=f"Size on disk, {'GB' if in_gb else 'MB'}",
+        xlim=(0.9 * min(sizes), 1.1 * max(sizes)),
+        ylabel="KL from FP32",
+        yscale="log",
+    )
+    for rank, (entry, size) in enumerate(zip(comparison.entries, sizes, strict=True), 1):
+        place = size, max(entry.scores.kl or 0, 1e-9)
+        axes.errorbar(*place, entry.scores.kl_error, fmt="o", color=colour(rank), capsize=3)
+        offset = (13 if rank % 2 else -13, 0)  # Neighbours' labels go to opposite sides.
+        axes.annotate(
+            str(rank), place, offset, textcoords="offset points", ha="center", va="center"
         )
-    return text.getvalue()[text.getvalue().index("<svg") :]
-
-
-def _logarithmic(axes: Axes, label: str) -> None:
-    axes.set(yscale="log", ylabel=label)
     low, high = axes.get_ylim()
-    steps = (1,) if high > 300 * low else (1, 2, 5) if high > 6 * low else tuple(range(1, 10))
+    steps = (1,) if high > 300 * low else (1, 2, 5) if high > 6 * low else range(1, 10)
     axes.yaxis.set_major_locator(LogLocator(subs=steps))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
+    return _base64_svg(figure)
 
 
-def size_against_kl(comparison: Comparison) -> str:
-    sizes = [e.scores.memory.disk_bytes if e.scores.memory else 0 for e in comparison.entries]
-    unit, factor = ("GB", 1e9) if max(sizes) > 2e9 else ("MB", 1e6)
-
-    def draw(axes: Axes) -> None:
-        for rank, (entry, nbytes) in enumerate(zip(comparison.entries, sizes, strict=True), 1):
-            place = nbytes / factor, max(entry.scores.kl or 0, 1e-9)
-            axes.errorbar(*place, entry.scores.kl_error, fmt="o", color=colour(rank), capsize=3)
-            side = 9 if rank % 2 else -9
-            axes.annotate(
-                str(rank),
-                place,
-                (side, 0),
-                textcoords="offset points",
-                ha="left" if side > 0 else "right",
-                va="center",
-            )
-        axes.set(
-            xlabel=f"Size on disk, {unit}",
-            xlim=(0.9 * min(sizes) / factor, 1.1 * max(sizes) / factor),
-        )
-        _logarithmic(axes, "KL from FP32")
-
-    return _svg(draw)
+def _mean_error(layers: list[LayerScore]) -> float:
+    return fmean(layer.error for layer in layers)
 
 
-def _by_block(layers: list[LayerScore]) -> dict[int, list[LayerScore]]:
-    blocks = defaultdict(list)
-    for layer in layers:
-        if number := re.search(r"\.(\d+)\.", layer.name):
-            blocks[int(number[1])].append(layer)
-    return dict(sorted(blocks.items()))
+def _total_share(layers: list[LayerScore]) -> float:
+    return sum(layer.share for layer in layers)
 
 
-def by_layer(comparison: Comparison, sensitivity: bool) -> str:
-    """For each block, its share of the `sensitivity`, or else the mean error of its layers."""
-
-    def draw(axes: Axes) -> None:
-        for rank, entry in enumerate(comparison.entries, 1):
-            blocks = _by_block(entry.scores.layers or [])
-            values = [
-                100 * sum(x.share if sensitivity else x.error / len(own) for x in own)
-                for own in blocks.values()
-            ]
-            axes.plot(list(blocks), values, ".-", color=colour(rank))
-        axes.set(
-            xlabel="Block",
-            ylabel="Share of the sensitivity, %" if sensitivity else "Error of the outputs, %",
-        )
-        axes.set_ylim(bottom=0)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-
-    return _svg(draw)
+def _by_block(
+    comparison: Comparison, label: str, measure: Callable[[list[LayerScore]], float]
+) -> str:
+    """A line for each entry, through the `measure` of each transformer block's layers."""
+    figure = Figure()
+    axes = figure.add_subplot(xlabel="Block", ylabel=label)
+    for rank, entry in enumerate(comparison.entries, 1):
+        blocks = defaultdict(list)
+        for layer in entry.scores.layers or ():
+            if number := re.search(r"\.(\d+)\.", layer.name):
+                blocks[int(number[1])].append(layer)
+        numbers = sorted(blocks)
+        axes.plot(numbers, [100 * measure(blocks[n]) for n in numbers], ".-", color=colour(rank))
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _base64_svg(figure)

@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from nvfp4kit.checkpoint.folder import is_hub_id
+from nvfp4kit.arguments import StrPath
+from nvfp4kit.checkpoint.folder import Json, is_hub_id
 from nvfp4kit.errors import RecipeError
-from nvfp4kit.evaluation.tasks import is_task_file, split_tasks
+from nvfp4kit.evaluation.tasks import split_tasks
 from nvfp4kit.recipe import files
 from nvfp4kit.recipe.schema import Recipe, built_in_recipes, read_recipe, text_beside
 
@@ -20,7 +21,7 @@ MOST_ENTRIES = 64
 class Request(BaseModel):
     """docs/evaluation.md explains each key."""
 
-    model_config = ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+    model_config = ConfigDict(extra="forbid")
 
     model: str
     recipes: list[Any] = Field([], max_length=MOST_ENTRIES)
@@ -40,31 +41,35 @@ class Candidate(NamedTuple):
     checkpoint: str = ""
 
 
-def read_request(given: str | os.PathLike[str], changes: dict[str, Any]) -> Request:
+def read_request(given: StrPath, changes: Json) -> Request:
     """`given` is a model or an evaluation recipe. `changes` that are set replace its keys."""
-    known, name = files.built_in(evaluations=True), os.fspath(given)
-    keys: dict[str, Any] = {"model": name}
-    if name.lower().endswith((".yaml", ".yml")) or (
-        name.lower() in known and not Path(name).exists()
-    ):
+    name = os.fspath(given)
+    known = files.built_in(evaluations=True)
+    is_built_in = name.lower() in known and not Path(name).exists()
+    keys: Json = {"model": name}
+    if is_built_in or files.is_yaml(name):
         keys, folder = files.read_settings(given, known)
         keys = _from_folder(files.validated(Request, keys, name), folder)
-    return files.validated(
-        Request, keys | {k: x for k, x in changes.items() if x not in (None, [])}, name
-    )
+    keys |= {key: value for key, value in changes.items() if value not in (None, [])}
+    return files.validated(Request, keys, name)
 
 
-def _from_folder(request: Request, folder: Path) -> dict[str, Any]:
+def _from_folder(request: Request, folder: Path) -> Json:
+    """Its keys, with paths that start from the folder of the file that it was read from."""
+
     def model(name: str) -> str:
         found = folder / Path(name).expanduser()
         return name if is_hub_id(name) and not found.exists() else str(found)
 
     def recipe(item: Any) -> Any:
-        if isinstance(item, dict):
-            item = files.lower_keys(item)
-            paths = {"recipe": recipe, "calibration": lambda text: text_beside(folder, text)}
-            return item | {k: f(item[k]) for k, f in paths.items() if isinstance(item.get(k), str)}
-        return item if str(item).lower() in built_in_recipes() else str(folder / str(item))
+        if not isinstance(item, dict):
+            return item if str(item).lower() in built_in_recipes() else str(folder / str(item))
+        keys = files.lower_keys(item)
+        if isinstance(keys.get("recipe"), str):
+            keys["recipe"] = recipe(keys["recipe"])
+        if isinstance(keys.get("calibration"), str):
+            keys["calibration"] = text_beside(folder, keys["calibration"])
+        return keys
 
     return request.model_dump() | {
         "model": model(request.model),
@@ -72,24 +77,24 @@ def _from_folder(request: Request, folder: Path) -> dict[str, Any]:
         "checkpoints": [model(name) for name in request.checkpoints],
         "calibration": text_beside(folder, request.calibration),
         "data": text_beside(folder, request.data),
-        "tasks": [str(folder / x) if is_task_file(x) else x for x in split_tasks(request.tasks)],
+        "tasks": [str(folder / x) if files.is_yaml(x) else x for x in split_tasks(request.tasks)],
     }
 
 
 def candidates(request: Request) -> list[Candidate]:
     """Their names are distinct, also as names of folders."""
-    found = [Candidate(*_named_recipe(item, request)) for item in request.recipes]
+    found = [_recipe_candidate(item, request) for item in request.recipes]
     found += [Candidate(Path(name).resolve().name, None, name) for name in request.checkpoints]
     if not found:
         raise RecipeError("there is nothing to compare. Give a recipe or a checkpoint.")
-    taken = set[str]()
-    for at, candidate in enumerate(found):
-        name, number = candidate.name, 1
-        while folder_name(name) in taken:
-            name = f"{candidate.name} ({(number := number + 1)})"
-        taken.add(folder_name(name))
-        found[at] = candidate._replace(name=name)
-    return found
+    by_folder: dict[str, Candidate] = {}
+    for candidate in found:
+        numbered = (f"{candidate.name} ({number})" for number in count(2))
+        name = candidate.name
+        while folder_name(name) in by_folder:
+            name = next(numbered)
+        by_folder[folder_name(name)] = candidate._replace(name=name)
+    return list(by_folder.values())
 
 
 def folder_name(name: str) -> str:
@@ -97,19 +102,15 @@ def folder_name(name: str) -> str:
     return "-".join(words)[-80:] or "unnamed"
 
 
-def _named_recipe(item: Any, request: Request) -> tuple[str, Recipe]:
+def _recipe_candidate(item: Any, request: Request) -> Candidate:
     """An item is a recipe, or recipe keys with a `name` and the `recipe` to start from."""
     keys = files.lower_keys(item) if isinstance(item, dict) else {"recipe": item}
-    base, name = keys.pop("recipe", "fast"), keys.pop("name", None)
+    base = keys.pop("recipe", "fast")
     if not isinstance(base, Recipe | str | os.PathLike):
         raise RecipeError(f"a recipe is a name or a file, not {base!r}")
-    name = str(name or (base.method if isinstance(base, Recipe) else Path(base).stem))
-    recipe = files.validated(Recipe, read_recipe(base).model_dump() | keys, f"the recipe {name}")
-    shared = {"calibration": request.calibration, "calibration_rows": request.calibration_rows}
-    return name, recipe.changed(
-        **{k: x for k, x in shared.items() if recipe.needs_text and k not in keys}
+    name = str(
+        keys.pop("name", None) or (base.method if isinstance(base, Recipe) else Path(base).stem)
     )
-
-
-def as_list(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, Sequence) and not isinstance(items, str) else [items]
+    recipe = files.validated(Recipe, read_recipe(base).model_dump() | keys, f"the recipe {name}")
+    shared = {"calibration", "calibration_rows"} - keys.keys() if recipe.needs_text else set()
+    return Candidate(name, recipe.changed(**request.model_dump(include=shared)))

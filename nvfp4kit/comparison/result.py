@@ -4,10 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nvfp4kit.evaluation.scores import FIRST_TOKEN, KL_COLUMNS, Scores
-from nvfp4kit.reporting.markup import figure, size
+from nvfp4kit.evaluation.scores import FIRST_TOKEN, KL_COLUMNS, Scores, task_table
+from nvfp4kit.reporting.markup import Rows, figure, size
 
-Rows = list[list[str]]  # Row 0 is the heading.
 WORST_LAYERS = 5
 
 
@@ -27,6 +26,11 @@ class Entry(BaseModel):
     changed_tokens: list[ChangedToken]
     within_noise_of: list[str] = []  # the others whose KL does not differ at 95%
 
+    @property
+    def disk_bytes(self) -> int:
+        assert self.scores.memory  # `compare` always measures it.
+        return self.scores.memory.disk_bytes
+
 
 class Comparison(BaseModel):
     version: int = 1
@@ -42,12 +46,10 @@ def ranking(comparison: Comparison) -> Rows:
     for entry in comparison.entries:
         found = entry.scores
         rows.append([
-            f"{ranks[entry.name]}. {entry.name}" + " [W4A4]" * found.rounded_activations,
-            size(found.memory.disk_bytes) if found.memory else "-",
+            f"{ranks[entry.name]}. {entry.name}{' [W4A4]' if found.rounded_activations else ''}",
+            size(entry.disk_bytes),
             f"{entry.bits_per_weight:.2f}",
-            figure(found.kl, 4, found.kl_error),
             *found.kl_cells,
-            f"{found.top1_agreement:.1%}",
             figure(found.perplexity, 3, found.perplexity_error),
             ", ".join(str(ranks[name]) for name in entry.within_noise_of) or "none",
         ])  # fmt: skip
@@ -67,33 +69,15 @@ def method(comparison: Comparison) -> str:
 
 def tasks(comparison: Comparison) -> Rows:
     """Empty if none were run."""
-    listed = [
-        {(x.task, x.metric): x for x in entry.scores.tasks or ()} for entry in comparison.entries
-    ]
-    rows = [["Task", "Metric", "FP32", *(entry.name for entry in comparison.entries)]]
-    for key, first in listed[0].items():
-        cells = (
-            figure(x[key].value, 4, x[key].standard_error) if key in x else "-" for x in listed
-        )
-        rows.append([*key, figure(first.reference_value, 4), *cells])
-    return rows if rows[1:] else []
-
-
-def worst_layers(entry: Entry) -> Rows:
-    worst = sorted(entry.scores.layers or (), key=lambda layer: -layer.share)[:WORST_LAYERS]
-    return [
-        ["Layer", "Error", "Sensitivity"],
-        *([x.name, f"{x.error:.1%}", f"{x.share:.1%}"] for x in worst),
-    ]
+    return task_table({entry.name: entry.scores for entry in comparison.entries})
 
 
 def changed_tokens(entry: Entry) -> Rows:
     rows = [["After", "Token", "KL", "Probability in FP32", "Probability here"]]
     for x in entry.changed_tokens:
+        token = _visible(x.token).replace(" ", "·")
         chances = f"{x.reference_probability:.1%}", f"{x.probability:.1%}"
-        rows.append(
-            [_visible(x.context), _visible(x.token).replace(" ", "·"), f"{x.kl:.2f}", *chances]
-        )
+        rows.append([_visible(x.context), token, f"{x.kl:.2f}", *chances])
     return rows
 
 

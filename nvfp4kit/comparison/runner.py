@@ -7,23 +7,23 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from filelock import FileLock, Timeout
+from torch.types import Device
 
 from nvfp4kit import __version__
-from nvfp4kit.arguments import check_arguments
+from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint.folder import CARD, read_json, replace_text
-from nvfp4kit.checkpoint.staging import changed_files
+from nvfp4kit.checkpoint.staging import changed_files, locked
 from nvfp4kit.checkpoint.store import FACTS, Store, Tensors
 from nvfp4kit.comparison.render import REPORTS, write_reports
-from nvfp4kit.comparison.request import as_list, candidates, folder_name, read_request
+from nvfp4kit.comparison.request import candidates, folder_name, read_request
 from nvfp4kit.comparison.result import ChangedToken, Comparison, Entry
 from nvfp4kit.conversion.pipeline import quantize
 from nvfp4kit.data.rows import read_corpus
@@ -31,7 +31,7 @@ from nvfp4kit.data.text import read_text
 from nvfp4kit.errors import OutputError
 from nvfp4kit.evaluation.quality import Scorer
 from nvfp4kit.evaluation.scores import Scores
-from nvfp4kit.evaluation.tasks import TaskNames, split_tasks, task_facts
+from nvfp4kit.evaluation.tasks import TaskNames, split_tasks, task_digest
 from nvfp4kit.evaluation.tokens import TokenScores, differ
 from nvfp4kit.inspection.inspect import inspect
 from nvfp4kit.models.source import Source
@@ -44,7 +44,6 @@ WORK = ".work"
 VERSIONS = {
     "nvfp4kit": __version__, "torch": torch.__version__, "transformers": transformers.__version__,
 }  # fmt: skip
-StrPath = str | os.PathLike[str]
 RecipeLike = Recipe | StrPath | dict[str, Any]
 
 
@@ -62,7 +61,7 @@ def compare(
     windows: int | None = None,
     stride: int | None = None,
     tasks: TaskNames = (),
-    device: torch.device | str | int | None = None,
+    device: Device = None,
     dtype: torch.dtype | str = torch.float32,
     progress: Progress = silent,
 ) -> Comparison:
@@ -73,22 +72,28 @@ def compare(
     call does only the work that is not there yet.
     """
     request = read_request(model, {
-        "recipes": as_list(recipes), "checkpoints": [os.fspath(x) for x in as_list(checkpoints)],
+        "recipes": _as_list(recipes), "checkpoints": [os.fspath(x) for x in _as_list(checkpoints)],
         "calibration": calibration and os.fspath(calibration), "calibration_rows": calibration_rows,
         "data": data and os.fspath(data), "window": window, "windows": windows, "stride": stride,
         "tasks": split_tasks(tasks),
     })  # fmt: skip
-    ranked, folder = candidates(request), Path(output).expanduser()
-    original, text = open_dense(request.model), read_text(request.data)
+    ranked = candidates(request)
+    folder = Path(output).expanduser()
+    original = open_dense(request.model)
+    text = read_text(request.data)
     scorer = Scorer(
         original, original, text, window=request.window, windows=request.windows,
         stride=request.stride, layers=True, tasks=request.tasks, device=device, dtype=dtype,
     )  # fmt: skip
     ids = hashlib.sha256(torch.cat([window.ids for window in scorer.windows]).numpy().data)
+    # What a conversion depends on besides its recipe, and what the reference pass depends on.
     setting = [original.stamp, scorer.device.type, VERSIONS]
     scoring = [setting, ids.hexdigest(), text.name, request.window, request.windows, request.stride]
-    with _work_directory(folder, original) as work:
-        states, results = _store(work / "reference", scoring), _store(work / "scores", None)
+    model_name = original.hub_id or original.folder.resolve().name
+    _check_folder(folder, original)
+    with locked(folder / WORK, folder):
+        states = _store(folder / WORK / "reference", scoring)
+        results = _store(folder / WORK / "scores", None)
         # All are checked first, so that a mistake in the last does not wait for the others.
         conversions = {}
         for name, recipe, checkpoint in ranked:
@@ -100,55 +105,46 @@ def compare(
             else:
                 scorer.check(Source.open(checkpoint))
         entries, kls = [], {}
-        for name, _, checkpoint in ranked:
-
-            def named(stage: str, done: int, total: int, name: str = name) -> None:
-                progress(f"{name}: {stage}", done, total)
-
-            source = (
-                conversions[name].run(named) if name in conversions else Source.open(checkpoint)
-            )
+        for name, recipe, checkpoint in ranked:
+            named = _prefixed(progress, name)
+            source = conversions[name].run(named) if recipe else Source.open(checkpoint)
             scorer.check(source)
-            key = _digest([scoring, source.stamp, str(scorer.dtype), task_facts(request.tasks)])
+            key = _digest([scoring, source.stamp, str(scorer.dtype), task_digest(request.tasks)])
             if key not in results:
                 results[key] = _as_tensors(*scorer.score(source, True, states, named))
             scores, tokens = _from_tensors(results[key])
+            scores.reference = model_name
             entries.append(_entry(name, source, scores, tokens, scorer))
             kls[name] = tokens.kl
         entries.sort(key=lambda entry: entry.scores.kl or 0)
-        shown = original.hub_id or original.folder.resolve().name
-        for entry in entries:
-            others = (other.name for other in entries if other is not entry)
-            entry.within_noise_of = [
-                x for x in others if not differ(kls[entry.name], kls[x], scorer.counts)
-            ]
-            entry.scores.reference = shown
+        for entry, other in permutations(entries, 2):
+            if not differ(kls[entry.name], kls[other.name], scorer.counts):
+                entry.within_noise_of.append(other.name)
         fp32_bytes = sum(4 * entry.numel for entry in original.shards.entries.values())
         comparison = Comparison(
-            model=shown, fp32_bytes=fp32_bytes, entries=entries, versions=VERSIONS
+            model=model_name, fp32_bytes=fp32_bytes, entries=entries, versions=VERSIONS
         )
         write_reports(comparison, folder)
     return comparison
 
 
-@contextmanager
-def _work_directory(folder: Path, original: Source) -> Iterator[Path]:
-    work = folder / WORK
+def _as_list(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Sequence) and not isinstance(items, str) else [items]
+
+
+def _prefixed(progress: Progress, name: str) -> Progress:
+    return lambda stage, done, total: progress(f"{name}: {stage}", done, total)
+
+
+def _check_folder(folder: Path, original: Source) -> None:
     if folder.resolve().is_relative_to(original.folder.resolve()):
         raise OutputError(f"{folder} is or lies inside the source. Choose another output.")
-    if not (work / "reference" / FACTS).exists():  # No comparison has been written here.
-        names = [*REPORTS, f"{WORK}/*.json", f"{WORK}/reference/*", f"{WORK}/scores/*"]
-        if theirs := next((path for name in names for path in folder.glob(name)), None):
-            name = theirs.relative_to(folder)
+    if (folder / WORK / "reference" / FACTS).exists():  # A comparison has been written here.
+        return
+    for pattern in (*REPORTS, f"{WORK}/*.json", f"{WORK}/reference/*", f"{WORK}/scores/*"):
+        for path in folder.glob(pattern):
+            name = path.relative_to(folder)
             raise OutputError(f"{folder} holds a {name} from elsewhere. Choose another output.")
-    try:
-        work.mkdir(parents=True, exist_ok=True)
-        with FileLock(work / "lock", timeout=0):
-            yield work
-    except Timeout:
-        raise OutputError(f"another run is writing {folder}") from None
-    except OSError as error:
-        raise OutputError(f"cannot write {folder}: {error.strerror}") from error
 
 
 def _digest(facts: Any) -> str:
@@ -163,12 +159,13 @@ def _store(folder: Path, facts: Any) -> Store:
 
 
 class _Conversion:
-    """A recipe's checkpoint in the output folder. Making one checks that it can be written."""
+    """A recipe's checkpoint in the output folder. The constructor checks that it can be made."""
 
     def __init__(
         self, model: str, recipe: Recipe, target: Path, device: torch.device, setting: Any
     ) -> None:
-        self._target, self._stamp = target, target.parent / WORK / f"{target.name}.json"
+        self._target = target
+        self._stamp = target.parent / WORK / f"{target.name}.json"
         self._quantize = partial(
             quantize, model, target, recipe=recipe, device=device, evaluate=False, overwrite=True,
             distributed=False,
@@ -201,7 +198,8 @@ def _from_tensors(tensors: Tensors) -> tuple[Scores, TokenScores]:
 
 
 def _entry(name: str, source: Source, scores: Scores, tokens: TokenScores, scorer: Scorer) -> Entry:
-    summary, changed = inspect(source.folder), []
+    summary = inspect(source.folder)
+    changed = []
     ends = torch.tensor(scorer.counts).cumsum(0)
     for at in tokens.kl.topk(min(CHANGED_TOKENS, len(tokens.kl))).indices.tolist():
         number = int(torch.searchsorted(ends, at, right=True))

@@ -14,27 +14,31 @@ from nvfp4kit.data.text import MOST_BYTES, Document, Message, Text, leading_bos,
 from nvfp4kit.errors import InputError, first_line
 from nvfp4kit.recipe.schema import ROW
 
-# Rows are drawn from this many times as much text as they hold, read in pieces of so many letters.
-_SPREAD, _PIECE = 8, 1 << 16
-_TODAY, _CLOCK = date(2025, 1, 1), re.compile(r"""strftime_now(\(\s*(['"]).*?\2\s*\))""")
+_OVERSAMPLING = 8  # Rows are drawn from this many times as much text as they hold.
+_PIECE = 1 << 16  # characters that are tokenized at once
+_TODAY = date(2025, 1, 1)
+_CLOCK = re.compile(r"""strftime_now(\(\s*(['"]).*?\2\s*\))""")
 
 
 def read_corpus(given: str, rows: int) -> Text:
-    """Of a data set, only as much as the rows are drawn from."""
-    return read_text(given, min(_SPREAD * rows * ROW * 4, MOST_BYTES))
+    """Of a data set, only as much as the rows are drawn from, at 4 characters a token."""
+    return read_text(given, min(_OVERSAMPLING * rows * ROW * 4, MOST_BYTES))
 
 
 def token_rows(
     text: Text, tokenizer: PreTrainedTokenizerBase, length: int, count: int, seed: int
 ) -> Tensor:
     """At most `count` rows from all over the text, with no padding. A short text gives one row."""
-    generator, pieces = random.Random(seed), list(_pieces(text.documents))
-    taken, held = dict[int, list[int]](), 0
+    generator = random.Random(seed)
+    pieces = list(_pieces(text.documents))
+    taken, held = {}, 0
     for index in generator.sample(range(len(pieces)), len(pieces)):
         taken[index] = _tokens(*pieces[index], tokenizer, text.name)
-        if (held := held + len(taken[index])) >= _SPREAD * count * length:
+        held += len(taken[index])
+        if held >= _OVERSAMPLING * count * length:
             break
-    ids, start = [token for i in sorted(taken) for token in taken[i]], leading_bos(tokenizer)
+    ids = [token for index in sorted(taken) for token in taken[index]]
+    start = leading_bos(tokenizer)
     if len(ids) < 2:
         raise InputError(f"{text.name} is too short to calibrate on: it has {len(ids)} token(s)")
     room = min(length - len(start), len(ids))
@@ -88,7 +92,9 @@ def chat_text(messages: list[Message], tokenizer: PreTrainedTokenizerBase, name:
             lost = [x["role"] for x in marked if x["content"] not in trial]
             if any("tool_calls" in x for x in marked):
                 plain = [{key: x[key] for key in x.keys() - {"tool_calls"}} for x in marked]
-                lost += ["tool_calls"] * (render(plain, as_parts) == trial)
+                if render(plain, as_parts) == trial:
+                    lost.append("tool_calls")
+            # A template that takes only strings prints a list of parts as Python would.
             if not lost and not (as_parts and "'text': 'marker" in trial):
                 return render(messages, as_parts)
             reasons += [f"it leaves out those with {what!r}" for what in lost]

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
+from nvfp4kit.arguments import StrPath
 from nvfp4kit.errors import InputError, first_line
-from nvfp4kit.recipe.schema import BUNDLED, HUB_PREFIX, WIKITEXT, is_file
+from nvfp4kit.recipe.schema import BUNDLED, HUB_PREFIX, WIKITEXT, is_file, public_name
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 MOST_BYTES = 64 << 20
-SAMPLE_NAME = "built-in sample"
+_PACKAGE = resources.files("nvfp4kit.data")
 _MOST_RECORDS = 1 << 18
 _RECORDS = (".jsonl", ".ndjson")
 _LIKE_A_RECORD = re.compile(r'\s*\{(.*,)?\s*"(text|messages|conversations)"\s*:', re.IGNORECASE)
@@ -58,21 +59,22 @@ def _has_text(document: Document) -> bool:
     return any(turn["content"].strip() or turn.get("tool_calls") for turn in document)
 
 
-def read_text(path: str | os.PathLike[str] | None, letters: int = MOST_BYTES) -> Text:
+def read_text(path: StrPath | None, characters: int = MOST_BYTES) -> Text:
     """A UTF-8 file, with or without a BOM and with any line ends. None is the built-in sample.
 
     A .jsonl or .ndjson file holds a record on each line, with `text` or `messages`. A name in
-    WIKITEXT, or `hub:NAME[:CONFIG[:SPLIT]]`, is a data set, of which about `letters` are read.
+    WIKITEXT, or `hub:NAME[:CONFIG[:SPLIT]]`, is a data set, of which about `characters` are read.
     """
     if path is None:
-        sample = resources.files("nvfp4kit.data") / "sample.txt"
-        return Text(SAMPLE_NAME, [sample.read_text(encoding="utf-8")])
+        return Text("built-in sample", [(_PACKAGE / "sample.txt").read_text(encoding="utf-8")])
     if path == BUNDLED:
-        bundled = resources.files("nvfp4kit.data") / "calibration.yaml"
-        return Text("the bundled text", yaml.safe_load(bundled.read_bytes()))
+        return Text(
+            "the bundled text", yaml.safe_load((_PACKAGE / "calibration.yaml").read_bytes())
+        )
     if not is_file(path):
-        return _data_set(str(path), letters)
-    content, name = _decoded(path), Path(path).name
+        return _data_set(str(path), characters)
+    content = _decoded(path)
+    name = public_name(path)
     if not name.lower().endswith(_RECORDS):
         if name.lower().endswith(".json") or _LIKE_A_RECORD.match(content[:4096]):
             raise InputError(f"{path} looks like JSON. Save it with a record a line, as .jsonl.")
@@ -81,14 +83,17 @@ def read_text(path: str | os.PathLike[str] | None, letters: int = MOST_BYTES) ->
     return Text.of(name, [_record(x, f"{path}, line {n}") for n, x in lines if x.strip()])
 
 
-def _data_set(given: str, letters: int) -> Text:
+def _data_set(given: str, characters: int) -> Text:
     if split := WIKITEXT.get(given.lower()):
         rows = _hub_records(given, "Salesforce/wikitext", "wikitext-2-raw-v1", split, MOST_BYTES)
         # The test text is joined as papers on quantization join it, and the other line by line.
-        lines = [str(row) if split == "test" else str(row) or " \n" for row in rows]
-        return Text.of(given.lower(), [("\n\n" if split == "test" else "").join(lines)])
+        if split == "test":
+            return Text.of(given.lower(), ["\n\n".join(map(str, rows))])
+        return Text.of(given.lower(), ["".join(str(row) or " \n" for row in rows)])
     name, config, split, *_ = [*given.removeprefix(HUB_PREFIX).split(":"), "", ""]
-    return Text.of(given, _hub_records(given, name, config or None, split or "train", letters))
+    return Text.of(
+        public_name(given), _hub_records(given, name, config or None, split or "train", characters)
+    )
 
 
 def _hub_records(
@@ -103,7 +108,8 @@ def _hub_records(
         records = datasets.load_dataset(name, config, split=split, streaming=True)
         for number, record in enumerate(islice(records, _MOST_RECORDS), 1):
             documents.append(_document_of(record, f"record {number} of {given}"))
-            if (room := room - len(str(documents[-1]))) < 0:
+            room -= len(str(documents[-1]))
+            if room < 0:
                 break
     except InputError:
         raise
@@ -173,7 +179,7 @@ def _refuse_media(fields: dict[str, Any], place: str) -> None:
             raise InputError(f"{place} has `{key}`, and only text can be read")
 
 
-def _decoded(path: str | os.PathLike[str]) -> str:
+def _decoded(path: StrPath) -> str:
     try:
         with Path(path).open(encoding="utf-8-sig") as file:
             too_long = os.fstat(file.fileno()).st_size > MOST_BYTES
@@ -197,4 +203,7 @@ def leading_bos(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
 
 def document_mark(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     """What comes before a document: BOS, or else EOS, or nothing."""
-    return [x for x in (tokenizer.bos_token_id, tokenizer.eos_token_id) if x is not None][:1]
+    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id):
+        if token is not None:
+            return [token]
+    return []

@@ -1,5 +1,7 @@
 """Each quantized layer's error, and its share of the sensitivity, for anyone's checkpoint."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,12 +29,12 @@ def score_layers(
     """On the start of a few windows, spread over the text."""
     contents = checkpoint.contents
     stored = {layer.name: layer for layer in contents.layers}
-    shapes = {layer.name: layer.shape for layer in contents.layers}
-    ours = match_quantized(checkpoint.skeleton, checkpoint.shards.entries, shapes, contents.others)
-    by_place = {_place(x): stored[x.name] for x in ours.layers if x.name in stored}
-    theirs, _ = with_head(
-        original.skeleton, match_layers(original.skeleton, original.shards.entries)
+    ours = match_quantized(
+        checkpoint.skeleton, checkpoint.shards.entries, contents.shapes, contents.others
     )
+    by_place = {_place(x): stored[x.name] for x in ours.layers if x.name in stored}
+    dense = match_layers(original.skeleton, original.shards.entries)
+    theirs, _ = with_head(original.skeleton, dense)
     pairs = {x: by_place[_place(x)] for x in theirs if _place(x) in by_place}
     if len(pairs) < len(stored):
         raise InputError(f"{checkpoint.name} has layers that {original.name} does not")
@@ -42,13 +44,14 @@ def score_layers(
 
     def quantized(layer: Layer, x: Tensor) -> Tensor:
         weight, scale = read_layer(checkpoint.shards, pairs[layer], device)
-        rows, columns = _smoothing(decoded := weight.dequantize(), model.read(layer).float())
+        decoded = weight.dequantize()
+        rows, columns = _smoothing(decoded, model.read(layer).float())
         if rounds and contents.rounds_inputs(pairs[layer]):
             x = (linear_type(weight.format).round_inputs(x / columns, scale) * columns).to(dtype)
         return F.linear(x, (decoded / rows / columns).to(dtype))
 
     full = [x.ids[:-1][:LENGTH] for x in windows if len(x.ids) == len(windows[0].ids)]
-    taken = torch.stack(full[:: -(-len(full) // ROWS)])
+    taken = torch.stack(full[:: math.ceil(len(full) / ROWS)])
     advance = counter(progress, "Scoring layers", len(taken))
     found = measure_sensitivity(model, taken, 0, quantized, advance)
     total = sum(sensitivity.kl for sensitivity in found.values()) or 1
@@ -64,13 +67,15 @@ def score_layers(
 
 
 def _place(layer: Layer) -> tuple:
+    """Identifies a layer in the model, whatever a checkpoint calls it."""
     return layer.module, layer.expert and layer.expert[:2], layer.shape
 
 
 def _smoothing(decoded: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     """The scales [N, 1] and [K] that bring the source's weight nearest to the decoded one.
 
-    A recipe may have moved such scales to or from a neighbour, which is no error.
+    It is a rank-1 fit by alternating least squares. Smoothing may have moved such scales to or from
+    a neighbour, which is no error.
     """
     products, squares, powers = decoded * source, source.square(), decoded.square()
     rows = torch.ones_like(source[:, 0])

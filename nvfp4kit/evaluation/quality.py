@@ -1,7 +1,6 @@
 """`evaluate`: perplexity and KL of a saved checkpoint, through the packed runtime."""
 
 import math
-import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from nvfp4kit.arguments import check_arguments
+from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint.folder import is_hub_id
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.data.text import Text, read_text
@@ -29,10 +28,10 @@ from nvfp4kit.reporting.progress import Progress, counter, silent
 
 @check_arguments
 def evaluate(
-    checkpoint: str | os.PathLike[str],
-    reference: str | os.PathLike[str] | None = None,
+    checkpoint: StrPath,
+    reference: StrPath | None = None,
     *,
-    data: str | os.PathLike[str] | None = None,
+    data: StrPath | None = None,
     window: int | None = None,
     windows: int | None = None,
     stride: int | None = None,
@@ -51,8 +50,9 @@ def evaluate(
     `layers` adds each layer's error and sensitivity, and `tasks` runs those of
     lm-evaluation-harness on both models.
     """
-    text, source = read_text(data), Source.open(checkpoint)
-    recorded = source.contents.scheme.record or {}
+    text = read_text(data)
+    source = Source.open(checkpoint)
+    recorded = source.contents.scheme.record
     if reference is None and is_hub_id(str(recorded.get("source") or "")):
         reference = recorded["source"]
     if layers and reference is None:
@@ -106,7 +106,7 @@ class Scorer:
 
     def check(self, source: Source) -> None:
         """Refuse a checkpoint that cannot be compared, and warn of one that has seen the text."""
-        record = source.contents.scheme.record or {}
+        record = source.contents.scheme.record
         if source is not self._model:
             theirs = self._tokenize(source)[1]
             sizes = {x.config.get_text_config().vocab_size for x in (source, self._model)}
@@ -158,7 +158,7 @@ class Scorer:
         kl, kl_error = mean_and_error(tokens.kl, self.counts)
         reference_loss = tokens.reference_loss.double().mean().item()
         for culprit, value in ((source, loss), (self._model, reference_loss), (source, kl)):
-            if not value < 700:  # Past that, a perplexity overflows.
+            if not value < 700:  # It is NaN, or so large that its exponential overflows.
                 raise CheckpointError(
                     f"{culprit.name} gives NaN or infinite logits on {self._text.name}"
                 )

@@ -59,7 +59,8 @@ class Reference:
     """One pass leaves the head's inputs in a store. Logits then take only the head."""
 
     def __init__(self, source: Source, device: torch.device) -> None:
-        self.source, self._device = source, device
+        self.source = source
+        self._device = device
         self._match = match_layers(source.skeleton, source.shards.entries)
         self._fp32_bytes = sum(4 * entry.numel for entry in source.shards.entries.values())
         head = with_head(source.skeleton, self._match)[1]
@@ -99,7 +100,8 @@ class Reference:
         large = self._device.type == "cpu" and self._fp32_bytes > MOST_HELD_BYTES
         streamed = large or not (lacking and self._fits)
         linear: list[Linear] = [self._from_disk]
-        model, numbers = self._load(streamed, linear), iter(lacking)
+        model = self._load(streamed, linear)
+        numbers = iter(lacking)
         tokens = BATCH_TOKENS[self._device.type] * (_STREAMED_BATCHES if streamed else 1)
         for batch in batches([windows[number] for number in lacking], tokens):
             with _FastOnCPU():

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from nvfp4kit.reporting.markup import figure
+from nvfp4kit.reporting.markup import Rows, figure
 
 KL_COLUMNS = "Median", "99th", "Worst", "First"
 FIRST_TOKEN = "First is the worst KL of a prediction from a window's first token."
@@ -71,9 +71,16 @@ class Scores(BaseModel):
 
     @property
     def kl_cells(self) -> list[str]:
-        """For the KL_COLUMNS of a table."""
-        tail = (self.kl_p99, self.kl_max, self.kl_first_token)
-        return [figure(self.kl_median, 4), *(figure(value, 3) for value in tail)]
+        """For a table: the mean KL, the KL_COLUMNS and the top-1 agreement."""
+        tail = (figure(value, 3) for value in (self.kl_p99, self.kl_max, self.kl_first_token))
+        mean = figure(self.kl, 4, self.kl_error)
+        return [mean, figure(self.kl_median, 4), *tail, f"{self.top1_agreement:.1%}"]
+
+    def layer_table(self, most: int) -> Rows:
+        """The most sensitive layers."""
+        worst = sorted(self.layers or (), key=lambda layer: -layer.share)[:most]
+        rows = [[x.name, x.format, f"{x.error:.1%}", f"{x.share:.1%}"] for x in worst]
+        return [["Layer", "Format", "Error", "Sensitivity"], *rows]
 
     @property
     def conditions(self) -> str:
@@ -84,3 +91,15 @@ class Scores(BaseModel):
             f"{self.window:,}{moved}{_BOS_IN_WORDS[self.bos]}; "
             f"{self.dtype} activations on {self.device}"
         )
+
+
+def task_table(models: dict[str, Scores]) -> Rows:
+    """A column for each of the named models. It is empty if no task was run."""
+    columns = [{(x.task, x.metric): x for x in scores.tasks or ()} for scores in models.values()]
+    rows = []
+    for key, first in columns[0].items():
+        cells = (
+            figure(x[key].value, 4, x[key].standard_error) if key in x else "-" for x in columns
+        )
+        rows.append([*key, figure(first.reference_value, 4), *cells])
+    return [["Task", "Metric", "FP32", *models], *rows] if rows else []

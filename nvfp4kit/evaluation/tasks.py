@@ -11,12 +11,14 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from nvfp4kit.arguments import StrPath
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.errors import InputError, NVFP4KitError, first_line
 from nvfp4kit.evaluation.scores import TaskScore
+from nvfp4kit.recipe.files import is_yaml
 
 BATCH = {"cpu": 1, "cuda": 8}
-TaskNames = str | Sequence[str | os.PathLike[str]]
+TaskNames = str | Sequence[StrPath]
 
 
 def split_tasks(given: TaskNames) -> list[str]:
@@ -24,16 +26,10 @@ def split_tasks(given: TaskNames) -> list[str]:
     return [name.strip() for item in listed for name in item.split(",") if name.strip()]
 
 
-def is_task_file(name: str) -> bool:
-    return name.lower().endswith((".yaml", ".yml"))
-
-
-def task_facts(given: TaskNames) -> list[str]:
+def task_digest(names: list[str]) -> str:
     """Changes if a task does."""
-    names = split_tasks(given)
-    return [
-        hashlib.sha256(Path(x).read_bytes()).hexdigest() if is_task_file(x) else x for x in names
-    ]
+    tasks = [Path(name).read_bytes() if is_yaml(name) else name for name in names]
+    return hashlib.sha256(repr(tasks).encode()).hexdigest()
 
 
 class Tasks:
@@ -45,7 +41,7 @@ class Tasks:
         except ModuleNotFoundError:
             raise InputError("tasks need an extra: pip install 'nvfp4kit[tasks]'") from None
         self._names = split_tasks(given)
-        named = [name for name in self._names if not is_task_file(name)]
+        named = [name for name in self._names if not is_yaml(name)]
         self._manager = TaskManager(include_defaults=bool(named))
         for name in self._names:
             if not (name in self._manager.all_tasks if name in named else Path(name).is_file()):
@@ -60,18 +56,20 @@ class Tasks:
         try:
             with redirect_stdout(sys.stderr), torch.random.fork_rng([]):
                 wrapped = HFLM(model, tokenizer=tokenizer, batch_size=BATCH[model.device.type])
-                options = {"task_manager": self._manager, "log_samples": False}
-                results = simple_evaluate(wrapped, tasks=self._names, **options)["results"]
+                report = simple_evaluate(
+                    wrapped, tasks=self._names, task_manager=self._manager, log_samples=False
+                )
         except (NVFP4KitError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # Tasks fail in their own ways, and in those of their data sets.
             raise InputError(f"lm-evaluation-harness failed: {first_line(error)}") from error
+        # The harness's keys are "METRIC,FILTER" and "METRIC_stderr,FILTER".
         return [
             TaskScore(
                 task=task, metric=key.removesuffix(",none"), value=value,
                 standard_error=_number(found.get(key.replace(",", "_stderr,", 1))),
             )
-            for task, found in results.items()
+            for task, found in report["results"].items()
             for key, value in found.items()
             if "," in key and "_stderr," not in key and _number(value) is not None
         ]  # fmt: skip
@@ -89,8 +87,7 @@ class Tasks:
                 f"{x.task}/{x.metric}": torch.tensor(x.value, dtype=torch.float64) for x in found
             }
 
-        key = hashlib.sha256(" ".join(task_facts(self._names)).encode()).hexdigest()
-        known = store.remember(f"tasks {key}", run)
+        known = store.remember(f"tasks {task_digest(self._names)}", run)
         for score in scores:
             if (value := known.get(f"{score.task}/{score.metric}")) is not None:
                 score.reference_value = value.item()

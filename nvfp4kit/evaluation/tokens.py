@@ -1,5 +1,6 @@
 """The loss and KL of each scored token, and their statistics."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from nvfp4kit.evaluation.windows import Window, batches
 from nvfp4kit.kernels.divergence import divergence
 from nvfp4kit.models.head import Head
 
-# Student's t for 95%, for the few degrees of freedom where its series is poor.
+# Student's t for 95%, by degrees of freedom. For more, `differ` takes a series in their reciprocal.
 _T = {1: 12.71, 2: 4.30, 3: 3.18}
 
 
@@ -38,21 +39,24 @@ def score_tokens(
     advance: Callable[[int], None],
 ) -> TokenScores:
     """The reference has already left its head's inputs in the store."""
-    head, device = Head(model), model.device
+    head = Head(model)
+    device = model.device
     reference_logits = reference.logits_beside(head.module) if reference else None
-    done, peak, found = 0, 0, []
+    done = peak = 0
+    found = []
     for batch in batches(windows, BATCH_TOKENS[device.type]):
         hidden = reference_hidden = torch.cat(head_inputs(model, batch))
         targets = torch.cat([part for ids, n in batch for part in (ids[1:2], ids[-n:])]).to(device)
         if reference:
             states = [store[str(done + number)]["states"] for number in range(len(batch))]
             reference_hidden = torch.cat(states).to(device)
-        count = -(-len(hidden) // head.rows)
+        count = math.ceil(len(hidden) / head.rows)
         slices = (x.chunk(count) for x in (hidden, reference_hidden, targets[:, None]))
         for ours, theirs, tokens in zip(*slices, strict=True):
             logits = head.logits(ours)
             truth = reference_logits(theirs) if reference_logits else logits
             figures = divergence(logits, truth)
+            # The first two columns are log-sum-exps. Less the target's logit, they are losses.
             figures[:, :2] -= torch.cat([x.gather(1, tokens).float() for x in (logits, truth)], 1)
             found.append(figures)
             peak = max(peak, _bytes_in_use(device))
@@ -76,11 +80,13 @@ def mean_and_error(values: Tensor, counts: list[int]) -> tuple[float, float | No
 
     `counts` gives the tokens of each window.
     """
-    values, n = values.double(), len(counts)
+    values = values.double()
     mean = values.mean().item()
-    sums = (values - mean).cumsum(0)[torch.tensor(counts).cumsum(0) - 1]
-    spread = sums.diff(prepend=sums.new_zeros(1)).square().sum().item()
-    return mean, (spread * n / (n - 1)) ** 0.5 / len(values) if n > 1 else None
+    n = len(counts)
+    if n == 1:
+        return mean, None
+    sums = torch.segment_reduce(values - mean, "sum", lengths=torch.tensor(counts))
+    return mean, sums.norm().item() * math.sqrt(n / (n - 1)) / len(values)
 
 
 def differ(a: Tensor, b: Tensor, counts: list[int]) -> bool:

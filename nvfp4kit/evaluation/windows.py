@@ -1,7 +1,7 @@
 """Cuts a text into the windows that it is scored in."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ WINDOW, MOST_WINDOW_TOKENS = 1024, 1 << 28
 
 class Window(NamedTuple):
     ids: Tensor
-    scored: int  # how many of its last tokens are
+    scored: int  # how many of its last tokens are scored
 
 
 def token_windows(
@@ -58,8 +58,8 @@ def _sliding(
     ids: list[int], tokenizer: PreTrainedTokenizerBase, length: int, stride: int, most: int | None
 ) -> list[Window]:
     """As in lm-evaluation-harness, BOS or EOS precedes the text, and the last window is full."""
-    marks = document_mark(tokenizer)
-    whole, start = torch.tensor(marks + ids), leading_bos(tokenizer)
+    whole = torch.tensor(document_mark(tokenizer) + ids)
+    start = leading_bos(tokenizer)
     ends = [*range(length + 1, len(whole), stride), len(whole)][:most] if len(whole) > 1 else []
     if len(ends) * length > MOST_WINDOW_TOKENS:
         raise InputError(
@@ -67,7 +67,7 @@ def _sliding(
             f"{MOST_WINDOW_TOKENS:,} tokens in all. Score fewer windows."
         )
     windows = []
-    for done, end in zip([1, *ends], ends, strict=False):
+    for done, end in pairwise([1, *ends]):
         row = whole[max(end - length - 1, 0) : end]
         windows.append(Window(torch.cat([whole[:1], row[1:]]) if start else row, end - done))
     return windows
@@ -104,5 +104,5 @@ def checked_length(
 def batches(windows: list[Window], tokens: int) -> Iterator[list[Window]]:
     """Windows of equal length together, so that nothing is padded."""
     for length, same in groupby(windows, lambda window: len(window.ids)):
-        run, size = list(same), max(tokens // length, 1)
-        yield from (run[at : at + size] for at in range(0, len(run), size))
+        while batch := list(islice(same, max(tokens // length, 1))):
+            yield batch

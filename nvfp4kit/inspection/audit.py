@@ -1,18 +1,18 @@
 """Finds what makes a server load a checkpoint without complaint and answer badly."""
 
-import os
-import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from functools import cache
 
 import regex
 import torch
 
+from nvfp4kit.arguments import StrPath
 from nvfp4kit.checkpoint import naming
 from nvfp4kit.checkpoint.compressed_tensors import MIXED, CompressedTensors
 from nvfp4kit.checkpoint.contents import Contents
+from nvfp4kit.checkpoint.folder import Json
+from nvfp4kit.checkpoint.headers import SINGLE
 from nvfp4kit.checkpoint.layers import read_parts
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.errors import CheckpointError
@@ -23,22 +23,22 @@ from nvfp4kit.models.source import Source
 Finding = tuple[str, str]  # what is wrong, and where
 
 
-def find_problems(checkpoint: str | os.PathLike[str]) -> list[str]:
+def find_problems(checkpoint: StrPath) -> list[str]:
     """A line for each kind of problem, with the first place that has it."""
-    source, places = Source.open(checkpoint, with_adapter=False), defaultdict(list)
-    contents = source.contents
+    source = Source.open(checkpoint, with_adapter=False)
+    places = defaultdict(list)
     for find in (_scales, _config, _against_model):
-        for problem, place in find(source, contents):
+        for problem, place in find(source, source.contents):
             places[problem].append(place)
     return [
         f"{problem}: {min(found, key=naming.natural)}"
-        + (f" and {len(found) - 1:,} more" if found[1:] else "")
+        + (f" and {len(found) - 1:,} more" if len(found) > 1 else "")
         for problem, found in places.items()
     ]
 
 
 def _scales(source: Source, contents: Contents) -> Iterator[Finding]:
-    joined = defaultdict[tuple[str, str], dict[str, tuple]](dict)
+    fused: dict[tuple[str, str], dict[str, tuple]] = defaultdict(dict)
     for layer in contents.layers:
         scales = dict(list(layer.keys.items())[1:])  # all but the codes
         parts = read_parts(source.shards, layer._replace(keys=scales), CPU)
@@ -49,8 +49,8 @@ def _scales(source: Source, contents: Contents) -> Iterator[Finding]:
         if not all(len(x) == 1 and 0 < x[0] < float("inf") for x in shared):
             yield "a tensor or input scale that is not one finite number above 0", layer.name
         else:
-            joined[naming.fused_as(layer.name)][layer.name] = layer.format, shared
-    for siblings in joined.values():
+            fused[naming.fused_as(layer.name)][layer.name] = layer.format, shared
+    for siblings in fused.values():
         first, *others = siblings.values()
         if any(other[0] != first[0] for other in others):
             yield "siblings that servers join are in different formats", min(siblings)
@@ -61,7 +61,7 @@ def _scales(source: Source, contents: Contents) -> Iterator[Finding]:
             scale = source.shards.read(key).float()
             if not (scale.isfinite() & (scale > 0)).all():
                 yield "a KV-cache scale that is not finite and above 0", key
-        elif key.endswith(".weight") and naming.fused_as(key.removesuffix(".weight")) in joined:
+        elif key.endswith(".weight") and naming.fused_as(key.removesuffix(".weight")) in fused:
             yield "a dense layer that servers join with quantized ones", key
 
 
@@ -70,33 +70,37 @@ def _config(source: Source, contents: Contents) -> Iterator[Finding]:
     if isinstance(contents.layout, CompressedTensors):
         if config.get("quantization_status") != "compressed":
             yield "without this, transformers loads no packed weight", "quantization_status"
-        for format, names in scheme.wider.items() if config.get("format") != MIXED else ():
-            yield f"{format.name.upper()} layers that the config does not declare", names[0]
+        if config.get("format") != MIXED:
+            for format, names in scheme.wider.items():
+                yield f"{format.name.upper()} layers that the config does not declare", names[0]
         groups = config.get("config_groups")
-        for name, group in (groups if isinstance(groups, dict) else {"config_groups": 0}).items():
+        if not isinstance(groups, dict):
+            groups = {"config_groups": None}  # which is then reported as one bad group
+        for name, group in groups.items():
             weights = group.get("weights") if isinstance(group, dict) else None
             wanted = {"strategy": "tensor_group", "group_size": BLOCK, "type": "float"}
             if not isinstance(weights, dict) or (
                 weights.get("num_bits") == 4 and weights | wanted != weights
             ):
                 yield "a group that does not describe NVFP4 in blocks of 16", name
+    is_ignored = _ignore_rule(config)
     for layer in contents.layers:
         if NVFP4.input_scale in layer.keys and not scheme.rounds_inputs:
             yield "input scales in a weight-only checkpoint", layer.name
-        if _is_ignored(contents, layer.name):
+        if is_ignored(layer.name):
             yield "quantized layers that the config says to ignore", layer.name
     declared = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
     if scheme.kv_scales and not declared:
         yield "KV-cache scales that the config does not declare", "kv_cache_scheme"
     if scheme.head and source.settings.get("tie_word_embeddings"):
         yield "a packed head that the config ties to the embedding", scheme.head
-    if (source.folder / "model.safetensors").exists():
+    if (source.folder / SINGLE).exists():
         for path in set(source.folder.glob("*.safetensors")) - set(source.shards.files):
             yield "a file that vLLM would read as weights", path.name
 
 
 def _against_model(source: Source, contents: Contents) -> Iterator[Finding]:
-    shapes = {layer.name: layer.shape for layer in contents.layers}
+    shapes = contents.shapes
     try:
         source.model_class  # noqa: B018 (only a model that transformers knows can be compared)
     except CheckpointError:
@@ -108,29 +112,30 @@ def _against_model(source: Source, contents: Contents) -> Iterator[Finding]:
         return
     groups = contents.quantization.get("config_groups")
     if not groups or "'Linear'" in str(groups):
+        is_ignored = _ignore_rule(contents.quantization)
         head = source.skeleton.get_output_embeddings()
         for layer in match.layers:
             module = layer.module and source.skeleton.get_submodule(layer.module)
             linear = layer.expert or (isinstance(module, torch.nn.Linear) and module is not head)
-            named = _is_ignored(contents, layer.name) or _is_ignored(contents, layer.module)
+            named = is_ignored(layer.name) or is_ignored(layer.module)
             if linear and layer.name not in shapes and not named:
                 yield "dense layers that the config does not say to ignore", layer.name
 
 
-def _is_ignored(contents: Contents, name: str) -> bool:
-    listed = contents.quantization.get("ignore")
-    names, patterns = _split(tuple(map(str, listed)) if isinstance(listed, list) else ())
-    try:
-        return name in names or any(
-            regex.match(p[3:], name, timeout=1) if p.startswith("re:") else fnmatchcase(name, p)
-            for p in patterns
-        )
-    except (regex.error, TimeoutError) as error:
-        raise CheckpointError(
-            f"`ignore` holds a pattern that cannot be matched: {error}"
-        ) from error
+def _ignore_rule(config: Json) -> Callable[[str], bool]:
+    """Whether the config's `ignore` covers a layer: by name, by a glob, or by "re:" and a regex."""
+    listed = config.get("ignore")
+    names = set(map(str, listed)) if isinstance(listed, list) else set()
+    regexes = [name.removeprefix("re:") for name in names if name.startswith("re:")]
+    globs = [name for name in names if "*" in name]
 
+    def is_ignored(name: str) -> bool:
+        if name in names or any(fnmatchcase(name, glob) for glob in globs):
+            return True
+        try:
+            return any(regex.match(pattern, name, timeout=1) for pattern in regexes)
+        except (regex.error, TimeoutError) as error:
+            message = f"`ignore` holds a pattern that cannot be matched: {error}"
+            raise CheckpointError(message) from error
 
-@cache
-def _split(listed: tuple[str, ...]) -> tuple[frozenset[str], list[str]]:
-    return frozenset(listed), [item for item in listed if re.search(r"^re:|\*", item)]
+    return is_ignored

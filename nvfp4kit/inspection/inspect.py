@@ -1,15 +1,15 @@
 """`inspect`: what a checkpoint is, from its config and headers. Only `check` imports torch."""
 
+import math
 import os
 import re
 from collections import Counter, defaultdict
-from typing import Any
 
 from pydantic import BaseModel
 
-from nvfp4kit.arguments import check_arguments
+from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint.contents import read_contents
-from nvfp4kit.checkpoint.folder import locate, read_json
+from nvfp4kit.checkpoint.folder import CONFIG, Json, locate, read_json
 from nvfp4kit.checkpoint.headers import read_headers
 from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.formats.spec import FP8, NVFP4
@@ -25,7 +25,7 @@ class Summary(BaseModel):
     checkpoint: str
     model_type: str
     layout: str
-    recipe: dict[str, Any] | None  # only in our own checkpoints
+    recipe: Json | None  # only in our own checkpoints
     source: str | None
     rounds_activations: bool
     kv_cache_scales: bool
@@ -39,23 +39,26 @@ class Summary(BaseModel):
 
 
 @check_arguments
-def inspect(checkpoint: str | os.PathLike[str], *, check: bool = False) -> Summary:
+def inspect(checkpoint: StrPath, *, check: bool = False) -> Summary:
     """Describe an NVFP4 checkpoint, from any tool, by its headers.
 
     `check` also reads its scales, and lists in `problems` what a server would load without
     complaint and then compute wrongly. A checkpoint that cannot be described raises.
     """
-    name, folder = os.fspath(checkpoint), locate(checkpoint)
-    settings, headers = read_json(folder / "config.json"), read_headers(folder)
+    name = os.fspath(checkpoint)
+    folder = locate(checkpoint)
+    settings = read_json(folder / CONFIG)
+    headers = read_headers(folder)
     contents = read_contents(name, quantization_of(folder, settings), headers)
-    scheme, record, dense = contents.scheme, contents.scheme.record or {}, defaultdict(list)
+    record = contents.scheme.record
+    dense = defaultdict(list)
     for key in contents.others:
         dense[re.sub(r"(?<![^.])\d+(?![^.])", "*", key)].append(headers[key].nbytes)
     kept = [
         DenseTensors(name=k, tensors=len(sizes), bytes=sum(sizes)) for k, sizes in dense.items()
     ]
     nbytes = sum(headers[key].nbytes for layer in contents.layers for key in layer.keys.values())
-    weights = sum(layer.shape[0] * layer.shape[1] for layer in contents.layers)
+    weights = sum(map(math.prod, contents.shapes.values()))
     counts = Counter(layer.format for layer in contents.layers)
     summary = Summary(
         checkpoint=name,
@@ -63,8 +66,8 @@ def inspect(checkpoint: str | os.PathLike[str], *, check: bool = False) -> Summa
         layout=contents.layout.name,
         recipe=record["recipe"] if isinstance(record.get("recipe"), dict) else None,
         source=str(record["source"]) if record.get("source") else None,
-        rounds_activations=scheme.rounds_inputs,
-        kv_cache_scales=scheme.kv_scales,
+        rounds_activations=contents.scheme.rounds_inputs,
+        kv_cache_scales=contents.scheme.kv_scales,
         nvfp4_layers=counts[NVFP4],
         fp8_layers=counts[FP8],
         bits_per_weight=round(8 * nbytes / max(weights, 1), 3),

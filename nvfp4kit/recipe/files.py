@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from nvfp4kit.arguments import StrPath
 from nvfp4kit.errors import RecipeError, first_line
 
 MOST_BYTES, DEEPEST = 256 * 1024, 16
@@ -28,9 +29,11 @@ def built_in(evaluations: bool) -> dict[str, str]:
     }
 
 
-def read_settings(
-    given: str | os.PathLike[str], known: dict[str, str]
-) -> tuple[dict[str, Any], Path]:
+def is_yaml(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def read_settings(given: StrPath, known: dict[str, str]) -> tuple[dict[str, Any], Path]:
     """The top-level mapping, with keys in lower case, and the folder that its paths start from."""
     if isinstance(given, str) and given.lower() in known:
         return _parse(known[given.lower()].encode(), given), Path()
@@ -53,13 +56,14 @@ def validated(kind: type[Model], settings: dict[str, Any], name: str) -> Model:
         return kind.model_validate(settings)
     except ValidationError as error:
         problem = min(error.errors(), key=lambda problem: problem["type"] == "missing")
-        key, known = str(problem["loc"][0]), kind.model_fields
+        key = str(problem["loc"][0])
         if problem["type"] == "missing":
             raise RecipeError(f"{name} lacks the key {key!r}") from None
         if problem["type"] != "extra_forbidden":
             reason = problem["msg"].partition(" ")[2].replace("tuple", "list")
             value = reprlib.repr(problem["input"])
             raise RecipeError(f"{name} sets {key} to {value}, but it {reason}") from None
+        known = kind.model_fields
         near = difflib.get_close_matches(key, known, 1)
         hint = f"Did you mean {near[0]!r}?" if near else f"Known: {', '.join(known)}."
         raise RecipeError(f"{name} has the unknown key {key!r}. {hint}") from None
@@ -76,13 +80,14 @@ def _parse(content: bytes, name: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RecipeError(f"{name}{line} is not valid YAML: {error.problem}") from error
+    except RecipeError:
+        raise
     except (yaml.YAMLError, ValueError) as error:
-        if isinstance(error, RecipeError):
-            raise
         raise RecipeError(f"{name} is not valid YAML: {first_line(error)}") from error
 
 
 def _check_plain(content: bytes, name: str) -> None:
+    """Before any value is built: deep nesting overflows the stack, and aliases can multiply."""
     depth = 0
     for event in yaml.parse(content):
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -93,15 +98,23 @@ def _check_plain(content: bytes, name: str) -> None:
             raise RecipeError(f"{name} uses the YAML alias *{event.anchor}. Write the value out.")
         if tag := getattr(event, "tag", None):
             raise RecipeError(f"{name} uses a YAML tag, {tag}. Write plain values.")
-    nodes = [yaml.compose(content, yaml.SafeLoader)]
-    if not isinstance(nodes[0], yaml.MappingNode):
+    root = yaml.compose(content, yaml.SafeLoader)
+    if not isinstance(root, yaml.MappingNode):
         raise RecipeError(f"{name} must hold settings, such as 'method: search'")
-    for node in nodes:
-        nodes += node.value if isinstance(node, yaml.SequenceNode) else []
+    _check_unique_keys(root, name)
+
+
+def _check_unique_keys(node: yaml.Node, name: str) -> None:
+    """PyYAML would keep the last of them in silence."""
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_unique_keys(item, name)
+    elif isinstance(node, yaml.MappingNode):
         seen = set()
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-            if (lowered := str(key.value).lower()) in seen:
+        for key, value in node.value:
+            lowered = str(key.value).lower()
+            if lowered in seen:
                 line = key.start_mark.line + 1
                 raise RecipeError(f"{name}, line {line} sets {lowered} a second time")
             seen.add(lowered)
-            nodes.append(value)
+            _check_unique_keys(value, name)

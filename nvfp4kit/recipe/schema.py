@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from nvfp4kit.arguments import StrPath
 from nvfp4kit.errors import RecipeError
 from nvfp4kit.formats.spec import FORMATS
 from nvfp4kit.recipe import files
 
 MOST_PATTERNS, MOST_ROWS = 4096, 1 << 16
-# Tokens in a row of calibration text, and the most rows that GPTQ takes before distillation.
-ROW, GPTQ_ROWS = 512, 256
-HUB_PREFIX, WIKITEXT = "hub:", {"wikitext2": "test", "wikitext2-valid": "validation"}
+ROW = 512  # tokens in a row of calibration text
+GPTQ_ROWS = 256  # the most that GPTQ takes before distillation
+HUB_PREFIX = "hub:"
+WIKITEXT = {"wikitext2": "test", "wikitext2-valid": "validation"}  # the split that each name means
 # The name of the calibration text in the package, and how many rows of it are read by default.
 BUNDLED, BUNDLED_ROWS = "bundled", 5
 
@@ -137,16 +139,28 @@ class Recipe(BaseModel):
         keys = {"method": self.method} | self.model_dump(mode="json", exclude_defaults=True)
         if self.learns:  # A record that lacks the key is from 0.2.0, where it was on by default.
             keys["smooth"] = self.smooth
-        if self.calibration and is_file(self.calibration):
-            keys["calibration"] = Path(self.calibration).name
+        if self.calibration:
+            keys["calibration"] = public_name(self.calibration)
         return keys
 
 
-def is_file(text: str | os.PathLike[str]) -> bool:
+def is_file(text: StrPath) -> bool:
     """Whether this names a file of text, and not a data set or the bundled text."""
-    if not isinstance(text, str) or text.startswith(HUB_PREFIX) or text == BUNDLED:
-        return not isinstance(text, str)
+    if not isinstance(text, str):
+        return True
+    if text.startswith(HUB_PREFIX) or text == BUNDLED:
+        return False
     return text.lower() not in WIKITEXT or Path(text).is_file()
+
+
+def public_name(text: StrPath) -> str:
+    """What a card or report calls a text. It leaves out local folders, also those of a data set."""
+    if is_file(text):
+        return Path(text).name
+    data_set, colon, rest = str(text).removeprefix(HUB_PREFIX).partition(":")
+    if str(text).startswith(HUB_PREFIX) and Path(data_set).expanduser().is_dir():
+        return f"{HUB_PREFIX}{Path(data_set).name}{colon}{rest}"
+    return str(text)
 
 
 def text_beside(folder: Path, text: str | None) -> str | None:
@@ -158,7 +172,7 @@ def built_in_recipes() -> dict[str, str]:
     return files.built_in(evaluations=False)
 
 
-def read_recipe(given: Recipe | str | os.PathLike[str]) -> Recipe:
+def read_recipe(given: Recipe | StrPath) -> Recipe:
     """A built-in recipe by name, or the one in a file."""
     if isinstance(given, Recipe):
         return given

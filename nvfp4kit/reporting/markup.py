@@ -1,7 +1,8 @@
 """Sizes and tables as people read them. Names and text from users stay text."""
 
 import re
-from collections.abc import Sequence
+
+Rows = list[list[str]]  # A table, whose first row is the heading.
 
 
 def size(nbytes: float) -> str:
@@ -27,10 +28,9 @@ def figure(value: float | None, digits: int, error: float | None = None) -> str:
 def escaped(text: str) -> str:
     """For Markdown. It also keeps an address from becoming a link."""
     flat = re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)
-    return re.sub(r"[\\`*_\[\]<>|#&~$!@]|:(?=//)|(?<=www)\.", lambda found: "\\" + found[0], flat)
+    return re.sub(r"[\\`*_\[\]<>|#&~$!@]|:(?=//)|(?<=www)\.", r"\\\g<0>", flat)
 
 
-def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the heading."""
+def markdown_table(rows: Rows) -> str:
     lines = ["| " + " | ".join(map(escaped, row)) + " |" for row in rows]
     return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])

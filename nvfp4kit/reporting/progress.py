@@ -16,7 +16,8 @@ def counter(progress: Progress, stage: str, total: int) -> Callable[[int], None]
 
     def advance(amount: int) -> None:
         nonlocal done
-        progress(stage, done := done + amount, total)
+        done += amount
+        progress(stage, done, total)
 
     advance(0)
     return advance

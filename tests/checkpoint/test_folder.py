@@ -93,7 +93,7 @@ def test_local_paths_and_access_tokens_are_taken_out_of_configs(source, tmp_path
     private = {
         "name_or_path": "secret/run", "tokenizer_file": "/home/secret/tokenizer.json",
         "use_auth_token": "secret", "processor": {"merges_file": "C:\\secret\\merges.txt"},
-        "trained_on": ["~/secret/a.jsonl"],
+        "trained_on": ["~/secret/a.jsonl"], "experts": [{"_name_or_path": "/secret/a", "n": 1}],
     }  # fmt: skip
     public = {"sep_token": "/", "added_tokens_decoder": {"9": {"content": "/usr/bin"}}}
     fill(source, {"processor_config.json": private | public, "vocab.json": {"token": "/a/b"}})
@@ -102,7 +102,8 @@ def test_local_paths_and_access_tokens_are_taken_out_of_configs(source, tmp_path
     files = contents(convert(source, tmp_path / "out"))
 
     assert not any(b"secret" in content for content in files.values())
-    assert json.loads(files["processor_config.json"]) == public | {"processor": {}}
+    emptied = {"processor": {}, "experts": [{"n": 1}]}
+    assert json.loads(files["processor_config.json"]) == public | emptied
     assert files["vocab.json"] == (source / "vocab.json").read_bytes()
 
 

@@ -2,28 +2,19 @@ from typing import Any
 
 import click
 
+import nvfp4kit
 from nvfp4kit_cli import display, options
 
 
 @click.command()
 @click.argument("model", type=options.PATH)
-@click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
+@options.output(
     metavar="DIR",
     default="comparison",
     show_default=True,
     help="The folder for the checkpoints and the reports.",
 )
-@click.option(
-    "--recipe",
-    "recipes",
-    multiple=True,
-    metavar="NAME|FILE",
-    shell_complete=options.complete_recipe,
-    help="A recipe to convert with. Repeat it for several.",
-)
+@options.recipe("recipes", multiple=True, help="A recipe to convert with. Repeat it for several.")
 @click.option(
     "--checkpoint",
     "checkpoints",
@@ -43,7 +34,6 @@ def compare(model: str, output: str, as_json: bool, **settings: Any) -> None:
 
     MODEL may instead be an evaluation recipe, such as eval-quick, that states the whole comparison.
     """
-    import nvfp4kit
     from nvfp4kit.comparison import result
 
     with display.progress_bar() as progress:

@@ -3,14 +3,13 @@ from typing import Any
 
 import click
 
+import nvfp4kit
 from nvfp4kit_cli import display, options
 
 
 @click.command()
 @click.argument("checkpoint", type=options.PATH)
-@click.option(
-    "-o", "--output", type=options.PATH, metavar="OUT", required=True, help="The folder to write."
-)
+@options.output(required=True, help="The folder to write.")
 @options.layout(
     "dense", required=True, help="dense is an ordinary checkpoint of the decoded weights."
 )
@@ -18,8 +17,6 @@ from nvfp4kit_cli import display, options
 @options.as_json
 def convert(checkpoint: str, output: str, as_json: bool, **settings: Any) -> None:
     """Write CHECKPOINT in another layout, without rounding again."""
-    import nvfp4kit
-
     with display.progress_bar() as progress:
         nvfp4kit.convert(checkpoint, output, progress=progress, **settings)
     result = {"output": output, "layout": settings["layout"]}

@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import nvfp4kit
 from nvfp4kit.reporting import markup
 from nvfp4kit_cli import display, options
 
@@ -27,8 +28,6 @@ WORST_LAYERS = 20
 @options.as_json
 def evaluate(checkpoint: str, as_json: bool, **settings: Any) -> None:
     """Measure the perplexity of CHECKPOINT, its KL from the FP32 model, and its memory."""
-    import nvfp4kit
-
     with display.progress_bar() as progress:
         scores = nvfp4kit.evaluate(checkpoint, progress=progress, **settings)
     (display.show_json if as_json else _show)(scores)
@@ -37,21 +36,17 @@ def evaluate(checkpoint: str, as_json: bool, **settings: Any) -> None:
 
 
 def _show(scores: "Scores") -> None:
+    from nvfp4kit.evaluation.scores import task_table
+
     display.show_scores(scores)
     if scores.memory:
         disk, resident, peak = map(markup.size, scores.memory.model_dump().values())
         click.echo(f"\nMemory: {disk} on disk, {resident} resident, {peak} at the peak of scoring.")
     if scores.layers:
-        worst = sorted(scores.layers, key=lambda layer: -layer.share)[:WORST_LAYERS]
-        rows = [(x.name, x.format, f"{x.error:.1%}", f"{x.share:.1%}") for x in worst]
         click.echo()
-        display.table([("Layer", "Format", "Error", "Sensitivity"), *rows], left=2)
-        if rest := len(scores.layers) - len(worst):
-            click.echo(f"--json also gives the other {rest:,}.")
+        display.table(scores.layer_table(WORST_LAYERS), left=2)
+        if len(scores.layers) > WORST_LAYERS:
+            click.echo(f"--json also gives the other {len(scores.layers) - WORST_LAYERS:,}.")
     if scores.tasks:
-        rows = [("Task", "Metric", "FP32", "NVFP4")]
-        for x in scores.tasks:
-            ours = markup.figure(x.value, 4, x.standard_error)
-            rows.append((x.task, x.metric, markup.figure(x.reference_value, 4), ours))
         click.echo()
-        display.table(rows, left=2)
+        display.table(task_table({"NVFP4": scores}), left=2)

@@ -3,7 +3,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from nvfp4kit.reporting import markup
+import nvfp4kit
+from nvfp4kit.reporting.markup import size
 from nvfp4kit_cli import display, options
 
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ MOST_LINES = 12
 @options.as_json
 def inspect(checkpoint: str, check: bool, as_json: bool) -> None:
     """Describe CHECKPOINT, from any tool, by its headers."""
-    import nvfp4kit
-
     summary = nvfp4kit.inspect(checkpoint, check=check)
     (display.show_json if as_json else _show)(summary)
     click.get_current_context().exit(1 if summary.problems else 0)
@@ -31,8 +30,9 @@ def inspect(checkpoint: str, check: bool, as_json: bool) -> None:
 
 def _show(summary: "Summary") -> None:
     layers = f"{summary.nvfp4_layers:,} in NVFP4, {summary.fp8_layers:,} in FP8"
-    total, quantized = map(markup.size, (summary.total_bytes, summary.quantized_bytes))
+    total, quantized = map(size, (summary.total_bytes, summary.quantized_bytes))
     facts = [
+        ("Checkpoint", summary.checkpoint),
         ("Model", summary.model_type + (f", from {summary.source}" if summary.source else "")),
         ("Layout", summary.layout),
         ("Recipe", json.dumps(summary.recipe) if summary.recipe else "not recorded"),
@@ -41,12 +41,12 @@ def _show(summary: "Summary") -> None:
         ("Layers", f"{layers}, at {summary.bits_per_weight:.2f} bits a weight"),
         ("Size", f"{total}, of which {quantized} quantized"),
     ]
-    display.table([("Checkpoint", summary.checkpoint), *facts], left=2)
+    display.table(facts, left=2)
     click.echo()
-    rows = [(x.name, f"{x.tensors:,}", markup.size(x.bytes)) for x in summary.dense[:MOST_LINES]]
+    rows = [(x.name, f"{x.tensors:,}", size(x.bytes)) for x in summary.dense[:MOST_LINES]]
     if rest := summary.dense[MOST_LINES:]:
         count, nbytes = sum(x.tensors for x in rest), sum(x.bytes for x in rest)
-        rows.append(("others", f"{count:,}", markup.size(nbytes)))
+        rows.append(("others", f"{count:,}", size(nbytes)))
     display.table([("Dense", "Tensors", "Size"), *rows])
     if summary.problems is not None:
         click.echo()

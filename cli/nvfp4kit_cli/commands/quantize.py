@@ -3,8 +3,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+import nvfp4kit
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT
-from nvfp4kit.reporting import markup
+from nvfp4kit.reporting.markup import duration, size
 from nvfp4kit_cli import display, options
 
 if TYPE_CHECKING:
@@ -15,18 +16,9 @@ LONG_SECONDS = 120
 
 @click.command()
 @click.argument("model", type=options.PATH)
-@click.option(
-    "-o",
-    "--output",
-    type=options.PATH,
-    metavar="OUT",
-    help="The folder to write.  [default: NAME-NVFP4]",
-)
-@click.option(
-    "--recipe",
-    metavar="NAME|FILE",
+@options.output(help="The folder to write.  [default: NAME-NVFP4]")
+@options.recipe(
     default="auto",
-    shell_complete=options.complete_recipe,
     show_default=True,
     help="auto, fast, rtn, calibrated, best, w4a4 or a YAML file.",
 )
@@ -40,9 +32,7 @@ LONG_SECONDS = 120
     "4.5 is strictly NVFP4.",
 )
 @options.layout(
-    default=DEFAULT_LAYOUT.name,
-    show_default=True,
-    help="modelopt is what TensorRT-LLM reads.",
+    default=DEFAULT_LAYOUT.name, show_default=True, help="modelopt is what TensorRT-LLM reads."
 )
 @options.device
 @click.option("--no-eval", is_flag=True, help="Do not measure perplexity and KL afterwards.")
@@ -53,8 +43,6 @@ LONG_SECONDS = 120
 @options.as_json
 def quantize(model: str, output: str | None, no_eval: bool, as_json: bool, **settings: Any) -> None:
     """Convert MODEL, a folder or a hub id, to a packed NVFP4 checkpoint."""
-    import nvfp4kit
-
     with display.progress_bar() as progress:
         report = nvfp4kit.quantize(
             model, output, evaluate=not no_eval, progress=progress, announce=_announce, **settings
@@ -63,35 +51,26 @@ def quantize(model: str, output: str | None, no_eval: bool, as_json: bool, **set
         (display.show_json if as_json else _show)(report)
 
 
-def _expected_time(report: "Report") -> str | None:
-    if not (report.needs and (seconds := report.needs.seconds)):
-        return None
-    advice = " --recipe fast is much quicker, and loses more quality." * (seconds > LONG_SECONDS)
-    return f"Expected time: about {markup.duration(seconds)} on {report.needs.device}.{advice}"
-
-
-def _announce(report: "Report") -> None:
-    if line := _expected_time(report):
-        click.echo(line, err=True)
+def _announce(report: "Report", err: bool = True) -> None:
+    needs = report.needs
+    if needs and needs.seconds:
+        line = f"Expected time: about {duration(needs.seconds)} on {needs.device}."
+        if needs.seconds > LONG_SECONDS:
+            line += " --recipe fast is much quicker, and loses more quality."
+        click.echo(line, err=err)
 
 
 def _show(report: "Report") -> None:
-    rows: list[tuple[str, ...]] = [("Size", "FP32", "Source", "Packed", "vs FP32", "vs source")]
+    rows = [["Size", "FP32", "Source", "Packed", "vs FP32", "vs source"]]
     layers = f"{report.packed_layers:,} quantized layers"
     for name, sizes in ((layers, report.quantized_layers), ("Whole model", report.whole_model)):
         fp32, source, packed = sizes.fp32_bytes, sizes.source_bytes, sizes.packed_bytes
-        rows.append(
-            (
-                name,
-                *map(markup.size, (fp32, source, packed)),
-                f"{fp32 / packed:.2f}x",
-                f"{source / packed:.2f}x",
-            )
-        )
+        ratios = f"{fp32 / packed:.2f}x", f"{source / packed:.2f}x"
+        rows.append([name, size(fp32), size(source), size(packed), *ratios])
     display.table(rows)
     click.echo()
     dense = [
-        (kept.reason, kept.tensors[0], f"{len(kept.tensors):,}", markup.size(kept.bytes))
+        (kept.reason, kept.tensors[0], f"{len(kept.tensors):,}", size(kept.bytes))
         for kept in report.left_dense
     ]
     display.table([("Left dense", "Such as", "Tensors", "Size"), *dense], left=2)
@@ -102,13 +81,12 @@ def _show(report: "Report") -> None:
     if report.recipe.bits and not report.written:
         click.echo(f"These sizes are before {report.recipe.bits:g} bits a weight are spent.\n")
     if not report.written and (needs := report.needs):
-        size = markup.size
         click.echo(
             f"Needs about {size(needs.disk)} of disk ({size(needs.free_disk)} free) and "
-            f"{size(needs.memory)} of memory on {needs.device} ({size(needs.free_memory)} free).\n"
+            f"{size(needs.memory)} of memory on {needs.device} ({size(needs.free_memory)} free)."
         )
-        if line := _expected_time(report):
-            click.echo(f"{line}\n")
+        _announce(report, err=False)
+        click.echo()
     if report.merged_adapter:
         click.echo("Merged the LoRA adapter that lies beside the weights.\n")
     if report.not_calibrated:
@@ -120,7 +98,8 @@ def _show(report: "Report") -> None:
         click.echo()
     elif report.not_scored:
         click.echo(f"Not scored: {report.not_scored}\n")
-    display.show_left_behind(report.left_behind)
+    if report.left_behind:
+        display.paragraph(f"Left behind, as no part of the model: {', '.join(report.left_behind)}")
     click.echo(f"Wrote {report.output}" if report.written else f"Would write {report.output}")
 
 
