@@ -33,14 +33,11 @@ def check_arguments(function: Callable[_P, _T]) -> Callable[_P, _T]:
     def checked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         bound = signature.bind(*args, **kwargs)
         for name, value in bound.arguments.items():
-            parameter = signature.parameters[name]
-            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            if variadic or parameter.annotation is parameter.empty:
-                continue
+            annotation = signature.parameters[name].annotation
             if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
                 value = bound.arguments[name] = value.item()
-            if not _is_instance(value, parameter.annotation):
-                wanted = _in_words(parameter.annotation)
+            if not _is_instance(value, annotation):
+                wanted = _in_words(annotation)
                 raise InputError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
         return function(*bound.args, **bound.kwargs)
 
@@ -48,14 +45,15 @@ def check_arguments(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def _is_instance(value: Any, annotation: Any) -> bool:
-    kind, inner = get_origin(annotation) or annotation, get_args(annotation)
+    kind = get_origin(annotation) or annotation
+    inner = get_args(annotation)
     if kind in (Union, UnionType):
         if os.PathLike[str] in inner and isinstance(value, str) and "\0" in value:
             return False  # No file has such a name, and the OS functions raise ValueError.
         return any(_is_instance(value, option) for option in inner)
     if kind is Literal:
         return any(type(value) is type(option) and value == option for option in inner)
-    if kind is Any or not isinstance(kind, type):
+    if kind in (Any, inspect.Parameter.empty) or not isinstance(kind, type):
         return True
     if kind in _NUMBERS:
         return isinstance(value, _NUMBERS[kind]) and not isinstance(value, bool)
@@ -72,7 +70,8 @@ def _is_instance(value: Any, annotation: Any) -> bool:
 
 
 def _in_words(annotation: Any) -> str:
-    kind, inner = get_origin(annotation) or annotation, get_args(annotation)
+    kind = get_origin(annotation) or annotation
+    inner = get_args(annotation)
     if kind in (Union, UnionType, Literal):
         return " or ".join(dict.fromkeys(map(repr if kind is Literal else _in_words, inner)))
     if kind in _WORDS:

@@ -30,8 +30,8 @@ class OutputError(NVFP4KitError):
 
 def first_line(error: BaseException) -> str:
     """Another library's complaint, cut down to fit in one of ours."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return lines[0] if lines else type(error).__name__
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip() if lines else type(error).__name__
 
 
 def __getattr__(name: str) -> Any:

@@ -48,6 +48,7 @@ def progress_bar() -> Iterator[Progress]:
 
 def _plain_lines() -> Progress:
     """For a log: a line for every LOG_SECONDS that a stage goes on."""
+    # For each stage: when it began, the work done by then, and when its last line was shown.
     stages: dict[str, tuple[float, int, float]] = {}
 
     def report(stage: str, done: int, total: int) -> None:

@@ -82,7 +82,8 @@ def read_contents(name: str, quantization: Any, headers: Mapping[str, Header]) -
 def canonical_key(key: str) -> str:
     """A KV-cache scale's key as compressed-tensors has it. Any other stays as it is."""
     for layout, part in product(LAYOUTS.values(), KV_SCALES):
-        if part in layout.renamed and key.endswith(stored := f".{layout.renamed[part]}"):
+        stored = layout.key_for(f".{part}")
+        if part in layout.renamed and key.endswith(stored):
             return f"{key.removesuffix(stored)}.{part}"
     return key
 

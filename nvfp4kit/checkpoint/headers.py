@@ -52,7 +52,8 @@ def weight_map(folder: Path, single: str) -> dict[str, str]:
     """Which shard holds each tensor. It is empty for a single file, which transformers prefers."""
     if (folder / single).exists():
         return {}
-    if not (index := folder / f"{single}.index.json").exists():
+    index = folder / f"{single}.index.json"
+    if not index.exists():
         raise CheckpointError(f"{folder} has neither {single} nor {index.name}")
     listed = read_json(index).get("weight_map")
     if not (isinstance(listed, dict) and listed):

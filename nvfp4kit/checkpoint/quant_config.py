@@ -69,7 +69,8 @@ def layout_of(name: str, quantization: Any) -> Layout:
     if quantization.get("transform_config"):
         raise CheckpointError(f"{name} needs rotations at run time, which are not supported")
     method = quantization.get("quant_method")
-    if (layout := LAYOUTS.get(str(method))) and layout.describes_nvfp4(quantization):
+    layout = LAYOUTS.get(str(method))
+    if layout and layout.describes_nvfp4(quantization):
         return layout
     kind = quantization.get("format") or quantization.get("quant_algo")
     found = " ".join(str(part) for part in (method, kind) if part)

@@ -97,7 +97,8 @@ class Safetensors(Shards):
     def read(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
         dtype, shape = self.entries[key]
         found = torch.empty(shape if index is None else shape[1:], dtype=dtype, device=device)
-        raw, start = found.view(-1).view(torch.uint8), (index or 0) * found.nbytes
+        raw = found.view(-1).view(torch.uint8)
+        start = (index or 0) * found.nbytes
         if raw.is_cpu:
             self._fill(raw, key, start)
             return found

@@ -107,7 +107,8 @@ def _named_by_configs(folder: Path) -> Iterator[Path]:
                     names = re.findall(r'"(\w[\w.-]{0,99})"', json.dumps(value))
                     yield from (folder / name for name in names if not _MODULE_FILE.match(name))
     for name in modules:  # The list grows as the loop goes.
-        if (path := folder / f"{name}.py").is_file():
+        path = folder / f"{name}.py"
+        if path.is_file():
             yield path
             code = path.read_text(encoding="utf-8", errors="replace")
             modules += set(re.findall(r"\bfrom \.(?: import )?(\w+)", code)) - set(modules)

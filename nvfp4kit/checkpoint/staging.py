@@ -45,8 +45,8 @@ def check_output(output: Path, sources: Iterable[Path], overwrite: bool, nbytes:
             raise OutputError(f"cannot write {output}: {parent} is not writable")
     except OSError as error:
         raise OutputError(f"cannot write {output}: {error.strerror}") from error
-    # Some file systems report no size at all.
-    if 0 < (free := free_disk(output)) < nbytes:
+    free = free_disk(output)
+    if 0 < free < nbytes:  # Some file systems report no size at all.
         raise OutputError(
             f"{output} needs {nbytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB are free"
         )
@@ -230,8 +230,9 @@ def staged_together(output: Path, overwrite: bool, processes: ProcessGroup) -> I
         with processes.together():
             if processes.is_main:
                 stack.enter_context(staged(output, overwrite))
+        folder = _work_folder(output) / "new"
         with processes.together():
-            if not (folder := _work_folder(output) / "new").is_dir():
+            if not folder.is_dir():
                 raise OutputError(f"{output.parent} is not shared by all the processes")
         try:
             yield folder

@@ -26,13 +26,16 @@ class Store:
         self, folder: Path, processes: ProcessGroup = SINGLE_PROCESS, durable: bool = True
     ) -> None:
         """Only `durable` pieces outlast a power cut."""
-        self._folder, self._prefix, self._processes, self._durable = folder, "", processes, durable
+        self._folder = folder
+        self._processes = processes
+        self._durable = durable
+        self._prefix = ""
 
     def open_for(self, facts: Mapping[str, Any], discard: bool, output: Path) -> None:
         """`facts` holds all that the pieces depend on, under names that an error can use."""
-        folder, stamp = self._folder, self._folder / FACTS
-        folder.mkdir(exist_ok=True)
-        if pieces := list(folder.glob("*.safetensors")):
+        stamp = self._folder / FACTS
+        self._folder.mkdir(exist_ok=True)
+        if pieces := list(self._folder.glob("*.safetensors")):
             before = read_json(stamp)
             changed = [name for name in facts if before.get(name) != facts[name]]
             if not changed:
@@ -70,11 +73,13 @@ class Store:
 
     def __setitem__(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         """Every process gives the same tensors, and the main one writes them."""
-        self._processes.gather(None)  # by when all have seen that the piece is absent
+        # A barrier: a process that saw the piece too early would skip the collective work.
+        self._processes.gather(None)
         with self._processes.together():
             if self._processes.is_main:
                 held = {key: x.to("cpu", copy=True).contiguous() for key, x in tensors.items()}
-                with (unfinished := self._path(name).with_suffix(".new")).open("wb") as file:
+                unfinished = self._path(name).with_suffix(".new")
+                with unfinished.open("wb") as file:
                     file.write(save(held))
                     if self._durable:
                         file.flush()

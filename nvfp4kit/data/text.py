@@ -38,7 +38,8 @@ class Text:
 
     @classmethod
     def of(cls, name: str, documents: list[Document]) -> "Text":
-        if not (kept := [d for d in documents if _has_text(d)]):
+        kept = list(filter(_has_text, documents))
+        if not kept:
             raise InputError(f"{name} holds no text")
         return cls(name, kept)
 
@@ -121,15 +122,14 @@ def _hub_records(
 def _record(line: str, place: str) -> Document:
     try:
         return _document_of(json.loads(line), place)
-    except (json.JSONDecodeError, RecursionError) as error:
-        reason = getattr(error, "msg", "it is nested too deeply")
-        raise InputError(f"{place} is not valid JSON: {reason}") from error
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place} holds half of a Unicode surrogate pair") from error
     except InputError:
         raise
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place} holds half of a Unicode surrogate pair") from error
+    except RecursionError as error:
+        raise InputError(f"{place} is not valid JSON: it is nested too deeply") from error
     except ValueError as error:
-        raise InputError(f"{place} is not valid JSON: {first_line(error)}") from error
+        raise InputError(f"{place} is not valid JSON: {getattr(error, 'msg', error)}") from error
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -161,16 +161,17 @@ def _message(turn: Any, place: str) -> Message:
         raise InputError(f"{place} needs a `role`")
     _refuse_media(fields, place)
     content = fields.pop("content", fields.pop("value", "" if fields.get("tool_calls") else None))
-    texts: list[Any] = []
+    text = ""
     for part in content if isinstance(content, list) else [content]:
         kind = str(_fields(part).get("type", "text")).strip().lower()
         if kind not in _TEXT_PARTS:
             raise InputError(f"{place} has a part of type {kind!r}, and only text can be read")
-        texts.append(_fields(part).get("text", part))
-        if not isinstance(texts[-1], str):
+        piece = _fields(part).get("text", part)
+        if not isinstance(piece, str):
             raise InputError(f"{place} needs text as its `content`, not {reprlib.repr(part)}")
+        text += piece
     role = role.strip().lower()
-    return fields | {"role": _ROLES.get(role, role), "content": "".join(texts)}
+    return fields | {"role": _ROLES.get(role, role), "content": text}
 
 
 def _refuse_media(fields: dict[str, Any], place: str) -> None:

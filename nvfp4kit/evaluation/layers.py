@@ -19,11 +19,11 @@ from nvfp4kit.runtime.linear import linear_type
 
 ROWS, LENGTH = 8, 512
 # A scale counts as moved by smoothing if its estimate is this many standard errors from zero.
-CLEAR = 8
+SIGNIFICANT = 8
 
 
 def score_layers(
-    checkpoint: Source, original: Source, windows: list[Window], rounds: bool,
+    checkpoint: Source, original: Source, windows: list[Window], quantize_activations: bool,
     device: torch.device, progress: Progress,
 ) -> list[LayerScore]:  # fmt: skip
     """On the start of a few windows, spread over the text."""
@@ -46,7 +46,7 @@ def score_layers(
         weight, scale = read_layer(checkpoint.shards, pairs[layer], device)
         decoded = weight.dequantize()
         rows, columns = _smoothing(decoded, model.read(layer).float())
-        if rounds and contents.rounds_inputs(pairs[layer]):
+        if quantize_activations and contents.rounds_inputs(pairs[layer]):
             x = (linear_type(weight.format).round_inputs(x / columns, scale) * columns).to(dtype)
         return F.linear(x, (decoded / rows / columns).to(dtype))
 
@@ -88,5 +88,5 @@ def _smoothing(decoded: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 
 def _slope(xy: Tensor, xx: Tensor, yy: Tensor, count: int) -> Tensor:
     """By least squares. It is 1 where the rounding hides it, as for the smallest weights."""
-    clear = (xy > 0) & (count * xy.square() > CLEAR**2 * (xx * yy - xy.square()))
-    return (xy / xx).where(clear, 1.0)
+    significant = (xy > 0) & (count * xy.square() > SIGNIFICANT**2 * (xx * yy - xy.square()))
+    return (xy / xx).where(significant, 1.0)

@@ -131,7 +131,8 @@ class Scorer:
     ) -> tuple[Scores, TokenScores]:
         """The reference runs first, unless the store has its results, and is gone by the time that
         the checkpoint is loaded."""
-        reference, windows = self._reference, self.windows
+        reference = self._reference
+        windows = self.windows
         with on_device(self.device), torch.inference_mode(False):
             if reference:
                 reference.run(windows, store, counter(progress, "Reference", len(windows)))

@@ -49,6 +49,7 @@ class _FastOnCPU(TorchFunctionMode):
             if func is F.linear:
                 return kernels.linear(*args, **kwargs)
             given = {key for key, x in kwargs.items() if isinstance(x, Tensor) or x}
+            # Unless there are as many queries as keys, torch aligns the mask otherwise than we do.
             square = len(args) == 3 and args[0].ndim == 4 and args[0].shape[2] == args[1].shape[2]
             if square and given - {"scale", "enable_gqa"} == {"is_causal"}:
                 return kernels.attention(*args, causal=True, scale=kwargs.get("scale"))
@@ -117,8 +118,9 @@ class Reference:
     def logits_beside(self, other: nn.Module) -> Callable[[Tensor], Tensor]:
         """From the head's inputs to logits, after `run`. The head is a model's largest tensor, so
         if the `other` one has the same weight, there is no second copy."""
-        head, weight = self._head, None
+        head = self._head
         assert head
+        weight = None
         if self._head_layer:
             stored = self._head_layer.read(self.source.shards, self._device)
             theirs = getattr(other, "weight", None)

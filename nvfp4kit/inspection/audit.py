@@ -66,7 +66,8 @@ def _scales(source: Source, contents: Contents) -> Iterator[Finding]:
 
 
 def _config(source: Source, contents: Contents) -> Iterator[Finding]:
-    config, scheme = contents.quantization, contents.scheme
+    config = contents.quantization
+    scheme = contents.scheme
     if isinstance(contents.layout, CompressedTensors):
         if config.get("quantization_status") != "compressed":
             yield "without this, transformers loads no packed weight", "quantization_status"

@@ -75,46 +75,49 @@ def lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
 
 def _parse(content: bytes, name: str) -> dict[str, Any]:
     try:
-        _check_plain(content, name)
-        return lower_keys(yaml.safe_load(content))
+        settings = _PlainLoader(content, name).get_single_data()
+    except RecipeError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RecipeError(f"{name}{line} is not valid YAML: {error.problem}") from error
-    except RecipeError:
-        raise
     except (yaml.YAMLError, ValueError) as error:
         raise RecipeError(f"{name} is not valid YAML: {first_line(error)}") from error
-
-
-def _check_plain(content: bytes, name: str) -> None:
-    """Before any value is built: deep nesting overflows the stack, and aliases can multiply."""
-    depth = 0
-    for event in yaml.parse(content):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > DEEPEST:
-            raise RecipeError(f"{name} is nested more than {DEEPEST} levels deep")
-        if isinstance(event, yaml.AliasEvent):
-            raise RecipeError(f"{name} uses the YAML alias *{event.anchor}. Write the value out.")
-        if tag := getattr(event, "tag", None):
-            raise RecipeError(f"{name} uses a YAML tag, {tag}. Write plain values.")
-    root = yaml.compose(content, yaml.SafeLoader)
-    if not isinstance(root, yaml.MappingNode):
+    if not isinstance(settings, dict):
         raise RecipeError(f"{name} must hold settings, such as 'method: search'")
-    _check_unique_keys(root, name)
+    return lower_keys(settings)
 
 
-def _check_unique_keys(node: yaml.Node, name: str) -> None:
-    """PyYAML would keep the last of them in silence."""
-    if isinstance(node, yaml.SequenceNode):
-        for item in node.value:
-            _check_unique_keys(item, name)
-    elif isinstance(node, yaml.MappingNode):
+class _PlainLoader(yaml.SafeLoader):
+    """Refuses deep nesting, which overflows the stack; aliases, which can multiply a file's size;
+    tags; and repeated keys, of which PyYAML would keep the last in silence."""
+
+    def __init__(self, content: bytes, name: str) -> None:
+        super().__init__(content)
+        self.name = name
+        self._depth = 0
+
+    def get_event(self) -> yaml.Event:
+        event = super().get_event()
+        self._depth += isinstance(event, yaml.CollectionStartEvent)
+        self._depth -= isinstance(event, yaml.CollectionEndEvent)
+        if self._depth > DEEPEST:
+            raise RecipeError(f"{self.name} is nested more than {DEEPEST} levels deep")
+        if isinstance(event, yaml.AliasEvent):
+            raise RecipeError(
+                f"{self.name} uses the YAML alias *{event.anchor}. Write the value out."
+            )
+        if tag := getattr(event, "tag", None):
+            raise RecipeError(f"{self.name} uses a YAML tag, {tag}. Write plain values.")
+        return event
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, value in node.value:
+        for key, _ in node.value:
             lowered = str(key.value).lower()
             if lowered in seen:
                 line = key.start_mark.line + 1
-                raise RecipeError(f"{name}, line {line} sets {lowered} a second time")
+                raise RecipeError(f"{self.name}, line {line} sets {lowered} a second time")
             seen.add(lowered)
-            _check_unique_keys(value, name)
+        return node

@@ -6,7 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from nvfp4kit.arguments import StrPath
 from nvfp4kit.errors import RecipeError
@@ -36,11 +36,18 @@ METHODS = {
     "gptq": Method("nvfp4kit.methods.gptq:gptq", learns=True, rows=GPTQ_ROWS),
     "distill": Method("nvfp4kit.methods.distill:initialize", learns=True, rows=2048),
 }
+
+
+def _lowercase(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
 if TYPE_CHECKING:
     _MethodName = str
     _FormatName = str
 else:
-    _MethodName, _FormatName = Literal[tuple(METHODS)], Literal[tuple(FORMATS)]
+    _MethodName = Annotated[Literal[tuple(METHODS)], BeforeValidator(_lowercase)]
+    _FormatName = Annotated[Literal[tuple(FORMATS)], BeforeValidator(_lowercase)]
 _Pattern = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -62,27 +69,22 @@ class Recipe(BaseModel):
     steps: int | None = Field(default=None, ge=1, le=1_000_000)
     seed: int = Field(default=0, ge=0, lt=1 << 32)
 
-    @field_validator("method", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.lower() if isinstance(value, str) else value
-
     @field_validator("calibration")
     @classmethod
     def _bundled_in_any_case(cls, value: str | None) -> str | None:
-        return BUNDLED if value and value.lower() == BUNDLED else value
+        return BUNDLED if _lowercase(value) == BUNDLED else value
 
     @field_validator("pin", mode="before")
     @classmethod
-    def _formats_in_any_case(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return {} if value is None else value
-        return {pattern: cls._any_case(format) for pattern, format in value.items()}
+    def _none_is_empty(cls, value: Any) -> Any:
+        return {} if value is None else value
 
     @field_validator("skip", mode="before")
     @classmethod
     def _one_or_none(cls, value: Any) -> Any:
-        return () if value is None else [value] if isinstance(value, str) else value
+        if isinstance(value, str):
+            return [value]
+        return () if value is None else value
 
     @property
     def quantizer(self) -> Callable[..., dict[str, Any]]:

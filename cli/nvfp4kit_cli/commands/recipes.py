@@ -16,11 +16,12 @@ def recipes(name: str | None, as_json: bool) -> None:
     if name is not None:
         if name.lower() not in texts:
             raise click.ClickException(f"{name} is not one of {', '.join(texts)}")
-        texts = {name.lower(): texts[name.lower()]}
+        name = name.lower()
+        texts = {name: texts[name]}
     if as_json:
         click.echo(json.dumps(texts, indent=2))
     elif name is not None:
-        click.echo(texts[name.lower()], nl=False)
+        click.echo(texts[name], nl=False)
     else:
         rows = [(key, text.partition("\n")[0].lstrip("# ")) for key, text in texts.items()]
         display.table([("Name", "What it is"), *rows], left=2)
