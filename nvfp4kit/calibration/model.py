@@ -5,8 +5,9 @@ only while it needs it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from nvfp4kit.errors import CalibrationError, NVFP4KitError, first_line
 from nvfp4kit.kernels.devices import total_bytes
 from nvfp4kit.loading.offload import Linear, load_offloaded, zero_output
 from nvfp4kit.models.head import Head, head_input
-from nvfp4kit.models.layers import Group, Layer, match_layers
+from nvfp4kit.models.layers import Group, Layer, ancestors
 from nvfp4kit.models.source import Source
 from nvfp4kit.runtime.moe import Experts
 
@@ -42,17 +43,16 @@ class OffloadedModel:
         self._rescaled = dict[str, Tensor]()
         self.regroup(groups)
         layers = [layer for group in self.groups for layer in group.layers]
-        match = match_layers(source.skeleton, source.shards.entries)
-        self.targets = match.targets
+        self.targets = source.match.targets
         with self._failures_named():
-            self.model = load_offloaded(source, match, layers, self._linear, dtype, device)
+            self.model = load_offloaded(source, source.match, layers, self._linear, dtype, device)
 
     def regroup(self, groups: list[Group]) -> None:
         """Take the same groups, with the formats that they have now."""
         skeleton = self.source.skeleton
-        heads = [n for n, m in skeleton.named_modules() if m is skeleton.get_output_embeddings()]
+        head = skeleton.get_output_embeddings()
         # The head stays a dense module, since every pass that makes logits needs the source's.
-        self.head_group = next((group for group in groups if group.unit in heads), None)
+        self.head_group = next((x for x in groups if skeleton.get_submodule(x.unit) is head), None)
         self.groups = [group for group in groups if group is not self.head_group]
         self.group_of = {layer.name: group for group in groups for layer in group.layers}
 
@@ -130,21 +130,19 @@ class OffloadedModel:
         room = CPU_ACTIVATION_BYTES
         if self.device.type != "cpu":
             room = GPU_ACTIVATION_SHARE * total_bytes(self.device)
-        large = tokens * width * self.dtype.itemsize > room
-        blocks = {b: partial(_checkpointed, b.forward) for b in (self._blocks() if large else ())}
-        embedding = self.model.get_input_embeddings()
-        hook = embedding.register_forward_hook(lambda *a: a[2].detach().requires_grad_().clone())
-        with hook, _forwards_replaced(blocks), torch.enable_grad():
+        blocks = self._blocks() if tokens * width * self.dtype.itemsize > room else ()
+        forwards = {x: partial(checkpoint, x.forward, use_reentrant=False) for x in blocks}
+        hook = self.model.get_input_embeddings().register_forward_hook(
+            lambda module, args, output: output.detach().requires_grad_().clone()
+        )
+        with hook, _forwards_replaced(forwards), torch.enable_grad():
             yield
 
-    def _blocks(self) -> list[nn.Module]:
-        found = dict[nn.Module, None]()
+    def _blocks(self) -> Iterator[nn.Module]:
+        """For each group, the item of the outermost ModuleList that holds it."""
         for group in self.groups:
-            parts = group.unit.split(".")
-            owners = [self.model.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]
-            lists = [n for n, owner in enumerate(owners[:-1]) if isinstance(owner, nn.ModuleList)]
-            found[owners[lists[0] + 1]] = None
-        return list(found)
+            pairs = pairwise(ancestors(self.model, group.unit))
+            yield next(child for parent, child in pairs if isinstance(parent, nn.ModuleList))
 
     def batches(self, rows: Tensor, cpu_tokens: int, gpu_tokens: int) -> tuple[Tensor, ...]:
         """This process's rows. The batch size shapes sums, so it never follows free memory."""
@@ -165,20 +163,13 @@ class _OffloadedLinear(torch.autograd.Function):
         return matmul(gradient, ctx.read()), None
 
 
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
-
-
 @contextmanager
 def _forwards_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    before = {module: module.forward for module in forwards}
-    try:
+    with ExitStack() as undo:
         for module, forward in forwards.items():
+            undo.callback(setattr, module, "forward", module.forward)
             module.forward = forward
         yield
-    finally:
-        for module, forward in before.items():
-            module.forward = forward
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -56,8 +56,10 @@ def parts_of(
     layer: Layer, tensors: Mapping[str, Tensor], device: torch.device
 ) -> dict[str, Tensor]:
     """One layer's share of its group's tensors, by the last part of their keys."""
-    keys = (key.rpartition(".") for key in tensors)
-    return {p: tensors[f"{name}.{p}"].to(device) for name, _, p in keys if name == layer.name}
+    prefix = f"{layer.name}."
+    return {
+        k.removeprefix(prefix): x.to(device) for k, x in tensors.items() if k.startswith(prefix)
+    }
 
 
 class Inputs(NamedTuple):
@@ -78,12 +80,13 @@ Solver = Callable[[Group, list[Inputs]], dict[str, tuple[Tensor, FakeQuantized]]
 
 class _Batch(greenlet):
     def __init__(
-        self, model: OffloadedModel, ids: Tensor, weights: Mapping[str, Tensor], share: float,
-        writers: Container[str],
+        self, model: OffloadedModel, ids: Tensor, start: int, fisher: Mapping[str, Tensor],
+        share: float, writers: Container[str],
     ) -> None:  # fmt: skip
-        """It holds that `share` of all the tokens."""
+        """`ids` are the rows from `start` on, and hold that `share` of all the tokens."""
         super().__init__()
-        self._model, self._ids, self._weights, self._share = model, ids, weights, share
+        self._model, self._ids, self._fisher, self._share = model, ids, fisher, share
+        self._rows = slice(start, start + len(ids))
         self._first = torch.arange(ids.numel(), device=ids.device) % ids.shape[1] == 0
         self._layers: dict[str, tuple[Tensor, FakeQuantized]] = {}
         self._writers, self.residual = writers, None
@@ -95,27 +98,29 @@ class _Batch(greenlet):
             self._stop(self._model.head_group, hidden.flatten(0, -2))
 
     def _token_weights(self, unit: str) -> Tensor:
-        known = self._weights.get(unit)
-        weights = torch.ones_like(self._first, dtype=torch.float32) if known is None else known
+        known = self._fisher.get(f"tokens/{unit}")
+        weights = torch.ones_like(self._ids) if known is None else known[self._rows]
+        weights = weights.flatten().to(self._ids.device, torch.float32)
         return weights * FIRST_TOKEN_WEIGHT if self._ids.shape[1] == 1 else weights
 
     def _stop(self, group: Group, x: Tensor) -> None:
         weights, first, borrowed = self._routed or (self._token_weights(group.unit), self._first, 0)
         if len(x) == 2 * len(weights):
             residual = self.residual if group.name in self._writers else None
-            source, quantized = x[: len(weights)], x[len(weights) :]
+            source, quantized = x.tensor_split(2)
             inputs = Inputs(group, source, quantized, weights, first, borrowed, residual)
         else:  # The model has chosen tokens in some way of its own, so they are not in pairs.
             weights = x.new_ones(len(x), dtype=torch.float32)
             inputs = Inputs(group, x, x, weights, weights == 0, borrowed, None)
-        self._layers = {}
+        self._layers = {}  # so that the last group's weights are freed while this batch waits
         self._layers = self.parent.switch(inputs)
 
     def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         if layer.name not in self._layers:
             self._stop(self._model.group_of[layer.name], rows)
-        (source, quantized), half = self._layers[layer.name], len(rows) // 2
+        source, quantized = self._layers[layer.name]
+        half = len(rows) // 2
         ours = matmul(quantized.round_inputs(rows[half:]), quantized.weight.T)
         y = torch.cat([matmul(rows[:half], source.T), ours])
         return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
@@ -155,12 +160,7 @@ def replay(
     for rows, fisher in data:
         start = model.processes.part(len(rows)).start
         for ids in model.batches(rows, 1024, 8192):
-            weights = {
-                key.removeprefix("tokens/"): x[start : start + len(ids)].flatten().to(ids.device)
-                for key, x in fisher.items()
-                if key.startswith("tokens/")
-            }
-            batches.append(_Batch(model, ids, weights, ids.numel() / total, writers))
+            batches.append(_Batch(model, ids, start, fisher, ids.numel() / total, writers))
             start += len(ids)
 
     def note_residual(_: nn.Module, args: tuple[Tensor, ...]) -> None:

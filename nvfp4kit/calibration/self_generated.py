@@ -67,7 +67,8 @@ def _sampling_model(source: Source, groups: list[Group], device: torch.device) -
         )
     packed = {}
     for layer in layers:
-        finite_largest(layer.key, weight := layer.read(source.shards, device))
+        weight = layer.read(source.shards, device)
+        finite_largest(layer.key, weight)  # which refuses NaN and infinities
         packed[layer.name] = Quantized(quantize_tensor(weight))
     dense = {
         key: source.shards.read(key) for key in entries if key.removesuffix(".weight") not in packed

@@ -54,7 +54,7 @@ def measure_sensitivity(
             head, x = model.head, hidden[:: -(-len(hidden) // model.head.rows)]
             error = error_of(group.layers[0], x, F.linear(x, head.module.weight))
             truth = head.logits(x).log_softmax(-1, torch.float32)
-            guess = head._finish(head.module(x) + error).log_softmax(-1, torch.float32)
+            guess = head.finish(head.module(x) + error).log_softmax(-1, torch.float32)
             kl = F.kl_div(guess, truth.exp(), reduction="batchmean")
             sums[group.name][0] += kl * len(hidden)
 

@@ -6,12 +6,13 @@ is undone by its inverse on the other, so the model does not change if both are 
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nvfp4kit.calibration.model import OffloadedModel
 from nvfp4kit.invariance import modules
@@ -42,7 +43,10 @@ class _Call(NamedTuple):
     producer: Norm | Layer
     x: Tensor
     y: Tensor
-    address: int  # of x, which layers that read the same tensor share
+    storage: Tensor  # x itself and no copy. Layers that read one tensor share its address.
+
+
+_Place = tuple[Norm | Layer, str]  # with "in" or "out"
 
 
 def find_structure(model: OffloadedModel, feeds: bool = True) -> Structure:
@@ -50,24 +54,22 @@ def find_structure(model: OffloadedModel, feeds: bool = True) -> Structure:
 
     Only smoothing needs the `feeds`, which take a backward pass.
     """
-    calls, sums, held = dict[Any, _Call](), dict[Any, Tensor](), list[Tensor]()
-    repeats = defaultdict[Any, int](int)
+    calls = dict[Norm | Layer, _Call]()  # the first of each
+    sums = defaultdict[_Place, list[Tensor]](list)  # for each call
 
-    def watch(key: Any, x: Tensor) -> Tensor:
-        def note(value: Tensor, gradient: Tensor) -> None:
-            sums[key] = (value * gradient).flatten(0, -2).sum(0)
-            repeats[key] += 1
-
-        if (x := x.clone()).requires_grad:
-            x.register_hook(partial(note, x.detach().clone()))
+    def watch(place: _Place, x: Tensor) -> Tensor:
+        value, x = x.detach().clone(), x.clone()
+        if x.requires_grad:
+            x.register_hook(lambda grad: sums[place].append((value * grad).flatten(0, -2).sum(0)))
         return x
 
     def record(producer: Norm | Layer, x: Tensor, y: Tensor) -> Tensor:
-        held.append(x.detach())  # so that no other tensor gets its address
-        calls.setdefault(
-            producer, _Call(producer, x.detach().clone(), y.detach().clone(), x.data_ptr())
-        )
+        x = x.detach()
+        calls.setdefault(producer, _Call(producer, x.clone(), y.detach().clone(), x))
         return watch((producer, "out"), y)
+
+    def after_norm(norm: Norm, _: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
+        return record(norm, args[0], y) if args else y
 
     def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         if layer.expert:
@@ -75,62 +77,55 @@ def find_structure(model: OffloadedModel, feeds: bool = True) -> Structure:
         return record(layer, x, model.source_linear(layer, watch((layer, "in"), x), bias))
 
     generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(len(model.head.module.weight), (1, TOKENS), generator=generator).to(
-        model.device
-    )
-    with ExitStack() as stack, model.running(linear), model.differentiable(TOKENS):
-        for norm, module in _norms(model):
-            hook = partial(lambda norm, _, args, y: record(norm, args[0], y) if args else y, norm)
-            stack.enter_context(module.register_forward_hook(hook))
-        hidden = model.hidden_states(ids)
+    ids = torch.randint(len(model.head.module.weight), (1, TOKENS), generator=generator)
+    with ExitStack() as hooks, model.running(linear), model.differentiable(TOKENS):
+        for name, module in model.model.named_modules():
+            if twin := modules.invariant_norm(module):
+                norm = Norm(name, getattr(twin, "offset", 0.0))
+                hooks.enter_context(module.register_forward_hook(partial(after_norm, norm)))
+        hidden = model.hidden_states(ids.to(model.device))
         if feeds:
             model.backward(hidden, torch.randn(hidden.shape, generator=generator).to(hidden))
-    once = {key: total for key, total in sums.items() if repeats[key] == 1}
-    return Structure(_feeds(model, list(calls.values()), once), _writers(list(calls.values())))
-
-
-def _norms(model: OffloadedModel) -> list[tuple[Norm, Any]]:
-    named = [(n, m) for n, m in model.model.named_modules() if "Norm" in type(m).__name__]
-    known = [(name, module, modules.invariant_replacement(module)) for name, module in named]
-    return [(Norm(name, getattr(twin, "offset", 0.0)), m) for name, m, twin in known if twin]
+    once = {place: totals[0] for place, totals in sums.items() if len(totals) == 1}
+    ordered = list(calls.values())
+    return Structure(list(_feeds(model, ordered, once)), _writers(ordered))
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    return a.numel() == b.numel() and bool(
-        (a.flatten() - b.flatten()).norm() < TOLERANCE * b.norm()
-    )
+    if a.numel() != b.numel():
+        return False
+    return bool((a.flatten() - b.flatten()).norm() < TOLERANCE * b.norm())
 
 
-def _feeds(model: OffloadedModel, calls: list[_Call], sums: dict[Any, Tensor]) -> list[Feed]:
-    readers, feeds = defaultdict[int, list[Layer]](list), []
+def _feeds(model: OffloadedModel, calls: list[_Call], sums: dict[_Place, Tensor]) -> Iterator[Feed]:
+    readers = defaultdict[int, list[Layer]](list)
     for call in calls:
         if isinstance(call.producer, Layer):
-            readers[call.address].append(call.producer)
+            readers[call.storage.data_ptr()].append(call.producer)
     order = [call.producer for call in calls]
     for layers in readers.values():
         groups = list({g.name: g for g in (model.group_of[x.name] for x in layers)}.values())
         whole = sum(len(group.layers) for group in groups) == len(layers)
         if whole and all((layer, "in") in sums for layer in layers):
-            total, at = torch.stack([sums[x, "in"] for x in layers]).sum(0), order.index(layers[0])
-            earlier = reversed(order[max(at - LOOK_BACK, 0) : at])
-            same = (x for x in earlier if (x, "out") in sums and _same(sums[x, "out"], total))
-            feeds += [Feed(producer, groups)] if (producer := next(same, None)) else []
-    return feeds
+            total = torch.stack([sums[layer, "in"] for layer in layers]).sum(0)
+            for producer in reversed(order[: order.index(layers[0])][-LOOK_BACK:]):
+                if (producer, "out") in sums and _same(sums[producer, "out"], total):
+                    yield Feed(producer, groups)
+                    break
 
 
 def _writers(calls: list[_Call]) -> dict[str, str]:
+    """A writer's output is the difference between the inputs of the norms before and after it."""
+
+    def norms(near: list[_Call], width: int) -> list[_Call]:
+        return [c for c in near if isinstance(c.producer, Norm) and c.x.shape[-1] == width]
+
     found = {}
-    for at, call in enumerate(calls):
-        if isinstance(call.producer, Layer):
-            before, after = (
-                [
-                    c
-                    for c in near
-                    if isinstance(c.producer, Norm) and c.x.shape[-1] == call.y.shape[-1]
-                ]
-                for near in (calls[max(at - 2 * LOOK_BACK, 0) : at], calls[at : at + LOOK_BACK])
-            )
+    for at, (layer, _, y, _) in enumerate(calls):
+        if isinstance(layer, Layer):
+            before = norms(calls[:at][-2 * LOOK_BACK :], y.shape[-1])
+            after = norms(calls[at:][:LOOK_BACK], y.shape[-1])
             fits = before and after and before[-1].x.numel() == after[0].x.numel()
-            if fits and _same(after[0].x.flatten() - before[-1].x.flatten(), call.y):
-                found[call.producer.name] = before[-1].producer.module
+            if fits and _same(after[0].x.flatten() - before[-1].x.flatten(), y):
+                found[layer.name] = before[-1].producer.module
     return found

@@ -80,167 +80,152 @@ def read_calibration_text(plan: Plan, processes: ProcessGroup) -> CalibrationTex
     return found
 
 
-@dataclass(frozen=True)
-class _Context:
-    """What every pass needs."""
+@dataclass
+class Calibrator:
+    """Groups that are quantized from the rows are left in the store."""
 
+    plan: Plan
     store: Store
     device: torch.device
     processes: ProcessGroup
     progress: Progress
 
-    def model(self, plan: Plan, dtype: torch.dtype) -> OffloadedModel:
+    def run(self, text: CalibrationText) -> Calibrated:
+        try:
+            with torch.inference_mode(False):
+                return self._run(text)
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            reason = first_line(error).partition(". ")[0]
+            raise CalibrationError(f"a block does not fit on {self.device}: {reason}") from error
+
+    def _run(self, text: CalibrationText) -> Calibrated:
+        plan, recipe = self.plan, self.plan.recipe
+        rows = self._generate_rows(text) if text.rows is None else text.rows
+        summary = Calibration(data=text.name, rows=len(rows), tokens=rows.numel())
+        vocabulary = plan.source.config.get_text_config().vocab_size
+        firsts = first_tokens(rows, text.tokenizer, vocabulary, recipe.seed)
+        fitted, held = rows, 0
+        if recipe.distills:
+            held = min(math.ceil(len(rows) / 16), HELD_OUT_ROWS, len(rows) - 1)
+            fitted = rows[held:][:GPTQ_ROWS]
+
+        # Both probes need FP32: they look for small differences between large sums.
+        model = self._model(torch.float32)
+        structure = find_structure(model, recipe.smooth) if recipe.learns else Structure([], {})
+        widened, summary.widened = self._protect_first_token(model, firsts[::4])
+        if (dtype := compute_dtype(self.device, rows.numel())) != model.dtype:
+            del model
+            model = self._model(dtype)
+
+        weighs = uses_fisher(plan, fitted.numel())
+        data = [WeightedRows(x, self._fisher(model, x) if weighs else {}) for x in (fitted, firsts)]
+        if recipe.bits is not None and plan.spare_bytes:
+            measure = partial(self._sensitivity, dtype, data, structure)
+            kl = self.store.remember("sensitivity", measure)
+            widened = mixed_precision.spend_bits(plan.costs, kl, widened, plan.spare_bytes)
+        plan = self.plan = plan.widened(widened)
+        model.regroup(plan.groups)
+
+        changed = Tensors()
+        if recipe.is_layerwise:
+            changed = self._quantize(model, data, structure, self.store)
+            summary.fallbacks = count_fallbacks(plan.quantized, self.store)
+        if plan.kv_caches:
+            measure = partial(measure_kv_scales, model, rows, plan.kv_caches)
+            changed |= self.store.remember("cache", measure)
+        if held:
+            trained, summary.distillation = self._distill(model, rows[held:], rows[:held])
+            changed |= trained
+        elif recipe.distills:
+            summary.fallbacks["no row to hold out, so not distilled"] = len(plan.layers)
+        return Calibrated(plan, changed, summary)
+
+    def _model(self, dtype: torch.dtype) -> OffloadedModel:
+        plan = self.plan
         return OffloadedModel(plan.source, plan.groups, self.device, dtype, self.processes)
 
-    def remember(
-        self, name: str, stage: str, total: int, run: Callable[[Callable[[int], None]], Tensors]
-    ) -> Tensors:
-        """A pass's result. It runs, given a counter of its progress, only if the store lacks it."""
-        return self.store.remember(name, lambda: run(counter(self.progress, stage, total)))
+    def _pass(self, stage: str, total: int, run: Callable[..., Tensors]) -> Tensors:
+        """Its result. It runs, given a counter of its progress, only if the store lacks that."""
+        return self.store.remember(stage, lambda: run(counter(self.progress, stage, total)))
 
+    def _generate_rows(self, text: CalibrationText) -> Tensor:
+        def generate(advance: Callable[[int], None]) -> Tensors:
+            rows = generate_rows(
+                self.plan.source, self.plan.groups, text.tokenizer, text.shape,
+                self.plan.recipe.seed, self.device, self.processes, advance,
+            )  # fmt: skip
+            return {"rows": rows}
 
-def calibrate(
-    plan: Plan, text: CalibrationText, store: Store, device: torch.device, processes: ProcessGroup,
-    progress: Progress,
-) -> Calibrated:  # fmt: skip
-    """Groups that are quantized from the rows are left in the store."""
-    try:
-        with torch.inference_mode(False):
-            return _calibrate(plan, text, _Context(store, device, processes, progress))
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        reason = first_line(error).partition(". ")[0]
-        raise CalibrationError(f"a block does not fit on {device}: {reason}") from error
+        return self._pass("Writing text", math.prod(text.shape), generate)["rows"]
 
-
-def _calibrate(plan: Plan, text: CalibrationText, context: _Context) -> Calibrated:
-    recipe, store = plan.recipe, context.store
-    rows = fitted = _rows(plan, text, context)
-    summary = Calibration(data=text.name, rows=len(rows), tokens=rows.numel())
-    vocabulary = plan.source.config.get_text_config().vocab_size
-    firsts = first_tokens(rows, text.tokenizer, vocabulary, recipe.seed)
-    held = min(-(-len(rows) // 16), HELD_OUT_ROWS, len(rows) - 1) if recipe.distills else 0
-    if recipe.distills:
-        fitted = rows[held:][:GPTQ_ROWS]
-
-    # Both probes need FP32: they look for small differences between large sums.
-    model = context.model(plan, torch.float32)
-    structure = find_structure(model, recipe.smooth) if recipe.learns else Structure([], {})
-    widened, summary.widened = _protect_first_token(plan, model, firsts[::4], context)
-    if (dtype := compute_dtype(context.device, rows.numel())) != model.dtype:
-        del model
-        model = context.model(plan, dtype)
-
-    data = [WeightedRows(ids, {}) for ids in (fitted, firsts)]
-    if uses_fisher(plan, fitted.numel()):
-        data = [_weighted(plan, model, ids, context) for ids in (fitted, firsts)]
-    if recipe.bits is not None and plan.spare_bytes:
-        widened = _spend_bits(plan, dtype, widened, data, structure, context)
-    model.regroup((plan := plan.widened(widened)).groups)
-
-    changed = Tensors()
-    if recipe.is_layerwise:
-        changed = _quantize(plan, model, data, structure, context, store)
-        summary.fallbacks = count_fallbacks(plan.quantized, store)
-    if plan.kv_caches:
-        changed |= store.remember("cache", partial(measure_kv_scales, model, rows, plan.kv_caches))
-    if held:
-        trained, summary.distillation = _distill(plan, model, rows[held:], rows[:held], context)
-        changed |= trained
-    elif recipe.distills:
-        summary.fallbacks["no row to hold out, so not distilled"] = len(plan.layers)
-    return Calibrated(plan, changed, summary)
-
-
-def _rows(plan: Plan, text: CalibrationText, context: _Context) -> Tensor:
-    def generate(advance: Callable[[int], None]) -> Tensors:
-        model = plan.source, plan.groups, text.tokenizer
-        where = context.device, context.processes
-        return {"rows": generate_rows(*model, text.shape, plan.recipe.seed, *where, advance)}
-
-    if text.rows is not None:
-        return text.rows
-    return context.remember("text", "Writing text", math.prod(text.shape), generate)["rows"]
-
-
-def _protect_first_token(
-    plan: Plan, model: OffloadedModel, firsts: Tensor, context: _Context
-) -> tuple[dict[str, Format], list[Widened]]:
-    if not plan.spare_bytes:
-        return {}, []
-    measure = partial(mixed_precision.unit_sensitivity, model, firsts, plan.recipe, None)
-    kl = context.remember("first token", "Finding massive activations", len(firsts), measure)
-    widened = mixed_precision.protect_first_token(
-        plan.costs, kl, plan.spare_bytes, plan.recipe.learns
-    )
-    return widened, [
-        Widened(
-            layers=[x.name for group in plan.groups if group.unit == unit for x in group.layers],
-            format=format.name,
-            first_token_kl=float(kl[unit]),
+    def _protect_first_token(
+        self, model: OffloadedModel, firsts: Tensor
+    ) -> tuple[dict[str, Format], list[Widened]]:
+        plan, recipe = self.plan, self.plan.recipe
+        if not plan.spare_bytes:
+            return {}, []
+        measure = partial(mixed_precision.unit_sensitivity, model, firsts, recipe, None)
+        kl = self._pass("Finding massive activations", len(firsts), measure)
+        widened = mixed_precision.protect_first_token(
+            plan.costs, kl, plan.spare_bytes, recipe.learns
         )
-        for unit, format in widened.items()
-    ]
+        return widened, [
+            Widened(
+                layers=[name for name, group in model.group_of.items() if group.unit == unit],
+                format=format.name,
+                first_token_kl=float(kl[unit]),
+            )
+            for unit, format in widened.items()
+        ]
 
+    def _fisher(self, model: OffloadedModel, ids: Tensor) -> Tensors:
+        stage = "Weighing tokens" if ids.shape[1] > 1 else "Weighing first tokens"
+        measure = partial(measure_fisher, model, ids, self.plan.recipe.seed)
+        return self._pass(stage, len(ids), measure)
 
-def _weighted(plan: Plan, model: OffloadedModel, ids: Tensor, context: _Context) -> WeightedRows:
-    what = "tokens" if ids.shape[1] > 1 else "first tokens"
-    measure = partial(measure_fisher, model, ids, plan.recipe.seed)
-    return WeightedRows(ids, context.remember(what, f"Weighing {what}", len(ids), measure))
+    def _quantize(
+        self, model: OffloadedModel, data: list[WeightedRows], structure: Structure, store: Store
+    ) -> Tensors:
+        """Smooths the model, and quantizes its groups into the store. Returns the norms and biases
+        that smoothing changed. Any store but the run's own is for a trial."""
+        recipe = self.plan.recipe
+        trial = store is not self.store
+        smooth = partial(
+            smoothing_scales, model, structure.feeds, data[0].fisher, recipe.activations
+        )
+        scales = store.remember("smoothing", smooth)
+        changed = model.rescale(scales)
+        if left := sum(group.numel for group in self.plan.quantized if group.name not in store):
+            advance = counter(self.progress, "Trying layers" if trial else "Calibrating", left)
+            data = [WeightedRows(ids, smoothed_fisher(fisher, scales)) for ids, fisher in data]
+            quantize_layerwise(model, recipe, data, structure.writers, store, advance, not trial)
+        return changed
 
-
-def _quantize(
-    plan: Plan, model: OffloadedModel, data: list[WeightedRows], structure: Structure,
-    context: _Context, store: Store,
-) -> Tensors:  # fmt: skip
-    """Smooths the model, and quantizes its groups into the store. Returns the norms and biases
-    that smoothing changed. Any store but the run's own is for a trial."""
-    recipe, trial = plan.recipe, store is not context.store
-    smooth = partial(smoothing_scales, model, structure.feeds, data[0].fisher, recipe.activations)
-    scales = store.remember("smoothing", smooth)
-    changed = model.rescale(scales)
-    if left := sum(group.numel for group in plan.quantized if group.name not in store):
-        advance = counter(context.progress, "Trying layers" if trial else "Calibrating", left)
-        data = [WeightedRows(ids, smoothed_fisher(fisher, scales)) for ids, fisher in data]
-        quantize_layerwise(model, recipe, data, structure.writers, store, advance, not trial)
-    return changed
-
-
-def _spend_bits(
-    plan: Plan, dtype: torch.dtype, widened: dict[str, Format], data: list[WeightedRows],
-    structure: Structure, context: _Context,
-) -> dict[str, Format]:  # fmt: skip
-    (rows, fisher), least = data[0], context.processes.size
-
-    def measure() -> Tensors:
+    def _sensitivity(
+        self, dtype: torch.dtype, data: list[WeightedRows], structure: Structure
+    ) -> Tensors:
         """GPTQ helps some layers far more than others, so a trial of it gives the errors."""
-        model, trial = context.model(plan, dtype), context.store.within("trial")
-        if plan.recipe.learns:
-            few = [WeightedRows(rows[: max(TRIAL_ROWS, least)], fisher), *data[1:]]
-            _quantize(plan, model, few, structure, context, trial)
-        scored = rows[-max(SENSITIVITY_ROWS, least) :]
-        advance = counter(context.progress, "Measuring sensitivity", len(scored))
-        return mixed_precision.unit_sensitivity(model, scored, plan.recipe, trial, advance)
+        model = self._model(dtype)
+        trial = self.store.within("trial")
+        rows, fisher = data[0]
+        if self.plan.recipe.learns:
+            few = WeightedRows(rows[: max(TRIAL_ROWS, self.processes.size)], fisher)
+            self._quantize(model, [few, data[1]], structure, trial)
+        scored = rows[-max(SENSITIVITY_ROWS, self.processes.size) :]
+        advance = counter(self.progress, "Measuring sensitivity", len(scored))
+        return mixed_precision.unit_sensitivity(model, scored, self.plan.recipe, trial, advance)
 
-    sensitivity = context.store.remember("sensitivity", measure)
-    return mixed_precision.spend_bits(plan.costs, sensitivity, widened, plan.spare_bytes)
-
-
-def _distill(
-    plan: Plan, model: OffloadedModel, rows: Tensor, held_out: Tensor, context: _Context
-) -> tuple[Tensors, Distillation]:
-    steps = plan.recipe.steps or distill.default_steps(len(rows))
-
-    def report(step: int) -> None:
-        context.progress("Distilling", step, steps)
-
-    train = partial(
-        distill.distill, model, rows, held_out, steps, plan.recipe, context.store, report
-    )
-    trained = context.store.remember("distilled", train)
-    return trained, Distillation(
-        held_out_rows=len(held_out),
-        steps=steps,
-        chosen_step=int(trained.pop(distill.STEP)),
-        kl_before=float(trained.pop(distill.BEFORE)),
-        kl_after=float(trained.pop(distill.AFTER)),
-    )
+    def _distill(
+        self, model: OffloadedModel, rows: Tensor, held_out: Tensor
+    ) -> tuple[Tensors, Distillation]:
+        train = partial(
+            distill.distill, model, rows, held_out, self.plan.recipe, self.store, self.progress
+        )
+        trained = self.store.remember("distilled", train)
+        return trained, Distillation(
+            held_out_rows=len(held_out),
+            steps=int(trained.pop(distill.STEPS)),
+            chosen_step=int(trained.pop(distill.STEP)),
+            kl_before=float(trained.pop(distill.BEFORE)),
+            kl_after=float(trained.pop(distill.AFTER)),
+        )

@@ -1,6 +1,8 @@
 """The model card: an output's README.md. It names no local path."""
 
 import re
+import textwrap
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,18 +30,23 @@ def model_card(folder: Path, source: Source, report: Report) -> str:
     parts = [
         f"---\n{header}---\n\n# {name} in NVFP4",
         f"Made with nvfp4kit. {_kind(report)}",
-        *[f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}), and its licence applies."]
-        * (folder / SOURCE_CARD).exists(),
+    ]
+    if (folder / SOURCE_CARD).exists():
+        parts.append(
+            f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}), and its licence applies."
+        )
+    parts += [
         "## Recipe",
-        "\n".join(f"    {line}" for line in recipe.splitlines()),
+        textwrap.indent(recipe.rstrip(), "    "),
         *_changes(report),
         "## Size and quality",
         *_figures(report),
         "## Use",
         "`CHECKPOINT` is this folder, or its name on the hub.",
         '```python\nimport nvfp4kit\n\nmodel = nvfp4kit.load("CHECKPOINT")\n```',
-        *["In vLLM:\n\n```sh\nvllm serve CHECKPOINT\n```"] * is_causal(source.skeleton),
     ]
+    if is_causal(source.skeleton):
+        parts.append("In vLLM:\n\n```sh\nvllm serve CHECKPOINT\n```")
     return "\n\n".join(parts)
 
 
@@ -55,55 +62,48 @@ def _inherited(card: Path) -> dict[str, Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    return isinstance(value, str) or (
-        isinstance(value, list) and all(type(x) is str for x in value)
-    )
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, str) for item in items)
 
 
 def _kind(report: Report) -> str:
     fp8 = f", {len(report.fp8_layers):,} of them in FP8" if report.fp8_layers else ""
-    inputs = (
-        "Their inputs are rounded too (W4A4)."
-        if report.recipe.activations
-        else "Activations are not."
-    )
+    inputs = "Activations are not."
+    if report.recipe.activations:
+        inputs = "Their inputs are rounded too (W4A4)."
     bits = f"{report.bits_per_weight:.2f} bits a weight"
     return f"{report.packed_layers:,} layers are quantized{fp8}, at {bits}. {inputs}"
 
 
-def _changes(report: Report) -> list[str]:
-    lines = ["The LoRA adapter beside the source's weights was merged."] * report.merged_adapter
+def _changes(report: Report) -> Iterator[str]:
+    if report.merged_adapter:
+        yield "The LoRA adapter beside the source's weights was merged."
     if used := report.calibration:
-        lines.append(f"It was calibrated on {used.tokens:,} tokens of {markup.escaped(used.data)}.")
-        if widened := [f"{x.layers[0]} ({x.format})" for x in used.widened]:
-            names = markup.escaped(", ".join(widened))
-            lines.append(
-                f"These layers, and those fused with them, carry massive activations and are kept "
-                f"wider: {names}."
+        yield f"It was calibrated on {used.tokens:,} tokens of {markup.escaped(used.data)}."
+        if names := ", ".join(f"{x.layers[0]} ({x.format})" for x in used.widened):
+            yield (
+                "These layers, and those fused with them, carry massive activations and are kept "
+                f"wider: {markup.escaped(names)}."
             )
     if report.recipe.learns and report.recipe.smooth:
-        lines.append(
-            "Smoothing rescaled its channels, so adapters trained on the source do not fit."
-        )
-    return lines
+        yield "Smoothing rescaled its channels, so adapters trained on the source do not fit."
 
 
 def _figures(report: Report) -> list[str]:
-    sizes, scores = report.whole_model, report.scores
-    rows = [["", "This checkpoint", "Source", "FP32"]]
-    rows.append(
-        ["Tensors", *map(markup.size, (sizes.packed_bytes, sizes.source_bytes, sizes.fp32_bytes))]
-    )
+    whole, scores = report.whole_model, report.scores
+    sizes = map(markup.size, (whole.packed_bytes, whole.source_bytes, whole.fp32_bytes))
+    rows = [["", "This checkpoint", "Source", "FP32"], ["Tensors", *sizes]]
     if scores is None:
         return [markup.markdown_table(rows), "It has not been scored."]
     perplexity = markup.figure(scores.perplexity, 3, scores.perplexity_error)
-    rows.append(["Perplexity", perplexity, "", markup.figure(scores.reference_perplexity, 3)])
-    rows.append(
-        ["KL from FP32, nats a token", markup.figure(scores.kl, 4, scores.kl_error), "", ""]
-    )
-    for name, kl in (("worst token", scores.kl_max), ("first token", scores.kl_first_token)):
-        rows.append([f"KL of the {name}", markup.figure(kl, 3), "", ""])
-    rows.append(["Same likeliest token", f"{scores.top1_agreement:.1%}", "", ""])
+    rows += [
+        ["Perplexity", perplexity, "", markup.figure(scores.reference_perplexity, 3)],
+        ["KL from FP32, nats a token", markup.figure(scores.kl, 4, scores.kl_error), "", ""],
+        ["KL of the worst token", markup.figure(scores.kl_max, 3), "", ""],
+        ["KL of the first token", markup.figure(scores.kl_first_token, 3), "", ""],
+        ["Same likeliest token", f"{scores.top1_agreement:.1%}", "", ""],
+    ]
     method = f"{scores.conditions}. That text is model-written. ± is one standard error."
-    ignored = " The KV-cache scales were not applied." * bool(scores.kv_scales_ignored)
-    return [markup.markdown_table(rows), method + ignored]
+    if scores.kv_scales_ignored:
+        method += " The KV-cache scales were not applied."
+    return [markup.markdown_table(rows), method]

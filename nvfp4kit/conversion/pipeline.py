@@ -86,9 +86,11 @@ def quantize(
     with on_device(device), process_group(distributed, device) as processes:
         with processes.together():
             source = open_dense(model)
+        if not processes.is_main:
+            progress, announce = silent, None
         run = _Run(
             recipe, output, Path(output).expanduser().resolve(), overwrite, dry_run, evaluate,
-            device, processes, *((progress, announce) if processes.is_main else (silent, None)),
+            device, processes, progress, announce,
         )  # fmt: skip
         reason = None
         try:
@@ -111,7 +113,7 @@ def _convert(plan: Plan, run: _Run) -> Report:
     with processes.together():
         if recipe.needs_text:
             # This imports the runtime, which takes a while, and a data-free recipe needs none.
-            from nvfp4kit.conversion.calibrate import calibrate, read_calibration_text
+            from nvfp4kit.conversion.calibrate import Calibrator, read_calibration_text
 
             text = read_calibration_text(plan, processes)
         needs = estimate(plan, text and text.shape, run.scores, run.target, run.device, processes)
@@ -128,9 +130,8 @@ def _convert(plan: Plan, run: _Run) -> Report:
         store = _open_store(folder.with_name(KEPT), source, digest, run)
         changed, summary = Tensors(), None
         if text:
-            plan, changed, summary = calibrate(
-                plan, text, store, run.device, processes, run.progress
-            )
+            calibrator = Calibrator(plan, store, run.device, processes, run.progress)
+            plan, changed, summary = calibrator.run(text)
         write_weights(plan, folder, run.device, store, changed, processes, run.progress)
         report = describe(plan, run.output, needs)
         report.written, report.calibration = True, summary

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 
 from nvfp4kit.checkpoint.layers import ONE_FLOAT, entries_of
 from nvfp4kit.checkpoint.layout import Layout, Scheme
@@ -14,7 +15,7 @@ from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.conversion import eligibility
 from nvfp4kit.errors import CheckpointError, RecipeError
 from nvfp4kit.formats.spec import DENSE, FORMATS, KV_SCALES, NVFP4, QUANTIZED, Format
-from nvfp4kit.models.layers import Group, Layer, match_layers, with_head
+from nvfp4kit.models.layers import Group, Layer, with_head
 from nvfp4kit.models.source import Source
 from nvfp4kit.recipe.schema import Recipe
 
@@ -26,7 +27,6 @@ class Plan:
     source: Source
     recipe: Recipe
     layout: Layout
-    targets: dict[str, str]  # the model's parameter or buffer for each stored key that has one
     linears: list[Layer]  # all that servers may take for a linear layer
     head: Layer | None  # among those
     ineligible: dict[str, str]  # why some of those cannot be quantized
@@ -56,7 +56,7 @@ class Plan:
             reasons |= {layer.name: reason for layer in group.layers}
         return {
             key: reasons.get(name)
-            or eligibility.kind_of(self.source.skeleton, self.targets.get(key))
+            or eligibility.kind_of(self.source.skeleton, self.source.match.targets.get(key))
             for key in sorted(self.source.shards.entries, key=natural)
             if (name := key.removesuffix(".weight")) not in quantized
         }
@@ -121,31 +121,31 @@ class Plan:
     def costs(self) -> dict[str, Counter[Format]]:
         """The bytes of each unit that the recipe leaves free, in each format that it can have."""
         costs = defaultdict[str, Counter[Format]](Counter)
-        for group in (group for group in self.groups if group.unit not in self.pinned):
-            for format in FORMATS.values():
-                if not eligibility.why_not_in(format, group.layers[0], self.recipe, self.layout):
-                    costs[group.unit][format] += self.nbytes(group, format)
+        for group, format in product(self.groups, FORMATS.values()):
+            barred = eligibility.why_not_in(format, group.layers[0], self.recipe, self.layout)
+            if not barred and group.unit not in self.pinned:
+                costs[group.unit][format] += self.nbytes(group, format)
         return dict(costs)
 
 
 def make_plan(source: Source, recipe: Recipe, layout: Layout = DEFAULT_LAYOUT) -> Plan:
-    model = source.skeleton
-    stored = dict(sorted(source.shards.entries.items(), key=lambda item: natural(item[0])))
-    match = match_layers(model, stored)
-    linears, head = with_head(model, match)
+    linears, head = with_head(source.skeleton, source.match)
     fused = defaultdict[tuple[str, str], list[Layer]](list)
     for layer in linears:
         fused[fused_as(layer.name)].append(layer)
-    reasons = eligibility.ineligible_layers(model, list(fused.values()), stored, recipe.pack_head)
+    groups = [Group(layers, NVFP4) for layers in fused.values()]
+    reasons = eligibility.ineligible_layers(source, groups, recipe.pack_head)
     if recipe.pack_head and (why := reasons.get(head.name) if head else "the model has none"):
         raise RecipeError(f"pack_head is set, but the head cannot be packed: {why}")
-    free = [layers for layers in fused.values() if layers[0].name not in reasons]
-    pins = eligibility.pinned_formats(recipe, layout, linears, free, reasons)
-    groups = [Group(layers, pins.get(layers[0].module, NVFP4)) for layers in free]
-    if not any(group.format is NVFP4 for group in groups):
-        why = ", ".join(sorted({*reasons.values(), *[SKIPPED] * bool(pins)})) or "it has none"
+    groups = [group for group in groups if group.name not in reasons]
+    pins = eligibility.pinned_formats(recipe, layout, linears, groups, reasons)
+    plan = Plan(source, recipe, layout, linears, head, reasons, groups, set(pins)).widened(pins)
+    if NVFP4 not in plan.layers.values():
+        causes = set(reasons.values())
+        if pins:
+            causes.add(SKIPPED)
+        why = ", ".join(sorted(causes)) or "it has none"
         raise CheckpointError(f"no linear layer of {source.name} can be packed ({why})")
-    plan = Plan(source, recipe, layout, match.targets, linears, head, reasons, groups, set(pins))
     if plan.spare_bytes < 0:
         raise RecipeError(
             f"the recipe asks for {recipe.bits:g} bits a weight, but the layers that it skips or "

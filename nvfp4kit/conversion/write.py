@@ -49,16 +49,18 @@ def write_weights(
         made = (plan.recipe.quantizer(*read) for read in _read_groups(shards, groups, device))
     # Buffers, such as masks, may hold infinities.
     buffers = {name for name, _ in plan.source.skeleton.named_buffers()}
-    finite = {key for key, target in plan.targets.items() if target not in buffers}
+    finite = {key for key, target in plan.source.match.targets.items() if target not in buffers}
     with processes.together():
         for tensors in made:
             for key, tensor in tensors.items():
                 if key in plan.entries and key not in changed:
                     write(key, tensor)
-        for key, tensor in changed.items() if processes.is_main else ():
-            write(key, tensor)
-        for key in list(plan.dense)[processes.rank :: processes.size]:
-            for piece in () if key in changed else shards.pieces(key):
+        if processes.is_main:
+            for key, tensor in changed.items():
+                write(key, tensor)
+        copied = [key for key in plan.dense if key not in changed]
+        for key in copied[processes.rank :: processes.size]:
+            for piece in shards.pieces(key):
                 if key in finite and piece.dtype in FLOATS:
                     finite_largest(key, piece)
                 write(key, piece)
@@ -70,15 +72,18 @@ def _read_groups(
 ) -> Iterator[tuple[Group, list[Tensor]]]:
     """Reads ahead while a group is packed: by one group, or by several if the CPU is free."""
 
-    def read(group: Group) -> list[Tensor]:
-        return [layer.read(shards, device) for layer in group.layers]
+    def read(group: Group) -> tuple[Group, list[Tensor]]:
+        return group, [layer.read(shards, device) for layer in group.layers]
 
     ahead = 1 if device.type == "cpu" else 4
     with ThreadPoolExecutor(ahead) as pool:
-        pending = [pool.submit(read, group) for group in groups[:ahead]]
-        for index, group in enumerate(groups):
-            pending += [pool.submit(read, later) for later in groups[index + ahead :][:1]]
-            yield group, pending.pop(0).result()
+        pending = []
+        for group in groups:
+            pending.append(pool.submit(read, group))
+            if len(pending) > ahead:
+                yield pending.pop(0).result()
+        while pending:
+            yield pending.pop(0).result()
 
 
 def write_metadata(plan: Plan, folder: Path, report: Report, text_digest: str | None) -> None:

@@ -3,8 +3,9 @@
 import inspect
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,10 +24,6 @@ from nvfp4kit.loading.load import load
 from nvfp4kit.models.source import position_limit
 from nvfp4kit.reporting.progress import Progress, silent
 
-# Calls the model on a batch, given the row and the columns in it that hold the tokens under test.
-# It returns the cache.
-Feed = Callable[..., Any]
-Way = Callable[[Feed], None]
 Trace = dict[tuple[str, int], Tensor]  # by label, and by which of its calls in a pass
 LOGITS = "logits"
 _PADDING = 21
@@ -46,6 +43,16 @@ class Verification(BaseModel):
     tokens: int
     dtype: str
     device: str
+
+
+@dataclass
+class _Way:
+    """One way for the tokens under test to reach the model."""
+
+    ids: Tensor  # the whole batch
+    chunks: int | list[int]  # how many of its columns go in with each call
+    row: int = 0  # of the tokens under test
+    mask: Tensor | None = None  # 0 for the padding around them
 
 
 @check_arguments
@@ -70,30 +77,28 @@ def verify(
 
 
 def _verify(model: PreTrainedModel, tokens: int, progress: Progress) -> Verification:
-    if (
-        not (hasattr(model, "can_generate") and model.can_generate())
-        or model.config.is_encoder_decoder
-    ):
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    if not generates or model.config.is_encoder_decoder:
         raise InputError(f"verify takes a causal language model, not a {type(model).__name__}")
     config = model.config.get_text_config()
     longest = position_limit(config) - _PADDING
     if not 4 <= tokens <= longest:
         raise InputError(f"this model can be verified on 4 to {longest} tokens, not {tokens}")
     generator = torch.Generator().manual_seed(0)
-    pool = torch.randint(
-        config.vocab_size, (9, tokens + _PADDING), generator=generator, device="cpu"
-    )
+    shape = 9, tokens + _PADDING
+    pool = torch.randint(config.vocab_size, shape, generator=generator, device="cpu")
     pool = pool.to(model.device)
-    alone = partial(_batched, pool, tokens, 1, 0)
+    ids = pool[:, :tokens]  # Row 0 is under test.
+    alone = _Way(ids[:1], tokens)
     ways = {
         "the same call again": alone,
-        "first in a batch of 2": partial(_batched, pool, tokens, 2, 0),
-        "last in a batch of 9": partial(_batched, pool, tokens, 9, 8),
-        "left padding": partial(_padded, pool, tokens, _PADDING),
-        "right padding": partial(_padded, pool, tokens, 0),
-        "chunked prefill": partial(_stepped, pool, tokens, max(tokens // 3 + 1, 2)),
-        "token by token": partial(_stepped, pool, tokens, 1),
-        "left padding, then token by token": partial(_padded, pool, tokens, _PADDING, steps=3),
+        "first in a batch of 2": _Way(ids[:2], tokens),
+        "last in a batch of 9": _Way(ids.roll(8, 0), tokens, row=8),
+        "left padding": _padded(pool, tokens, _PADDING),
+        "right padding": _padded(pool, tokens, 0),
+        "chunked prefill": _Way(ids[:1], tokens // 3 + 1),
+        "token by token": _Way(ids[:1], 1),
+        "left padding, then token by token": _padded(pool, tokens, _PADDING, steps=3),
     }
     wanted = _trace(model, alone, False)[LOGITS, 0]
     finders = {
@@ -121,30 +126,19 @@ def _verify(model: PreTrainedModel, tokens: int, progress: Progress) -> Verifica
     )
 
 
-def _batched(pool: Tensor, tokens: int, size: int, place: int, feed: Feed) -> None:
-    feed(pool[:size, :tokens].roll(place, 0), place, slice(None))
-
-
-def _padded(pool: Tensor, tokens: int, left: int, feed: Feed, steps: int = 0) -> None:
+def _padded(pool: Tensor, tokens: int, left: int, steps: int = 0) -> _Way:
     """Beside longer neighbours. The last `steps` columns go in one at a time."""
-    ids, mask = pool[:3].roll(1, 0).roll(left, 1), torch.ones_like(pool[:3])
+    ids = pool[:3].roll((1, left), (0, 1))
+    mask = torch.ones_like(ids)
     mask[1, :left] = mask[1, left + tokens :] = 0
-    end = ids.shape[1] - steps
-    cache = feed(ids[:, :end], 1, slice(left, left + tokens), attention_mask=mask[:, :end])
-    for at in range(end, ids.shape[1]):
-        cache = feed(ids[:, at : at + 1], 1, slice(None), cache, attention_mask=mask[:, : at + 1])
-
-
-def _stepped(pool: Tensor, tokens: int, step: int, feed: Feed) -> None:
-    cache = None
-    for chunk in pool[:1, :tokens].split(step, 1):
-        cache = feed(chunk, 0, slice(None), cache)
+    return _Way(ids, [ids.shape[1] - steps] + [1] * steps, row=1, mask=mask)
 
 
 def _ours(model: PreTrainedModel, prompts: list[Tensor]) -> tuple[Tensor, Tensor]:
     """The first prompt's new tokens, and their logits."""
-    options: dict[str, Any] = {"max_new_tokens": _NEW_TOKENS, "stop_tokens": ()}
-    first = generate(model, prompts, return_logits=True, **options)[0]
+    first, *_ = generate(
+        model, prompts, max_new_tokens=_NEW_TOKENS, stop_tokens=(), return_logits=True
+    )
     return prompts[0].new_tensor(first.tokens), first.logits
 
 
@@ -167,52 +161,50 @@ def _generation_difference(
 ) -> str | None:
     tokens, found = run(model, prompts)
     wanted = model(torch.cat([prompts[0], tokens[:-1]])[None]).logits[0, -len(tokens) :]
-    for step, (one, other) in enumerate(
-        zip(found.float().cpu(), wanted.float().cpu(), strict=True), 1
-    ):
-        if not torch.equal(one, other):
-            return f"the logits of new token {step}"
+    for step, logits in enumerate(wanted.float().cpu()):
+        if not torch.equal(logits, found[step].float().cpu()):
+            return f"the logits of new token {step + 1}"
     return None
 
 
-def _trace(model: PreTrainedModel, way: Way, hooked: bool) -> Trace:
+@torch.no_grad()
+def _trace(model: PreTrainedModel, way: _Way, hooked: bool) -> Trace:
     """The logits of the tokens under test and, if `hooked`, what flowed between the modules."""
     seen: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+    calls = Counter[str]()
     accepted = inspect.signature(model.forward).parameters
     cache_name = next((n for n in ("cache", "cache_params") if n in accepted), "past_key_values")
 
-    def feed(ids: Tensor, row: int, columns: slice, cache: Any = None, **options: Any) -> Any:
-        calls = Counter[str]()
+    def note(label: str, _: nn.Module, *args_and_output: Any) -> None:
+        """As a pre-hook it notes the first input, and as a hook the first output."""
+        value = args_and_output[-1]
+        value = value[0] if isinstance(value, tuple) and value else value
+        per_token = isinstance(value, Tensor) and value.shape[:-1] == ids.shape
+        if per_token and value.is_floating_point():
+            real = slice(None) if mask is None else mask[way.row, -ids.shape[1] :].cpu() == 1
+            seen[label, calls[label]].append(value[way.row].to("cpu", copy=True)[real])
+            calls[label] += 1
 
-        def note(label: str, value: Any) -> None:
-            value = value[0] if isinstance(value, tuple) and value else value
-            per_token = isinstance(value, Tensor) and value.shape[:-1] == ids.shape
-            if per_token and value.is_floating_point():
-                seen[label, calls[label]].append(value[row, columns].to("cpu", copy=True))
-                calls[label] += 1
-
-        with ExitStack() as hooks, torch.no_grad():
-            for hook in _watch(model, note) if hooked else ():
-                hooks.enter_context(hook)
-            output = model(ids, use_cache=True, **{cache_name: cache}, **options)
-        note(LOGITS, output.logits)
-        return output.get(cache_name)
-
-    way(feed)
+    with ExitStack() as hooks:
+        # An input that differs, after equal outputs so far, is the doing of the enclosing module.
+        whole = type(model).__name__
+        for name, module in model.named_modules() if hooked else ():
+            parent, _, child = name.rpartition(".")
+            before = partial(note, f"{parent or whole} (before {child})")
+            hooks.enter_context(module.register_forward_pre_hook(before))
+            hooks.enter_context(module.register_forward_hook(partial(note, name or whole)))
+        cache, end = None, 0
+        for ids in way.ids.split(way.chunks, 1):
+            calls.clear()
+            end += ids.shape[1]
+            mask = None if way.mask is None else way.mask[:, :end]
+            output = model(ids, attention_mask=mask, use_cache=True, **{cache_name: cache})
+            note(LOGITS, model, output.logits)
+            cache = output.get(cache_name)
     return {label: torch.cat(parts) for label, parts in seen.items()}
 
 
-def _watch(model: PreTrainedModel, note: Callable[[str, Any], None]) -> Iterator[Any]:
-    """An input that differs, after equal outputs so far, is the doing of the enclosing module."""
-    whole = type(model).__name__
-    for name, module in model.named_modules():
-        parent, _, child = name.rpartition(".")
-        before, after = f"{parent or whole} (before {child})", name or whole
-        yield module.register_forward_pre_hook(lambda _, args, label=before: note(label, args))
-        yield module.register_forward_hook(lambda _, __, y, label=after: note(label, y))
-
-
-def _first_difference(model: PreTrainedModel, alone: Way, way: Way, logits: Tensor) -> str | None:
+def _first_difference(model: PreTrainedModel, alone: _Way, way: _Way, logits: Tensor) -> str | None:
     """Hooks switch off shortcuts such as grouped experts, so they only find the culprit."""
     if torch.equal(_trace(model, way, False)[LOGITS, 0], logits):
         return None

@@ -56,9 +56,13 @@ class InvariantForward:
         self._watched = _containers(module)
         self._snapshot = snapshot([vars(module), self._watched])
         # Weights may change freely, and holding the module's forward would be a cycle.
-        unwatched = ["_parameters", "_buffers", *["config"] * bool(module._modules)]
-        self._snapshot[0] |= {name: x for name, x in vars(module).items() if name in unwatched}
-        self._snapshot[0] |= {"forward": _ANYTHING} if "forward" in vars(module) else {}
+        own, state = vars(module), self._snapshot[0]
+        for name in ("_parameters", "_buffers"):
+            state[name] = own[name]
+        if module._modules and "config" in own:
+            state["config"] = own["config"]
+        if "forward" in own:
+            state["forward"] = _ANYTHING
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, compiling = self.module(), torch.compiler.is_compiling()
@@ -98,7 +102,7 @@ def is_container(module: nn.Module) -> bool:
     return type(module).forward is nn.Module.forward
 
 
-def _containers(module: nn.Module) -> Any:
+def _containers(module: nn.Module) -> list[Any]:
     """The tables of children that the module reaches without calling another module."""
     found = [child for child in module.children() if is_container(child)]
     for container in found:

@@ -69,10 +69,10 @@ def invariant_replacement(module: nn.Module) -> nn.Module | None:
             return _sharing(DenseConv1D(module.nf, module.nx), module)
     if type(module) in _ACTIVATIONS and not list(module.parameters()):
         return _activation(module)
-    return _norm(module) if "Norm" in type(module).__name__ else None
+    return invariant_norm(module)
 
 
-def _sharing(new: Any, old: Any) -> nn.Module:
+def _sharing(new: Any, old: nn.Module) -> nn.Module:
     new.weight, new.bias = getattr(old, "weight", None), getattr(old, "bias", None)
     return new
 
@@ -80,60 +80,46 @@ def _sharing(new: Any, old: Any) -> nn.Module:
 def _activation(module: nn.Module) -> nn.Module | None:
     probe = torch.linspace(-20, 20, 401, dtype=torch.float64, device="cpu")
     found = module(probe.clone())
-    same = (
-        n
-        for n, twin in TWINS.items()
-        if found.shape == probe.shape and found.allclose(twin(probe), 0, 1e-7)
-    )
-    return Activation(name) if (name := next(same, None)) else None
+    for name, twin in TWINS.items():
+        if found.shape == probe.shape and found.allclose(twin(probe), 0, 1e-7):
+            return Activation(name)
+    return None
 
 
-def _norm(module: Any) -> nn.Module | None:
+def invariant_norm(module: Any) -> nn.Module | None:
+    """Our LayerNorm or RMSNorm with the module's parameters, if it is one of those."""
+    if "Norm" not in type(module).__name__:
+        return None
     parameters = dict(module.named_parameters())
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    shapes = {tuple(p.shape) for p in parameters.values()} or {
-        tuple(getattr(module, "normalized_shape", (64,)))
-    }
+    shapes = {parameter.shape for parameter in parameters.values()}
+    shape, *other_shapes = shapes or [getattr(module, "normalized_shape", (64,))]
     if (
         not isinstance(eps, float)
         or not set(parameters) <= {"weight", "bias"}
         or list(module.buffers())
         or len(inspect.signature(module.forward).parameters) != 1
-        or [len(shape) for shape in shapes] != [1]
+        or other_shapes
+        or len(shape) != 1
     ):
         return None
-    (size,) = shapes.pop()
-
-    def candidates(like: Any) -> list[nn.Module]:
-        weight = like._parameters.get("weight")
-        with torch.device("meta"):
-            centered = _sharing(LayerNorm(size, eps), like)
-        plain = (
-            [] if "bias" in parameters else [RMSNorm(weight, eps, offset) for offset in (0.0, 1.0)]
-        )
-        return [centered, *plain]
-
-    probed, generator = (
-        copy.deepcopy(module).to("cpu", torch.float32),
-        torch.Generator().manual_seed(0),
-    )
+    probed = copy.deepcopy(module).to("cpu", torch.float32).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
     # Small enough that eps matters, and off centre so that subtracting the mean does.
-    x = (torch.randn(2, 3, size, generator=generator, device="cpu") + 1) * eps**0.5
-    with torch.no_grad():
-        for parameter in probed.parameters():
-            parameter.normal_(generator=generator)
-        try:
-            wanted = probed(x)
-        except (RuntimeError, ValueError):  # It normalizes some other axis.
-            return None
-        for trial, final in zip(candidates(probed), candidates(module), strict=True):
-            if wanted.shape == x.shape and wanted.allclose(_by_torch(trial, x), 1e-4, 1e-4):
-                return final
+    x = (torch.randn(2, 3, *shape, generator=generator, device="cpu") + 1) * eps**0.5
+    random = {name: p.normal_(generator=generator) for name, p in probed.named_parameters()}
+    weight, bias = random.get("weight"), random.get("bias")
+    try:
+        wanted = probed(x)
+    except (RuntimeError, ValueError):  # It normalizes some other axis.
+        return None
+    if wanted.shape != x.shape:
+        return None
+    # The torch twins spare us compiling a kernel for the sake of a probe.
+    if wanted.allclose(kernels.layer_norm_torch(x, weight, bias, eps), 1e-4, 1e-4):
+        return _sharing(LayerNorm(shape[0], eps, device="meta"), module)
+    for offset in (0.0, 1.0):
+        found = kernels.rms_norm_torch(x, weight, eps, offset=offset)
+        if bias is None and wanted.allclose(found, 1e-4, 1e-4):
+            return RMSNorm(parameters.get("weight"), eps, offset)
     return None
-
-
-def _by_torch(norm: Any, x: Tensor) -> Tensor:
-    """What a replacement computes, without compiling its kernel for the sake of a probe."""
-    if isinstance(norm, LayerNorm):
-        return kernels.layer_norm_torch(x, norm.weight, norm.bias, norm.eps)
-    return kernels.rms_norm_torch(x, norm.weight, norm.eps, offset=norm.offset)

@@ -22,11 +22,11 @@ from nvfp4kit.formats.spec import KV_SCALES, NVFP4, Format
 from nvfp4kit.generation.steps import add_fast_steps
 from nvfp4kit.invariance.model import make_invariant
 from nvfp4kit.kernels.devices import choose_dtype
-from nvfp4kit.models.layers import Layer, Match, match_quantized
+from nvfp4kit.models.layers import Layer, Match, match_quantized, owner_of
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.stacked import stacking_order
 from nvfp4kit.runtime.fusion import join_siblings
-from nvfp4kit.runtime.linear import linear_type
+from nvfp4kit.runtime.linear import QuantizedLinear, linear_type
 from nvfp4kit.runtime.moe import Experts, NVFP4Experts
 
 
@@ -73,7 +73,7 @@ class NVFP4Quantizer(HfQuantizer):
             kind = NVFP4Experts if path in plan.grouped else Experts
             model.set_submodule(path, kind([], names, model.get_submodule(path).act_fn))
             # A block's own initializer may look for the stacked weights.
-            model.get_submodule(path.rpartition(".")[0])._is_hf_initialized = True
+            owner_of(model, path)._is_hf_initialized = True
 
     def postprocess_model(self, model: PreTrainedModel, **_: Any) -> PreTrainedModel:
         plan: LoadPlan = self.quantization_config
@@ -126,7 +126,7 @@ def build(
     def make(layer: Layer, bias: Tensor | None) -> nn.Module:
         return linear_type(weights[layer.name].weight.format)(layer.shape, bias, dtype=chosen)
 
-    def fill(layer: Layer, module: Any) -> None:
+    def fill(layer: Layer, module: QuantizedLinear) -> None:
         weight, scale = weights[layer.name]
         can_round = scale is not None or not weight.format.needs_input_scale
         module.set_weight(weight, scale, weight.format in rounded and can_round)

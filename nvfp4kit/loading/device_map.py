@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from nvfp4kit.errors import InputError, first_line
 from nvfp4kit.kernels.devices import choose_device
+from nvfp4kit.models.layers import tied_partners
 from nvfp4kit.runtime.fusion import join_siblings
 
 _STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
@@ -37,17 +38,13 @@ def spread(model: PreTrainedModel, device_map: Any, max_memory: Any) -> PreTrain
         check_device_map(model, found)
     except ValueError as error:
         raise InputError(first_line(error)[:300]) from error
+    # Whole modules move at once, and keep their scales' types. One with a tied weight is left to
+    # accelerate, which knows how to give that weight to two devices.
     modules = dict(model.named_modules())
-    for name, device in places.items():  # Whole modules move at once, and keep their scales' types.
-        if name in modules and not _holds_tied(model, name, places):
+    tied = tied_partners(model) if len(set(places.values())) > 1 else {}
+    for name, device in places.items():
+        prefix = f"{name}.".lstrip(".")
+        if name in modules and not any(key.startswith(prefix) for key in tied):
             modules[name].to(device)
     join_siblings(model)
     return dispatch_model(model, found, "cpu", skip_keys=model._skip_keys_device_placement)
-
-
-def _holds_tied(model: PreTrainedModel, name: str, places: Mapping[str, Any]) -> bool:
-    """accelerate knows how to give such a weight to two devices."""
-    tied = (*model.all_tied_weights_keys, *model.all_tied_weights_keys.values())
-    return len(set(places.values())) > 1 and any(
-        f"{key}.".startswith(f"{name}.".lstrip(".")) for key in tied
-    )

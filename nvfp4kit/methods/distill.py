@@ -9,7 +9,7 @@ Held-out rows choose the step to keep, and the untrained model is among the choi
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ from nvfp4kit.methods.gptq import OFFSET_STEPS, OFFSETS, gptq
 from nvfp4kit.methods.layerwise import GroupData
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.recipe.schema import Recipe
+from nvfp4kit.reporting.progress import Progress
 
 BATCH, EPOCHS, MOST_STEPS, VALIDATIONS = 16, 10, 600, 10
 # Learning rates, in units of a block's scale and of a norm's own weight.
@@ -32,6 +33,7 @@ RATE, NORM_RATE = 1e-3, 5e-4
 BETA1, BETA2, LATENT_LIMIT = 0.9, 0.99, 6.4
 SAVE_SECONDS = 600
 BEFORE, AFTER, STEP = "held out/before", "held out/after", "held out/step"
+STEPS = "held out/steps"
 
 
 def initialize(group: Group, weights: list[Tensor], data: GroupData) -> Tensors:
@@ -39,43 +41,45 @@ def initialize(group: Group, weights: list[Tensor], data: GroupData) -> Tensors:
     return gptq(group, weights, data, offsets=data.corrects_drift)
 
 
-def default_steps(rows: int) -> int:
-    return min(math.ceil(EPOCHS * rows / BATCH), MOST_STEPS)
-
-
 def distill(
-    model: OffloadedModel, rows: Tensor, held_out: Tensor, steps: int, recipe: Recipe,
-    store: Store, report: Callable[[int], None],
+    model: OffloadedModel, rows: Tensor, held_out: Tensor, recipe: Recipe, store: Store,
+    progress: Progress,
 ) -> Tensors:  # fmt: skip
-    """The stored tensors that changed, by key, and the held-out KL BEFORE and AFTER its STEP."""
+    """The stored tensors that changed, by key, and the held-out KL BEFORE and AFTER the chosen
+    STEP out of all STEPS."""
+    steps = recipe.steps or min(math.ceil(EPOCHS * len(rows) / BATCH), MOST_STEPS)
     states = _teacher_states(model, torch.cat([rows, held_out]))
-    teacher, held_teacher, processes = states[: len(rows)], states[len(rows) :], model.processes
+    teacher, held_teacher = states.tensor_split([len(rows)])
+    processes = model.processes
     # The processes share a batch, unless a router could leave them with gradients for other layers.
     alone = model.experts or min(BATCH, len(rows)) < 2 * processes.size
     sharing = SINGLE_PROCESS if alone else processes
     student = _Student(model, store, recipe.activations)
-    generator, epochs = torch.Generator().manual_seed(recipe.seed), -(-steps * BATCH // len(rows))
+    generator, epochs = (
+        torch.Generator().manual_seed(recipe.seed),
+        math.ceil(steps * BATCH / len(rows)),
+    )
     order = torch.cat([torch.randperm(len(rows), generator=generator) for _ in range(epochs)])
     with model.running(student.linear):
         done, best = _resume(student, store)
         saved = time.monotonic()
         if not best:
-            start = torch.tensor(student.validate(held_out, held_teacher))
-            best = {BEFORE: start, AFTER: start, STEP: torch.tensor(0)}
+            start = student.validate(held_out, held_teacher)
+            best = {BEFORE: start, AFTER: start, STEP: torch.tensor(0), STEPS: torch.tensor(steps)}
         for step in range(done + 1, steps + 1):
             picks = sharing.share(order[(step - 1) * BATCH : step * BATCH].unique())
             # A linear warm-up, and then cosine decay.
             schedule = min(20 * step / steps, 0.5 + 0.5 * math.cos(math.pi * (step - 1) / steps))
             student.train(rows[picks], teacher[picks], schedule, sharing)
             if step * VALIDATIONS // steps > (step - 1) * VALIDATIONS // steps:
-                kl = torch.tensor(student.validate(held_out, held_teacher))
+                kl = student.validate(held_out, held_teacher)
                 if kl < best[AFTER]:
                     best |= {key: tensor.stored().cpu() for key, tensor in student.trained.items()}
                     best |= {AFTER: kl, STEP: torch.tensor(step)}
             if processes.gather(time.monotonic() - saved > SAVE_SECONDS)[0]:
                 _save(student, store, step, best)
                 saved = time.monotonic()
-            report(step)
+            progress("Distilling", step, steps)
     return best
 
 
@@ -124,12 +128,9 @@ class _Trained(ABC):
         rate = self.rate * (gradient.shape[-1] * (1 - BETA2**count)) ** 0.5 / (1 - BETA1**count)
         latent.addcdiv_(mean, square.sqrt().add_(1e-20), value=-rate)
         latent.clamp_(-LATENT_LIMIT, LATENT_LIMIT)
-        self.restore({})
+        self.update_weight()
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Take any state that is given, and bring the model's weight up to date."""
-        for name, tensor in state.items():
-            self.state[name].copy_(tensor)
+    def update_weight(self) -> None:
         self._parameter.data.copy_(self._value().view_as(self._parameter))
 
 
@@ -213,12 +214,12 @@ class _Student:
             self._model.backward(hidden, detached.grad)  # type: ignore[arg-type]
 
     @torch.no_grad()
-    def validate(self, rows: Tensor, teacher: Tensor) -> float:
+    def validate(self, rows: Tensor, teacher: Tensor) -> Tensor:
         total = 0.0
         for ids, states in zip(rows.split(BATCH), teacher.split(BATCH), strict=True):
             hidden = self._model.hidden_states(ids.to(self._model.device))
             total += float(sum(self._kl(hidden.flatten(0, -2), states)))
-        return total / rows.numel()
+        return torch.tensor(total / rows.numel())
 
 
 def _save(student: _Student, store: Store, step: int, best: Tensors) -> None:
@@ -235,5 +236,7 @@ def _resume(student: _Student, store: Store) -> tuple[int, Tensors]:
     best = store["training"]
     side, done = int(best.pop("side")), int(best.pop("done"))
     for key, tensor in student.trained.items():
-        tensor.restore(store[f"training {side}/{key}"])
+        for name, saved in store[f"training {side}/{key}"].items():
+            tensor.state[name].copy_(saved)
+        tensor.update_weight()
     return done, best

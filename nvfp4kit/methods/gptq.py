@@ -80,26 +80,34 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
     target = (matmul(w, move) if of_inputs else move).add_(w.index_select(1, columns)).mul_(scale)
     del drift, move, w
 
-    rows, links = torch.arange(len(target), device=target.device), None
-    if data.output_fisher is not None:
-        rows, links = _output_ldl(data.output_fisher)
-    own = processes.share(rows.view(len(rows if links is None else links), -1)).flatten()
-    target, links = target[own], links if links is None else processes.share(links)
-    found = round_with_feedback(target, *factors, links, kind.grid, kind.has_block_scales)
+    if data.output_fisher is None:
+        rows, head_factors = torch.arange(len(target), device=target.device), None
+        target = processes.share(target)
+    else:
+        by_head, head_factors = _output_ldl(data.output_fisher)
+        rows = by_head.flatten()
+        target = target[processes.share(by_head).flatten()]
+        head_factors = processes.share(head_factors)
+    found = round_with_feedback(target, *factors, head_factors, kind.grid, kind.has_block_scales)
     found = Rounded(*map(processes.join, found))
     del target, factors
 
-    made, left = [], columns.argsort()
+    made = []
+    unsort = columns.argsort()
     for own in rows.argsort().split([layer.shape[0] for layer in group.layers]):
-        points, block_scales = found.points[own].index_select(1, left), found.scales[own]
-        block_scales = block_scales[:, left[::BLOCK] // BLOCK]
+        points, block_scales = found.points[own].index_select(1, unsort), found.scales[own]
+        block_scales = block_scales[:, unsort[::BLOCK] // BLOCK]
         own_scale = scale[rows[own]] if scale.ndim == 2 else scale
         made.append(kind.encode(points, block_scales, own_scale))
         if offsets and kind.has_block_scales:
-            distance = (found.targets[own].index_select(1, left) - points).clamp_(-1, 1)
+            distance = (found.targets[own].index_select(1, unsort) - points).clamp_(-1, 1)
             made[-1][OFFSETS] = (distance * OFFSET_STEPS).to(torch.int8)
-    fallbacks = [FEW_TOKENS] * (scarcity > 0.5) + [SINGULAR] * singular
-    return by_key(group, made) | {FALLBACK + reason: torch.tensor(1) for reason in fallbacks}
+    tensors = by_key(group, made)
+    if scarcity > 0.5:
+        tensors[FALLBACK + FEW_TOKENS] = torch.tensor(1)
+    if singular:
+        tensors[FALLBACK + SINGULAR] = torch.tensor(1)
+    return tensors
 
 
 def _act_order(diagonal: Tensor) -> Tensor:
@@ -130,8 +138,8 @@ def _damped_ldl(hessian: Tensor, later: Tensor, damping: float) -> tuple[LDL, bo
 
 
 def _output_ldl(halves: Tensor) -> tuple[Tensor, Tensor]:
-    """The order of the rows, and the M of each head's Fisher matrix. Its off-diagonal is shrunk by
-    how far the two estimates of it agree."""
+    """For each head, the order of its rows and the M of its Fisher matrix. The off-diagonal of
+    that is shrunk by how far the two estimates of it agree."""
     _, heads, width, _ = halves.shape
     sizes = halves.mean(0).diagonal(0, 1, 2)
     sizes = sizes + 1e-4 * sizes.mean(1, keepdim=True) + 1e-30
@@ -144,4 +152,4 @@ def _output_ldl(halves: Tensor) -> tuple[Tensor, Tensor]:
     fisher = (mean * agreement.clamp(0, 1)[:, None, None] + eye * (1 + OUTPUT_DAMPING)) * norms
     each = torch.arange(heads, device=halves.device)[:, None]
     factors = ldl(fisher[each[:, None], order[:, :, None], order[:, None]])
-    return (each * width + order).flatten(), factors.m
+    return each * width + order, factors.m

@@ -1,14 +1,14 @@
 """Scales with which a server keeps its KV cache in FP8."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
 from nvfp4kit.calibration.model import OffloadedModel, check_finite
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.grids import E4M3
-from nvfp4kit.formats.spec import (
-    KV_SCALES,
-)
+from nvfp4kit.formats.spec import KV_SCALES
 from nvfp4kit.generation.steps import CACHE_FIELD
 
 # FP8 loses nothing to a larger scale until it runs out of range, so this leaves some room.
@@ -18,7 +18,7 @@ ROWS, HEADROOM = 32, 2.0
 @torch.no_grad()
 def measure_kv_scales(model: OffloadedModel, rows: Tensor, modules: dict[str, int]) -> Tensors:
     """From the largest key, after its rotation, and the largest value in the source."""
-    largest = dict[str, Tensor]()
+    seen = defaultdict[str, list[Tensor]](list)
     with model.running(model.source_linear):
         for ids in model.batches(rows[: ROWS * model.processes.size], 1024, 4096):
             cache = model.model.base_model(ids, use_cache=True)[CACHE_FIELD]
@@ -26,7 +26,11 @@ def measure_kv_scales(model: OffloadedModel, rows: Tensor, modules: dict[str, in
                 # Layers past the cache's end share the keys of earlier ones.
                 layer = cache.layers[min(index, len(cache.layers) - 1)]
                 for leaf, x in zip(KV_SCALES, (layer.keys, layer.values), strict=True):
-                    check_finite(name, top := x.abs().amax().float().reshape(1))
-                    largest[f"{name}.{leaf}"] = largest.get(f"{name}.{leaf}", top).maximum(top)
-    largest = {key: model.processes.join(top).amax(0, keepdim=True) for key, top in largest.items()}
-    return {key: (top * HEADROOM / E4M3.top).clamp(min=2.0**-14) for key, top in largest.items()}
+                    top = x.abs().amax().float()
+                    check_finite(name, top)
+                    seen[f"{name}.{leaf}"].append(top)
+    scales = Tensors()
+    for key, tops in seen.items():
+        largest = model.processes.join(torch.stack(tops)).amax(0, keepdim=True)
+        scales[key] = (largest * HEADROOM / E4M3.top).clamp(min=2.0**-14)
+    return scales

@@ -86,7 +86,8 @@ def quantize_layerwise(
             store[group.name] = made
             advance(group.numel)
         for layer, weight in zip(group.layers, weights, strict=True):
-            fake = FakeQuantized(source := weight.to(model.dtype))
+            source = weight.to(model.dtype)
+            fake = FakeQuantized(source)
             if parts := parts_of(layer, made, model.device):
                 fake = FakeQuantized.of(parts, group.format, model.dtype, recipe.activations)
             found[layer.name] = source, fake

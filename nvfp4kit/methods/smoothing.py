@@ -48,7 +48,8 @@ def smoothing_scales(
 
 
 def _column_squares(model: OffloadedModel, layer: Layer) -> Tensor:
-    finite_largest(layer.key, weight := model.read(layer))
+    weight = model.read(layer)
+    finite_largest(layer.key, weight)  # which refuses NaN and infinities
     return torch.linalg.vector_norm(weight, dim=0, dtype=torch.float32).square()
 
 

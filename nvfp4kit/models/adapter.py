@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.checkpoint.shards import Entry, Shards, open_shards
 from nvfp4kit.errors import CheckpointError
-from nvfp4kit.models.layers import Renamer
+from nvfp4kit.models.layers import Renamer, owner_of, tied_partners
 from nvfp4kit.models.source import ADAPTER_CONFIG, Source
 
 # Settings that only describe the training, or whose whole effect shows in the saved tensors.
@@ -68,23 +68,24 @@ class Adapter:
         renamer = Renamer(model)
         targets = {key: renamer.target(key) for key in entries}
         stored = {name: key for key, (name, operations) in targets.items() if not operations}
-        tied = model.all_tied_weights_keys
+        tied = tied_partners(model)
         self.changes = dict[str, _Change]()  # by the model's stored key
         self.unties = False  # whether it changes a tied embedding or head, and so parts them
         self.copies = dict[str, str]()  # for the one of those that is not stored, the other's key
         for name, change in self._by_tensor().items():
             target = renamer.target(name)[0]
-            if target in (*tied, *tied.values()):
-                if len(tied) > 1:
+            if target in tied:
+                if len(tied) > 2:
                     raise self._refusal(f"{name} is one of several tied tensors")
-                pairs = [*tied.items(), *zip(tied.values(), tied, strict=True)]
-                self.copies = {a: stored[b] for a, b in pairs if a not in stored and b in stored}
+                self.copies = {
+                    a: stored[b] for a, b in tied.items() if a not in stored and b in stored
+                }
                 self.unties = True
-            key = name if name in entries else stored.get(target, target)
-            if key is None or self.copies.get(key, key) not in entries:
+            key = name if name in entries else stored.get(target, target or name)
+            entry = entries.get(self.copies.get(key, key))
+            if entry is None:
                 raise self._refusal(f"{name} is not among the model's stored tensors")
-            module = model.get_submodule(target.rpartition(".")[0]) if target else None
-            self._check(name, change, entries[self.copies.get(key, key)].shape, module)
+            self._check(name, change, entry.shape, owner_of(model, target) if target else None)
             self.changes[key] = change
 
     def _refusal(self, reason: str) -> CheckpointError:

@@ -45,8 +45,8 @@ class Head:
         free = int((self._barred == 0).int().argmax())
         self._factor, limit = small[free].item() * 2.0**10, large[free].item()
         self._cap = limit if limit < 2.0**30 * self._factor else None
-        self._bars = bool(self._barred.any())
-        if not self._finish(torch.full_like(plain, 7.0)).allclose(plain, 1e-4):
+        self._has_barred = bool(self._barred.any())
+        if not self.finish(torch.full_like(plain, 7.0)).allclose(plain, 1e-4):
             raise CheckpointError(f"{type(model).__name__} changes its logits in an unknown way")
         # How many tokens' logits to hold at once.
         self.rows = max(SLICE_LOGITS[self._device.type] // len(plain), 1)
@@ -62,16 +62,17 @@ class Head:
             token = torch.zeros(1, 1, dtype=torch.long, device=self._device)
             return model(token, use_cache=False).logits[0].float()
 
-    def _finish(self, logits: Tensor) -> Tensor:
+    def finish(self, logits: Tensor) -> Tensor:
+        """The model's logits, from the head's output."""
         logits = logits[..., : len(self._barred)]
         if self._cap:
             logits = torch.tanh(logits.float() * (self._factor / self._cap)) * self._cap
         elif self._factor != 1:
             logits = logits * self._factor
-        return logits + self._barred if self._bars else logits
+        return logits + self._barred if self._has_barred else logits
 
     def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         """Through the head's own weight, or another."""
         if weight is None:
-            return self._finish(self.module(hidden))
-        return self._finish(F.linear(hidden, weight, self.module.bias))
+            return self.finish(self.module(hidden))
+        return self.finish(F.linear(hidden, weight, self.module.bias))

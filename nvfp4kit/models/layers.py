@@ -84,6 +84,22 @@ class Match:
     targets: dict[str, str]  # stored key -> the model's parameter or buffer, where it has one
 
 
+def owner_of(model: nn.Module, name: str) -> nn.Module:
+    """The module that holds this parameter or child."""
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def ancestors(model: nn.Module, path: str) -> list[nn.Module]:
+    """The modules from the model itself down to the one at `path`."""
+    return list(accumulate(path.split("."), nn.Module.get_submodule, initial=model))
+
+
+def tied_partners(model: PreTrainedModel) -> dict[str, str]:
+    """For each tied parameter, one that it is tied to."""
+    tied = model.all_tied_weights_keys
+    return tied | {source: copy for copy, source in tied.items()}
+
+
 class Renamer:
     """Finds a stored key's place in the model, as transformers does on loading."""
 
@@ -112,29 +128,32 @@ def match_layers(
 
     The `packed` keys are [outputs, inputs] even where the model keeps the transpose.
     """
-    renamer, layers, targets, reshaped = Renamer(model), [], {}, False
-    expected = renamer.expected
+    renamer = Renamer(model)
+    layers, targets = [], {}
+    reshaped = False
     for key, entry in entries.items():
-        (target, converted), merged = renamer.target(key), True
-        if target is None and (found := _EXPERT.fullmatch(key)) and found[2] in ROLES:
+        target, operations = renamer.target(key)
+        converted = bool(operations)
+        expert = _expert_named(key)
+        if expert and not target:
             # The family's own checkpoints are stacked, so transformers has no rule for this one.
-            stack = "down_proj" if ROLES[found[2]] == "down" else "gate_up_proj"
+            stack = "down_proj" if expert.role == "down" else "gate_up_proj"
             target = renamer.target(f"{key.rsplit('.', 3)[0]}.{stack}")[0]
-            converted, merged = [stack] * bool(target), False
+            converted = bool(target)
+            expert = expert._replace(merged=False)
+        shape = entry.shape
         if target:
             targets[key] = target
-            if key in packed and isinstance(model.get_submodule(target.rpartition(".")[0]), Conv1D):
-                entry = Entry(entry.dtype, entry.shape[::-1])
-            if not converted and entry.shape != expected[target].shape:
+            if key in packed and isinstance(owner_of(model, target), Conv1D):
+                shape = shape[::-1]
+            if not converted and shape != renamer.expected[target].shape:
                 raise CheckpointError(
-                    f"{key} has the shape {list(entry.shape)}, but config.json implies "
-                    f"{list(expected[target].shape)}"
+                    f"{key} has the shape {list(shape)}, but config.json implies "
+                    f"{list(renamer.expected[target].shape)}"
                 )
-        layer = _layer(model, key, entry, targets.get(key), bool(converted))
-        if layer and layer.expert and not merged:
-            layer = replace(layer, expert=layer.expert._replace(merged=False))
-        reshaped |= bool(converted) and not (layer and layer.expert)
-        layers += [layer] if layer else []
+        if layer := _layer(model, key, shape, target, converted, expert):
+            layers.append(layer)
+        reshaped |= converted and not (layer and layer.expert)
     # A tensor that transformers splits on loading fills more parameters than it names.
     if not reshaped:
         _check_complete(model, set(targets.values()), layers)
@@ -161,11 +180,11 @@ def match_quantized(
     for key in dense:
         # Passing over such a tensor, as AWQ's `pre_quant_scale`, would change the layer's result.
         if key not in match.targets and not canonical_key(key).endswith(KV_SCALES):
-            owners = accumulate(key.split("."), "{}.{}".format)
-            if name := next((owner for owner in owners if owner in shapes), ""):
-                raise CheckpointError(
-                    f"{key} belongs to the packed layer {name}, but is not supported"
-                )
+            for name in accumulate(key.split("."), "{}.{}".format):
+                if name in shapes:
+                    raise CheckpointError(
+                        f"{key} belongs to the packed layer {name}, but is not supported"
+                    )
     moe_blocks = {by_name[name].module for name in shapes if by_name[name].expert}
     for layer in match.layers:
         if layer.module in moe_blocks and layer.name not in shapes:
@@ -182,35 +201,42 @@ def with_head(model: PreTrainedModel, match: Match) -> tuple[list[Layer], Layer 
     key = next((key for key, target in match.targets.items() if target == twin), None)
     if head or not (name and key):
         return match.layers, head
-    head = Layer(name, name, (len(module.weight), module.weight.shape[1]), tied_to=key)
+    head = Layer(name, name, tuple(module.weight.shape), tied_to=key)
     return [*match.layers, head], head
 
 
+def _expert_named(key: str) -> Expert | None:
+    found = _EXPERT.fullmatch(key)
+    return Expert(int(found[1]), ROLES[found[2]]) if found and found[2] in ROLES else None
+
+
 def _layer(
-    model: PreTrainedModel, key: str, entry: Entry, target: str | None, converted: bool
-) -> Layer | None:
-    if not key.endswith(".weight") or len(entry.shape) != 2:
+    model: PreTrainedModel, key: str, shape: tuple[int, ...], target: str | None, converted: bool,
+    expert: Expert | None,
+) -> Layer | None:  # fmt: skip
+    if not key.endswith(".weight") or len(shape) != 2:
         return None
-    name, shape = key.removesuffix(".weight"), (entry.shape[0], entry.shape[1])
+    name = key.removesuffix(".weight")
     if target is None:
         return Layer(name, "", shape, obstacle="not used by transformers")
     path = target.rpartition(".")[0]
     module = model.get_submodule(path)
     if isinstance(module, nn.Embedding):
         return None
-    if converted and (expert := _expert(module, key, shape)):
+    if converted and expert and is_standard_experts(module):
+        count, hidden, inner = module.down_proj.shape
+        wanted = (hidden, inner) if expert.role == "down" else (inner, hidden)
+        if shape != wanted or expert.number >= count:
+            raise CheckpointError(f"{key} of shape {list(shape)} does not fit config.json")
         return Layer(name, path, shape, expert=expert)
     if converted:
         return Layer(name, path, shape, obstacle="reshaped by transformers on loading")
-    if type(module) not in (nn.Linear, Conv1D) and not _is_plain_subclass(module):
-        return Layer(name, path, shape, obstacle="not a plain linear layer")
-    transposed = isinstance(module, Conv1D)
-    return Layer(name, path, shape[::-1] if transposed else shape, transposed)
-
-
-def _is_plain_subclass(module: nn.Module) -> bool:
-    """Falcon's linear differs from torch's only in when it adds the bias."""
-    return type(module).__name__ == "FalconLinear"
+    if type(module) is Conv1D:
+        return Layer(name, path, shape[::-1], transposed=True)
+    # Falcon's linear differs from torch's only in when it adds the bias.
+    if type(module) is nn.Linear or type(module).__name__ == "FalconLinear":
+        return Layer(name, path, shape)
+    return Layer(name, path, shape, obstacle="not a plain linear layer")
 
 
 def is_standard_experts(module: nn.Module) -> bool:
@@ -221,23 +247,10 @@ def is_standard_experts(module: nn.Module) -> bool:
     return standard and plain and gate == "_default_apply_gate"
 
 
-def _expert(module: Any, key: str, shape: tuple[int, int]) -> Expert | None:
-    found = _EXPERT.fullmatch(key)
-    if not (found and found[2] in ROLES and is_standard_experts(module)):
-        return None
-    expert = Expert(int(found[1]), ROLES[found[2]])
-    count, hidden, inner = module.down_proj.shape
-    wanted = (hidden, inner) if expert.role == "down" else (inner, hidden)
-    if shape != wanted or expert.number >= count:
-        raise CheckpointError(f"{key} of shape {list(shape)} does not fit config.json")
-    return expert
-
-
 def _check_complete(model: PreTrainedModel, present: set[str], layers: list[Layer]) -> None:
-    tied = model.all_tied_weights_keys
-    present |= {a for a, b in tied.items() if b in present} | {
-        b for a, b in tied.items() if a in present
-    }
+    for pair in model.all_tied_weights_keys.items():
+        if present.intersection(pair):
+            present.update(pair)
     optional = model._keys_to_ignore_on_load_missing or ()
     for name, _ in model.named_parameters():
         if name not in present and not any(re.search(pattern, name) for pattern in optional):

@@ -16,6 +16,7 @@ from nvfp4kit.checkpoint.contents import Contents, read_contents
 from nvfp4kit.checkpoint.folder import CONFIG, fingerprint, is_hub_id, locate, read_json, write_json
 from nvfp4kit.checkpoint.headers import PICKLE, SINGLE
 from nvfp4kit.checkpoint.modelopt import SIDE_FILE
+from nvfp4kit.checkpoint.naming import natural
 from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.checkpoint.shards import Shards, open_shards
 from nvfp4kit.checkpoint.side_files import is_document, left_behind, side_files, without_private
@@ -24,6 +25,8 @@ from nvfp4kit.kernels.ops import FLOATS
 
 if TYPE_CHECKING:  # Importing these takes seconds, which a plain error should not wait for.
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+    from nvfp4kit.models.layers import Match
 
 ADAPTER_CONFIG = "adapter_config.json"
 # Settings in a config with which transformers would download and run a kernel.
@@ -143,6 +146,15 @@ class Source:
             reason = first_line(error)
             raise CheckpointError(f"cannot build {self.name} from its config: {reason}") from error
 
+    @cached_property
+    def match(self) -> "Match":
+        """The layers of a dense checkpoint, and each tensor's place in the skeleton."""
+        from nvfp4kit.models.layers import match_layers
+
+        entries = self.shards.entries
+        keys = sorted(entries, key=natural)
+        return match_layers(self.skeleton, {key: entries[key] for key in keys})
+
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
     if isinstance(layers := settings.get("num_hidden_layers"), int) and layers > MOST_LAYERS:
@@ -174,9 +186,8 @@ def check_tokens(source: Source, largest: int) -> None:
 
 def load_tokenizer(folder: Path, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase":
     # Given no files, transformers would make up a tokenizer with an empty vocabulary.
-    if not any(
-        any(folder.glob(name)) for name in ("tokenizer*", "vocab.*", "*.model", "tekken.json")
-    ):
+    patterns = "tokenizer*", "vocab.*", "*.model", "tekken.json"
+    if not any(any(folder.glob(pattern)) for pattern in patterns):
         raise CheckpointError(f"{config.name_or_path} has no tokenizer files")
     try:
         return transformers.AutoTokenizer.from_pretrained(

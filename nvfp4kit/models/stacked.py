@@ -35,9 +35,11 @@ def unstack(model: PreTrainedModel, entries: Mapping[str, Entry]) -> dict[str, S
     """By new key. A stack that cannot be packed is refused, as it is most of the model."""
     slabs = dict[str, Slab]()
     stacks = [key for key, e in entries.items() if len(e.shape) == 3 and min(e.shape) > 1]
-    renamer = Renamer(model) if stacks else None
+    if not stacks:
+        return slabs
+    renamer = Renamer(model)
     for key in stacks:
-        target, operations = renamer.target(key)  # type: ignore[union-attr]
+        target, operations = renamer.target(key)
         if not (target and re.search(r"expert|_moe\.", f"{key} {target}")):
             continue
         path, _, leaf = target.rpartition(".")

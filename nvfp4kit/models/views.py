@@ -3,7 +3,7 @@ and ties stored once."""
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,7 +31,9 @@ class _Derived(NamedTuple):
 
 
 class _View(Shards):
-    def __init__(self, base: Shards, derived: dict[str, _Derived], hidden: set[str]) -> None:
+    def __init__(
+        self, base: Shards, derived: dict[str, _Derived], hidden: Container[str] = ()
+    ) -> None:
         self._base, self._derived, self.files = base, derived, base.files
         self.entries = {key: entry for key, entry in base.entries.items() if key not in hidden}
         self.entries |= {key: made.entry for key, made in derived.items()}
@@ -81,12 +83,12 @@ def _merged(source: Source, shards: Shards) -> tuple[Source, Shards]:
     if adapter.unties:
         source = replace(source, settings=untied(source.settings))
         copies = {new: _alias(shards, old) for new, old in adapter.copies.items()}
-        shards = _View(shards, copies, set())
+        shards = _View(shards, copies)
     derived = {
         key: _alias(shards, key)._replace(read=partial(adapter.merged, shards, key))
         for key in adapter.changes
     }
-    merged = _View(shards, derived, set())
+    merged = _View(shards, derived)
     merged.files = [*shards.files, *adapter.tensors.files]
     return source, merged
 
@@ -102,20 +104,25 @@ def _tied_once(source: Source) -> Shards:
 
 
 def _decoded(source: Source, shards: Shards) -> Shards:
-    entries, config = shards.entries, stated_in(source.settings)
+    entries = shards.entries
+    stated = stated_in(source.settings)
+    config = stated if isinstance(stated, dict) else {}
     narrow = [key for key, entry in entries.items() if entry.dtype in _FP8 and len(entry.shape) > 1]
-    integers = (k for k, e in entries.items() if k.endswith(".weight") and e.dtype.itemsize == 1)
-    sign = next((key for key in entries if key.endswith(_OTHER_FORMATS)), None)
-    sign = sign or next((key for key in integers if entries[key].dtype not in _FP8), None)
-    if sign or (config and not narrow):
-        method = config.get("quant_method") if isinstance(config, dict) else None
-        evidence = f"by {method}" if method else f"it holds {sign or 'a quantization_config'}"
+    foreign = [key for key in entries if key.endswith(_OTHER_FORMATS)] + [
+        key
+        for key, (dtype, _) in entries.items()
+        if key.endswith(".weight") and dtype.itemsize == 1 and dtype not in _FP8
+    ]
+    if foreign or (stated and not narrow):
+        method = config.get("quant_method")
+        held = foreign[0] if foreign else "a quantization_config"
+        evidence = f"by {method}" if method else f"it holds {held}"
         raise CheckpointError(
             f"{source.name} is already quantized ({evidence}). Start from the original model."
         )
     if not narrow:
         return shards
-    if isinstance(config, dict) and config.get("transform_config"):
+    if config.get("transform_config"):
         raise CheckpointError(f"{source.name} needs rotations at run time, which are not supported")
     derived, hidden = {}, {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
     for key in narrow:
@@ -131,11 +138,13 @@ def _decoded(source: Source, shards: Shards) -> Shards:
     return _View(shards, derived, hidden)
 
 
-def _block(key: str, shape: tuple[int, ...], scales: tuple[int, ...], config: Any) -> list[int]:
+def _block(
+    key: str, shape: tuple[int, ...], scales: tuple[int, ...], config: dict[str, Any]
+) -> list[int]:
     """How many rows and columns share a scale."""
     grid = (*scales[len(shape) - 2 :], 1, 1)[:2]
-    stated = config.get("weight_block_size") if isinstance(config, dict) else None
-    groups = config.get("config_groups") if isinstance(config, dict) else None
+    stated = config.get("weight_block_size")
+    groups = config.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():
         stated = stated or (group.get("weights") or {}).get("block_structure")
     even = [size // max(count, 1) for size, count in zip(shape[-2:], grid, strict=True)]
@@ -154,12 +163,13 @@ def _read_fp8(
 ) -> Tensor:  # fmt: skip
     values, scales = shards.read(key, device, index).float(), shards.read(scale_key, device).float()
     scales = scales if index is None or scales.numel() == 1 else scales[index]
-    (*lead, n, k), (rows, columns) = values.shape, block
+    n, k = values.shape[-2:]
+    rows, columns = block
     grid = -(-n // rows), -(-k // columns)
     scales = scales.reshape(-1, *grid).repeat_interleave(rows, 1)[:, :n]
     if grid[1] > 1:
         scales = scales.repeat_interleave(columns, 2)[..., :k]
-    return values.mul_(scales if lead else scales[0])
+    return values.mul_(scales if values.ndim > 2 else scales[0])
 
 
 def _experts_apart(model: PreTrainedModel, shards: Shards) -> Shards:
@@ -171,7 +181,8 @@ def _experts_apart(model: PreTrainedModel, shards: Shards) -> Shards:
         return shards
     derived, hidden = {}, {slab.key for slab in slabs.values()}
     for key, slab in slabs.items():
-        entry, whole = Entry(shards.entries[slab.key].dtype, slab.shape), shards.entries[slab.key]
+        whole = shards.entries[slab.key]
+        entry = Entry(whole.dtype, slab.shape)
         nbytes = shards.stored_bytes(slab.key) * entry.numel // whole.numel
         derived[key] = _Derived(entry, nbytes, partial(read, slab))
     for key, name in plain_names(model, shards.entries.keys() - hidden).items():

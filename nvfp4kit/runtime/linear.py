@@ -1,6 +1,5 @@
 """Linear layers that hold quantized weights. They keep no dense copy."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partialmethod, wraps
 from itertools import accumulate
@@ -42,9 +41,9 @@ class _Readable:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if re.search("[^_]_$", name := getattr(func, "__name__", "")) and not isinstance(
-            next(iter(args), None), Tensor
-        ):
+        name = getattr(func, "__name__", "")
+        in_place = name.endswith("_") and not name.endswith("__")
+        if in_place and not (args and isinstance(args[0], Tensor)):
             raise InputError(f"a packed weight cannot be changed in place, as by {name}")
         args, kwargs = tree_map_only(_Readable, lambda weight: weight.dense(), (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -132,10 +131,7 @@ class QuantizedLinear(nn.Module):
             self.set_weight(weight, input_scale, rounds_inputs)
 
     def set_weight(
-        self,
-        weight: QuantizedTensor,
-        input_scale: Tensor | None = None,
-        rounds_inputs: bool = False,
+        self, weight: QuantizedTensor, input_scale: Tensor | None, rounds_inputs: bool
     ) -> None:
         self._take(weight)
         self._buffers[weight.format.input_scale] = input_scale
