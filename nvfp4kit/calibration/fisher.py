@@ -30,7 +30,8 @@ def backpropagate(
 ) -> None:  # fmt: skip
     """One sampled gradient for each row. `linear` and `moe` run the source, and hook what they
     want the gradients of. `at_head` gets the head's input."""
-    head, batches = model.head, model.batches(rows, 1024, 16384)
+    head = model.head
+    batches = model.batches(rows, 1024, 16384)
     generator = torch.Generator(model.device).manual_seed(seed << 20 | model.processes.rank)
     with model.running(linear, moe), model.differentiable(batches[0].numel()):
         for ids in batches:
@@ -63,11 +64,13 @@ def measure_fisher(
                      head, estimated on two halves of the tokens.
     inputs/<unit>    [K]: the mean square of each input channel, for smoothing.
     """
-    tokens, sums = defaultdict[str, list[Tensor]](list), Tensors()
+    tokens = defaultdict[str, list[Tensor]](list)
+    sums = Tensors()
     in_batch = Tensors()
 
     def note_tokens(unit: str, gradient: Tensor) -> None:
-        norms, known = _norms(gradient), in_batch.get(unit)
+        norms = _norms(gradient)
+        known = in_batch.get(unit)
         in_batch[unit] = norms if known is None or known.shape != norms.shape else norms + known
 
     def note_layer(layer: Layer, gradient: Tensor) -> None:
@@ -76,14 +79,17 @@ def measure_fisher(
         if rows.shape[1] > 1 and (width := _head_width(model, group)):
             scaled = gradient.flatten(0, -2) * _norms(gradient).clamp(min=1e-30)[:, None] ** -0.5
             halves = scaled[: len(scaled) // 2 * 2].view(2, -1, layer.shape[0] // width, width)
-            key, halves = f"outputs/{layer.name}", halves.transpose(1, 2)
+            key = f"outputs/{layer.name}"
+            halves = halves.transpose(1, 2)
             sums[key] = halves.mT @ halves + sums.get(key, 0)
 
     def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        y, group = model.source_linear(layer, x, bias), model.group_of[layer.name]
+        y = model.source_linear(layer, x, bias)
+        group = model.group_of[layer.name]
         if layer is group.layers[0] and not layer.expert:
             # Normalize per token: attention sinks have massive activations and would dominate.
-            key, squares = f"inputs/{group.unit}", x.detach().flatten(0, -2)[::3].float().square()
+            key = f"inputs/{group.unit}"
+            squares = x.detach().flatten(0, -2)[::3].float().square()
             sums[key] = squares.sum(1).clamp(min=1e-30) ** -1 @ squares + sums.get(key, 0)
         if y.requires_grad and not layer.expert:
             y.register_hook(partial(note_layer, layer))
@@ -103,7 +109,8 @@ def measure_fisher(
 
     backpropagate(model, rows, seed, end_batch, linear, moe)
     own = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()} | sums
-    of_processes, found = model.processes.gather({key: x.cpu() for key, x in own.items()}), {}
+    of_processes = model.processes.gather({key: x.cpu() for key, x in own.items()})
+    found = {}
     for key in of_processes[0]:
         parts = [tensors[key] for tensors in of_processes if key in tensors]
         if not key.startswith("tokens/"):

@@ -40,7 +40,8 @@ def accumulate(
     later_diagonal = hessian.new_zeros(k)
     edges = sorted({*range(0, k, max(k // 256 * 64, 128)), k})
     for batch in batches:
-        x, root = round_inputs(batch.quantized), batch.weights.sqrt().to(weight.dtype)[:, None]
+        x = round_inputs(batch.quantized)
+        root = batch.weights.sqrt().to(weight.dtype)[:, None]
         weighted = x * root
         for start, end in pairwise(edges):  # only the lower triangle
             hessian[start:, start:end] += _product(weighted[:, start:], weighted[:, start:end])

@@ -39,11 +39,11 @@ class OffloadedModel:
         dtype: torch.dtype = torch.float32, processes: ProcessGroup = SINGLE_PROCESS,
     ) -> None:  # fmt: skip
         self.source, self.device, self.dtype, self.processes = source, device, dtype, processes
-        self._linear: list[Linear] = [zero_output]
+        self._linear: list[Linear] = [zero_output]  # what the offloaded layers call, for now
         self._rescaled = dict[str, Tensor]()
+        self.targets = source.match.targets
         self.regroup(groups)
         layers = [layer for group in self.groups for layer in group.layers]
-        self.targets = source.match.targets
         with self._failures_named():
             self.model = load_offloaded(source, source.match, layers, self._linear, dtype, device)
 
@@ -82,7 +82,7 @@ class OffloadedModel:
         return self.read(layer).to(self.dtype)
 
     def source_linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = _OffloadedLinear.apply(x, partial(self.weight, layer))
+        y = _RereadMatmul.apply(x, partial(self.weight, layer))
         return y if bias is None else y + bias
 
     @cached_property
@@ -116,7 +116,8 @@ class OffloadedModel:
 
     @contextmanager
     def running(self, linear: Linear, moe: MoE = Experts.forward) -> Iterator[None]:
-        before, self._linear[0] = self._linear[0], linear
+        before = self._linear[0]
+        self._linear[0] = linear
         try:
             with _forwards_replaced({module: partial(moe, module) for module in self.experts}):
                 yield
@@ -141,8 +142,10 @@ class OffloadedModel:
     def _blocks(self) -> Iterator[nn.Module]:
         """For each group, the item of the outermost ModuleList that holds it."""
         for group in self.groups:
-            pairs = pairwise(ancestors(self.model, group.unit))
-            yield next(child for parent, child in pairs if isinstance(parent, nn.ModuleList))
+            for parent, child in pairwise(ancestors(self.model, group.unit)):
+                if isinstance(parent, nn.ModuleList):
+                    yield child
+                    break
 
     def batches(self, rows: Tensor, cpu_tokens: int, gpu_tokens: int) -> tuple[Tensor, ...]:
         """This process's rows. The batch size shapes sums, so it never follows free memory."""
@@ -150,7 +153,7 @@ class OffloadedModel:
         return self.processes.share(rows).to(self.device).split(max(tokens // rows.shape[1], 1))
 
 
-class _OffloadedLinear(torch.autograd.Function):
+class _RereadMatmul(torch.autograd.Function):
     """Reads the weight again for the backward pass. Autograd would keep the whole model's."""
 
     @staticmethod

@@ -89,7 +89,8 @@ class _Batch(greenlet):
         self._rows = slice(start, start + len(ids))
         self._first = torch.arange(ids.numel(), device=ids.device) % ids.shape[1] == 0
         self._layers: dict[str, tuple[Tensor, FakeQuantized]] = {}
-        self._writers, self.residual = writers, None
+        self._writers = writers
+        self.residual = None
         self._routed: tuple[Tensor, Tensor, int] | None = None
 
     def run(self) -> None:
@@ -127,7 +128,8 @@ class _Batch(greenlet):
 
     def moe(self, module: Experts, x: Tensor, choices: Tensor, routing: Tensor) -> Tensor:
         """Both models follow the source's choice of experts, which keeps their tokens in pairs."""
-        x, count = x.view(2, -1, x.shape[-1]), len(x) // 2
+        count = len(x) // 2
+        x = x.view(2, count, x.shape[-1])
         choices, routing = choices[:count], routing[:count]
         weights = self._token_weights(self._model.experts[module])[:, None] * routing.abs()
         least = min(int(EXPERT_TOKENS * x.shape[-1] * self._share) + 1, count)
@@ -156,7 +158,8 @@ def replay(
     model: OffloadedModel, data: Sequence[WeightedRows], writers: Mapping[str, str], solve: Solver
 ) -> None:
     """`writers` gives, for layers that add to the residual stream, the norm that last read it."""
-    batches, total = [], sum(rows.ids.numel() for rows in data)
+    batches = []
+    total = sum(rows.ids.numel() for rows in data)
     for rows, fisher in data:
         start = model.processes.part(len(rows)).start
         for ids in model.batches(rows, 1024, 8192):

@@ -23,7 +23,8 @@ def bundled_rows(
     ids = list[int]()
     for document in text.documents:
         ids += _tokens(document, tokenizer)
-    start, ids = leading_bos(tokenizer), ids[:tokens]
+    start = leading_bos(tokenizer)
+    ids = ids[:tokens]
     room = max(min(length - len(start), len(ids) // least_rows), 1)
     rows = [start + ids[at : at + room] for at in range(0, len(ids) - room + 1, room)]
     return torch.tensor(rows, dtype=torch.long, device="cpu")
@@ -52,7 +53,8 @@ def first_tokens(
     """
     chosen = leading_bos(tokenizer) * FIRST_TOKENS
     if not chosen:
-        generator, known = random.Random(seed), min(len(tokenizer), vocabulary)
+        generator = random.Random(seed)
+        known = min(len(tokenizer), vocabulary)
         seen = rows.unique().tolist()
         chosen = [token for token in tokenizer.all_special_ids if token < known][:8]
         chosen += generator.sample(seen, min(len(seen), FIRST_TOKENS // 2))

@@ -53,7 +53,8 @@ def generate_rows(
 
 def _sampling_model(source: Source, groups: list[Group], device: torch.device) -> PreTrainedModel:
     """The source itself. Where that would fill the device, it is rounded without data first."""
-    entries, layers = source.shards.entries, [x for group in groups for x in group.layers]
+    entries = source.shards.entries
+    layers = [x for group in groups for x in group.layers]
     dtype = source.dtype if device.type == "cpu" else torch.bfloat16
     needed: float = sum(entry.numel for entry in entries.values()) * dtype.itemsize
     if needed < 0.4 * total_bytes(device):
@@ -83,7 +84,8 @@ def _openings(
     """Rows start a document, a document with a token drawn at random, or the user's turn of a chat.
     A random token leads to code, other languages and other rare kinds of text."""
     marks = document_mark(tokenizer)
-    chat, generator = _chat_opening(tokenizer), random.Random(seed)
+    chat = _chat_opening(tokenizer)
+    generator = random.Random(seed)
     known = min(len(tokenizer), source.config.get_text_config().vocab_size)
     openings = []
     for row in range(count):

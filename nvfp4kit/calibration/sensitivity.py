@@ -51,7 +51,8 @@ def measure_sensitivity(
     def at_head(hidden: Tensor) -> None:
         """The KL itself is at hand here, for a sample of the tokens."""
         if group := model.head_group:
-            head, x = model.head, hidden[:: -(-len(hidden) // model.head.rows)]
+            head = model.head
+            x = hidden[:: -(-len(hidden) // model.head.rows)]
             error = error_of(group.layers[0], x, F.linear(x, head.module.weight))
             truth = head.logits(x).log_softmax(-1, torch.float32)
             guess = head.finish(head.module(x) + error).log_softmax(-1, torch.float32)

@@ -109,7 +109,10 @@ def quantize(
 
 
 def _convert(plan: Plan, run: _Run) -> Report:
-    source, recipe, processes, text = plan.source, plan.recipe, run.processes, None
+    source = plan.source
+    recipe = plan.recipe
+    processes = run.processes
+    text = None
     with processes.together():
         if recipe.needs_text:
             # This imports the runtime, which takes a while, and a data-free recipe needs none.
@@ -134,7 +137,8 @@ def _convert(plan: Plan, run: _Run) -> Report:
             plan, changed, summary = calibrator.run(text)
         write_weights(plan, folder, run.device, store, changed, processes, run.progress)
         report = describe(plan, run.output, needs)
-        report.written, report.calibration = True, summary
+        report.written = True
+        report.calibration = summary
         if processes.is_main:
             write_metadata(plan, folder, report, digest)
     return report

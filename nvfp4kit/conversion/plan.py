@@ -50,7 +50,8 @@ class Plan:
     @cached_property
     def dense(self) -> dict[str, str]:
         """Every stored key that is not quantized, and why."""
-        reasons, quantized = dict(self.ineligible), {layer.name for layer in self.layers}
+        reasons = dict(self.ineligible)
+        quantized = {layer.name for layer in self.layers}
         for group in self.groups:
             reason = SKIPPED if group.unit in self.pinned else SENSITIVE
             reasons |= {layer.name: reason for layer in group.layers}
@@ -70,7 +71,8 @@ class Plan:
     @cached_property
     def entries(self) -> dict[str, Entry]:
         """Of the output, in its order."""
-        stored, entries = self.source.shards.entries, dict[str, Entry]()
+        stored = self.source.shards.entries
+        entries = dict[str, Entry]()
         quantized = {f"{layer.name}.weight": layer for layer in self.layers}
         for key in dict.fromkeys([*sorted(stored, key=natural), *quantized]):
             if layer := quantized.get(key):

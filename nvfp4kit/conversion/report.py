@@ -75,7 +75,9 @@ class Report(BaseModel):
 
 
 def describe(plan: Plan, output: str, needs: Needs) -> Report:
-    source, layers, stored = plan.source, plan.layers, plan.source.shards.entries
+    source = plan.source
+    layers = plan.layers
+    stored = plan.source.shards.entries
     by_reason = defaultdict(list)
     for key, reason in plan.dense.items():
         by_reason[reason].append(key)

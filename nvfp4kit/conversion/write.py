@@ -42,7 +42,8 @@ def write_weights(
         writer.append(key, tensor)
         advance(tensor.nbytes * processes.size)
 
-    shards, groups = plan.source.shards, plan.quantized[processes.rank :: processes.size]
+    shards = plan.source.shards
+    groups = plan.quantized[processes.rank :: processes.size]
     if store and plan.recipe.is_layerwise:
         made = (store[group.name] for group in groups)
     else:

@@ -86,7 +86,8 @@ class NVFP4Tensor(QuantizedTensor):
         if scales.dtype != torch.float8_e4m3fn or scales.shape != (shape[0], shape[1] // BLOCK):
             yield "block scales of the wrong type or shape"
             return
-        if ((raw := scales.view(torch.uint8)) > HIGHEST_SCALE_BYTE).any():
+        raw = scales.view(torch.uint8)
+        if (raw > HIGHEST_SCALE_BYTE).any():
             yield "NaN or negative block scales"
         if ((raw > 0) & (raw < LOWEST_SCALE_BYTE)).any():
             yield "subnormal block scales, which vLLM's Marlin kernel reads as zero"
@@ -121,7 +122,8 @@ class NVFP4Tensor(QuantizedTensor):
     @property
     def packed(self) -> Tensor:
         """uint8 [N, K / 2]: two codes a byte, the even element in the low nibble."""
-        (n, k), groups = self.shape, len(self.code_tiles)
+        n, k = self.shape
+        groups = len(self.code_tiles)
         codes = self.code_tiles.flatten().view(torch.uint8).view(groups, k // BLOCK, 4, 8, 2, 2)
         halves = _swap_nibbles(*codes.permute(0, 5, 3, 1, 4, 2).unbind(4))
         return torch.stack(halves, 4).reshape(groups * 16, k // 2)[:n]
@@ -129,7 +131,8 @@ class NVFP4Tensor(QuantizedTensor):
     @property
     def scales(self) -> Tensor:
         """float8_e4m3fn [N, K / 16]."""
-        (n, k), (groups, words) = self.shape, self.scale_tiles.shape
+        n, k = self.shape
+        groups, words = self.scale_tiles.shape
         raw = self.scale_tiles.flatten().view(torch.uint8).view(groups, words // 8, 8, 2, 2)
         raw = raw.permute(0, 3, 2, 1, 4).reshape(groups * 16, words // 4)
         return raw[:n, : k // BLOCK].contiguous().view(torch.float8_e4m3fn)

@@ -12,6 +12,8 @@ from nvfp4kit.invariance.mode import call_in_mode, call_outside_mode
 from nvfp4kit.runtime.fingerprint import snapshot, still_equal
 from nvfp4kit.runtime.moe import kernel_forward
 
+_UNWATCHED = "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
+
 
 class InvariantForward:
     """A module's `forward`, set on the instance.
@@ -34,6 +36,7 @@ class InvariantForward:
         self._class_forward: Any = None
         self._snapshot: Any = None
         self._watched: list[Any] = []
+        self._watched_before: list[Any] = []
         self._needs_mode: dict[bool, bool] = {}  # by whether the input is a single token
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,22 +57,25 @@ class InvariantForward:
         self._needs_mode = {}
         self._class_forward = type(module).forward
         self._watched = _containers(module)
-        self._snapshot = snapshot([vars(module), self._watched])
-        # Weights may change freely, and holding the module's forward would be a cycle.
-        own, state = vars(module), self._snapshot[0]
-        for name in ("_parameters", "_buffers"):
-            state[name] = own[name]
-        if module._modules and "config" in own:
-            state["config"] = own["config"]
-        if "forward" in own:
-            state["forward"] = _ANYTHING
+        state = vars(module)
+        self._snapshot = snapshot(state)
+        # These may change freely: weights, hooks, which run outside `forward`, and the config of
+        # a module that computes through its children.
+        self._snapshot |= {name: state[name] for name in _UNWATCHED}
+        if module._modules and "config" in state:
+            self._snapshot["config"] = state["config"]
+        if "forward" in state:  # Holding it would be a cycle.
+            self._snapshot["forward"] = _ANYTHING
+        self._watched_before = snapshot(self._watched)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, compiling = self.module(), torch.compiler.is_compiling()
+        module = self.module()
         forward = type(module).forward
+        compiling = torch.compiler.is_compiling()
         if not compiling and not (
             forward is self._class_forward
-            and still_equal(self._snapshot, [module.__dict__, self._watched])
+            and still_equal(self._snapshot, module.__dict__)
+            and self._watched == self._watched_before
         ):
             self.refresh()
         run = self.override or self.kernel or forward

@@ -85,7 +85,8 @@ def _add_product(
     input: Tensor, mat1: Any = None, mat2: Any = None, *, batch1: Any = None, batch2: Any = None,
     beta: float = 1, alpha: float = 1,
 ) -> Any:  # fmt: skip
-    mat1, mat2 = batch1 if mat1 is None else mat1, batch2 if mat2 is None else mat2
+    mat1 = batch1 if mat1 is None else mat1
+    mat2 = batch2 if mat2 is None else mat2
     if beta == alpha == 1 and input.shape == mat2.shape[-1:]:
         return kernels.matmul(autocast(mat1), autocast(mat2), input)
     product = _matmul(mat1, mat2) * alpha
@@ -100,7 +101,8 @@ def _attention(
         return NotImplemented
     q, k, v = (autocast(x if x.ndim == 4 else x[None]) for x in (query, key, value))
     if is_causal and q.shape[2] != k.shape[2]:  # torch lines queries up with the first keys.
-        attn_mask, is_causal = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(), False
+        attn_mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
+        is_causal = False
     y = kernels.attention(q, k, v, attn_mask, causal=is_causal, scale=scale)
     return y if query.ndim == 4 else y[0]
 

@@ -152,7 +152,8 @@ def _outside(root: nn.Module, prefix: str = "") -> list[str]:
 def _why_outside(module: nn.Module) -> str | None:
     if isinstance(module, _INVARIANT) or is_container(module):
         return None
-    kind, forward = type(module).__name__, vars(module).get("forward")
+    kind = type(module).__name__
+    forward = vars(module).get("forward")
     if _is_rope(module):
         return "its frequencies follow the longest sequence" if follows_length(module) else None
     if hasattr(module, "index_topk"):

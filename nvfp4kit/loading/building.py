@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -155,7 +155,8 @@ def finish(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
 
 def _dense_state(source: Source, match: Match, dense: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Those of the tensors that the model has, with experts stacked if transformers cannot."""
-    state, stacks = {key: x for key, x in dense.items() if key in match.targets}, defaultdict(list)
+    state = {key: x for key, x in dense.items() if key in match.targets}
+    stacks = defaultdict(list)
     loose = [x for x in match.layers if x.key in state and x.expert and not x.expert.merged]
     for layer in sorted(loose, key=stacking_order):
         stacks[match.targets[layer.key]].append(state.pop(layer.key))
@@ -167,14 +168,11 @@ def _dense_state(source: Source, match: Match, dense: Mapping[str, Tensor]) -> d
 def quiet_transformers() -> Iterator[None]:
     """No progress bars from transformers while the block runs."""
     logging = transformers.utils.logging
-    shown = logging.is_progress_bar_enabled()
-    if shown:
-        logging.disable_progress_bar()
-    try:
+    with ExitStack() as undo:
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            undo.callback(logging.enable_progress_bar)
         yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
 
 
 def _generation_config(source: Source) -> GenerationConfig:

@@ -132,7 +132,8 @@ def _read_experts(
 ) -> dict[str, Quantized]:
     """As one tall weight, which is copied, checked and tiled once. For each of thousands of
     experts, the launches and syncs of those steps would take longer than the reading."""
-    first, count = layers[0], len(layers)
+    first = layers[0]
+    count = len(layers)
     stored = {
         part: _read_joined(shards, [layer.keys[part] for layer in layers], device)
         for part in first.keys
@@ -161,7 +162,8 @@ def _read_experts(
 
 def _read_joined(shards: Shards, keys: list[str], device: torch.device) -> Tensor:
     """Tensors of one type and shape, stacked."""
-    entry, pinned = shards.entries[keys[0]], device.type == "cuda"
+    entry = shards.entries[keys[0]]
+    pinned = device.type == "cuda"
     buffer = torch.empty(len(keys), entry.nbytes, dtype=torch.uint8, device=CPU, pin_memory=pinned)
     rows = zip((shards.headers[key] for key in keys), buffer.numpy(), strict=True)
     for path, run in groupby(rows, lambda row: row[0].path):

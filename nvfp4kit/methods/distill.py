@@ -55,10 +55,8 @@ def distill(
     alone = model.experts or min(BATCH, len(rows)) < 2 * processes.size
     sharing = SINGLE_PROCESS if alone else processes
     student = _Student(model, store, recipe.activations)
-    generator, epochs = (
-        torch.Generator().manual_seed(recipe.seed),
-        math.ceil(steps * BATCH / len(rows)),
-    )
+    generator = torch.Generator().manual_seed(recipe.seed)
+    epochs = math.ceil(steps * BATCH / len(rows))
     order = torch.cat([torch.randperm(len(rows), generator=generator) for _ in range(epochs)])
     with model.running(student.linear):
         done, best = _resume(student, store)
@@ -99,7 +97,9 @@ class _Trained(ABC):
     """
 
     def __init__(self, parameter: Tensor, latent: Tensor) -> None:
-        self._parameter, self.rate, self.processes = parameter.requires_grad_(), 0.0, SINGLE_PROCESS
+        self._parameter = parameter.requires_grad_()
+        self.rate = 0.0
+        self.processes = SINGLE_PROCESS
         self.state = {
             "latent": latent,
             "mean": torch.zeros_like(latent, dtype=torch.bfloat16),
@@ -121,7 +121,8 @@ class _Trained(ABC):
     def _step(self, parameter: Tensor) -> None:
         latent, mean, square, steps = self.state.values()
         gradient = self._latent_gradient(self.processes.sum(parameter.grad))  # type: ignore[arg-type]
-        parameter.grad, count = None, int(steps.add_(1))
+        parameter.grad = None
+        count = int(steps.add_(1))
         mean.lerp_(gradient.to(mean.dtype), 1 - BETA1)
         norm = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True, dtype=torch.float32)
         square.mul_(BETA2).addcmul_(norm, norm, value=1 - BETA2)
@@ -164,7 +165,8 @@ class _TrainedNorm(_Trained):
 
 class _Student:
     def __init__(self, model: OffloadedModel, store: Store, activations: bool) -> None:
-        self._model, self._layers = model, dict[str, FakeQuantized]()
+        self._model = model
+        self._layers = dict[str, FakeQuantized]()
         self.trained = dict[str, _Trained]()
         for group in filter(None, [*model.groups, model.head_group]):
             self._add(group, store, activations)
@@ -193,7 +195,8 @@ class _Student:
 
     def _kl(self, hidden: Tensor, teacher: Tensor) -> Iterator[Tensor]:
         """Summed over each slice of tokens."""
-        head, group = self._model.head, self._model.head_group
+        head = self._model.head
+        group = self._model.head_group
         own = self._layers[group.name] if group else FakeQuantized(head.module.weight)
         teacher = teacher.to(hidden.device).flatten(0, -2)
         for start in range(0, len(hidden), head.rows):

@@ -57,7 +57,8 @@ def ldl(h: Tensor) -> LDL:
 
 def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = False) -> Tensors:
     """The group's stored tensors. Each process rounds some of its heads or rows."""
-    kind, processes = group.format.tensor_type, data.processes
+    kind = group.format.tensor_type
+    processes = data.processes
     w = torch.cat(weights).float()
     scale = kind.range_scale(w, largest_weight(group, weights))
     tokens = sum(processes.gather(sum(int((~batch.first).sum()) for batch in data.batches)))
@@ -126,7 +127,8 @@ def _damped_ldl(hessian: Tensor, later: Tensor, damping: float) -> tuple[LDL, bo
     it would stop any other column from absorbing their error.
     """
     diagonal = hessian.diagonal()
-    singular, floor = bool(diagonal.min() <= 0), FLOOR * later.median() + 1e-6 * diagonal.mean()
+    singular = bool(diagonal.min() <= 0)
+    floor = FLOOR * later.median() + 1e-6 * diagonal.mean()
     diagonal.add_(later, alpha=damping).add_(floor if floor > 0 else 1.0)
     for extra in (1e-4, 1e-2, 1e-1, 0):
         try:

@@ -52,7 +52,8 @@ def quantize_layerwise(
     """Leaves each group that is not dense in the store, under its name."""
 
     def quantize(group: Group, weights: list[Tensor], batches: list[Inputs]) -> Tensors:
-        made, scale = Tensors(), None
+        made = Tensors()
+        scale = None
         if recipe.activations and group.format.needs_input_scale:
             scale = _input_scale(group, batches, model.processes).to(model.device)
             made = {f"{layer.name}.{group.format.input_scale}": scale for layer in group.layers}
@@ -76,7 +77,8 @@ def quantize_layerwise(
     def solve(group: Group, batches: list[Inputs]) -> dict[str, tuple[Tensor, FakeQuantized]]:
         if len(set(model.processes.gather(group.name))) > 1:
             raise CalibrationError(f"each row takes its own way to {group.name}. Use one process.")
-        weights, found = [model.read(layer) for layer in group.layers], {}
+        weights = [model.read(layer) for layer in group.layers]
+        found = {}
         if group.name in store:
             made = store[group.name]
         elif group.format is DENSE:

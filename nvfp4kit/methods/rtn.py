@@ -23,7 +23,8 @@ def by_key(group: Group, parts: Iterable[Parts]) -> Tensors:
 
 
 def _round(method: Method, group: Group, weights: list[Tensor]) -> Tensors:
-    kind, largest = group.format.tensor_type, largest_weight(group, weights)
+    kind = group.format.tensor_type
+    largest = largest_weight(group, weights)
     if kind.has_block_scales:
         return by_key(group, (pack(w, largest, method) for w in weights))
     return by_key(group, (kind.nearest(w, largest) for w in weights))

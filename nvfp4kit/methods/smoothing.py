@@ -25,7 +25,8 @@ def smoothing_scales(
     model: OffloadedModel, feeds: list[Feed], fisher: Tensors, activations: bool
 ) -> Tensors:
     """What `OffloadedModel.rescale` takes: new norms and biases by key, and each layer's scales."""
-    changes, keys = Tensors(), {target: key for key, target in model.targets.items()}
+    changes = Tensors()
+    keys = {target: key for key, target in model.targets.items()}
     alpha = W4A4_ALPHA if activations else ALPHA
     for producer, groups in feeds:
         own = [model.group_of[producer.name]] if isinstance(producer, Layer) else []

@@ -62,12 +62,15 @@ class Adapter:
     """Making one checks that all of it can be merged."""
 
     def __init__(self, source: Source, entries: Mapping[str, Entry]) -> None:
-        self._name, model = source.name, source.skeleton
+        self._name = source.name
+        model = source.skeleton
         self._settings = self._read_settings(read_json(source.folder / ADAPTER_CONFIG))
         self.tensors = open_shards(source.folder, "adapter_model.safetensors", "adapter_model.bin")
         renamer = Renamer(model)
         targets = {key: renamer.target(key) for key in entries}
-        stored = {name: key for key, (name, operations) in targets.items() if not operations}
+        stored = {
+            name: key for key, (name, operations) in targets.items() if name and not operations
+        }
         tied = tied_partners(model)
         self.changes = dict[str, _Change]()  # by the model's stored key
         self.unties = False  # whether it changes a tied embedding or head, and so parts them
@@ -118,7 +121,8 @@ class Adapter:
         self, name: str, change: _Change, shape: tuple[int, ...], module: nn.Module | None
     ) -> None:
         """Also fills in the scale and the orientation."""
-        settings, wanted = self._settings, {"whole": shape} if "whole" in change.keys else {}
+        settings = self._settings
+        wanted = {"whole": shape} if "whole" in change.keys else {}
         if change.keys.keys() != {"whole"}:
             if len(shape) != 2 or (settings.use_dora and isinstance(module, nn.Embedding)):
                 raise self._refusal(f"{name} is not a linear layer's weight")

@@ -43,7 +43,8 @@ class Head:
         # Powers of two pass through a factor unchanged, and through a cap when they are small.
         self._barred, small, large, plain = self._after(model, [0.0, 2.0**-10, 2.0**40, 7.0])
         free = int((self._barred == 0).int().argmax())
-        self._factor, limit = small[free].item() * 2.0**10, large[free].item()
+        self._factor = small[free].item() * 2.0**10
+        limit = large[free].item()
         self._cap = limit if limit < 2.0**30 * self._factor else None
         self._has_barred = bool(self._barred.any())
         if not self.finish(torch.full_like(plain, 7.0)).allclose(plain, 1e-4):

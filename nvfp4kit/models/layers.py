@@ -107,7 +107,8 @@ class Renamer:
         conversions = get_model_conversion_mapping(model)
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
         self._renamings = [c for c in conversions if not isinstance(c, WeightConverter)]
-        self.expected, self._prefix = model.state_dict(), model.base_model_prefix
+        self.expected = model.state_dict()
+        self._prefix = model.base_model_prefix
 
     def target(self, key: str) -> tuple[str | None, list[Any]]:
         """The parameter or buffer, if any, and the operations that lead to it."""
@@ -159,7 +160,8 @@ def match_layers(
         _check_complete(model, set(targets.values()), layers)
     # A checkpoint's own choice of layers is taken as it is.
     plain = [] if packed else [x.module for x in layers if not (x.obstacle or x.expert)]
-    read, reason = read_directly(model, plain), "its weight is read directly by the model"
+    read = read_directly(model, plain)
+    reason = "its weight is read directly by the model"
     return Match([replace(x, obstacle=reason) if x.module in read else x for x in layers], targets)
 
 

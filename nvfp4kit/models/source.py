@@ -47,7 +47,8 @@ class Source:
     def open(cls, model: str | os.PathLike[str], *, with_adapter: bool = True) -> "Source":
         """`with_adapter=False` is for a checkpoint that we have just written, in a folder where the
         user may keep an adapter."""
-        name, folder = os.fspath(model), locate(model)
+        name = os.fspath(model)
+        folder = locate(model)
         adapter = folder / ADAPTER_CONFIG if (folder / ADAPTER_CONFIG).exists() else None
         if adapter and not (folder / CONFIG).exists():
             raise CheckpointError(f"{name} holds only an adapter. Put the model's files beside it.")
@@ -55,7 +56,8 @@ class Source:
             settings = without_private(read_json(folder / CONFIG))
         except RecursionError:
             raise CheckpointError(f"{folder / CONFIG} is nested too deeply") from None
-        hub_id, shards = name if is_hub_id(model) else None, open_shards(folder)
+        hub_id = name if is_hub_id(model) else None
+        shards = open_shards(folder)
         return cls(name, hub_id, folder, settings, shards, adapter if with_adapter else None)
 
     @cached_property

@@ -43,7 +43,8 @@ def unstack(model: PreTrainedModel, entries: Mapping[str, Entry]) -> dict[str, S
         if not (target and re.search(r"expert|_moe\.", f"{key} {target}")):
             continue
         path, _, leaf = target.rpartition(".")
-        module, shape = model.get_submodule(path), entries[key].shape
+        module = model.get_submodule(path)
+        shape = entries[key].shape
         flips = [op for op in operations if type(op).__name__ == "Transpose"]
         if not is_standard_experts(module) or len(flips) < len(operations):
             raise CheckpointError(
@@ -54,7 +55,8 @@ def unstack(model: PreTrainedModel, entries: Mapping[str, Entry]) -> dict[str, S
         transposed = any(shape != wanted or not getattr(op, "check_dims", False) for op in flips)
         if shape != ((count, k, n) if transposed else wanted):
             raise CheckpointError(f"{key} of shape {list(shape)} does not fit config.json")
-        saved, height = _as_saved(model, target), n // len(STACKS[leaf])
+        saved = _as_saved(model, target)
+        height = n // len(STACKS[leaf])
         prefix = key.removesuffix(".weight").rpartition(".")[0]
         leaves = {role: f"{role}_proj" for role in STACKS[leaf]}
         if len(saved) == count * len(leaves):  # The family has names of its own for them.

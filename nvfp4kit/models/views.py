@@ -95,7 +95,8 @@ def _merged(source: Source, shards: Shards) -> tuple[Source, Shards]:
 
 def _tied_once(source: Source) -> Shards:
     """A pickle names a tied tensor several times."""
-    shards, tied = source.shards, source.skeleton.all_tied_weights_keys
+    shards = source.shards
+    tied = source.skeleton.all_tied_weights_keys
     if not isinstance(shards, Pickles):
         return shards
     held = shards.tensors
@@ -124,7 +125,8 @@ def _decoded(source: Source, shards: Shards) -> Shards:
         return shards
     if config.get("transform_config"):
         raise CheckpointError(f"{source.name} needs rotations at run time, which are not supported")
-    derived, hidden = {}, {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
+    derived = {}
+    hidden = {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
     for key in narrow:
         names = f"{key}_scale_inv", f"{key}_scale", re.sub(r"weight$", "scale", key)
         scale = next((name for name in names if name in entries and name != key), None)
@@ -179,7 +181,8 @@ def _experts_apart(model: PreTrainedModel, shards: Shards) -> Shards:
 
     if not (slabs := unstack(model, shards.entries)):
         return shards
-    derived, hidden = {}, {slab.key for slab in slabs.values()}
+    derived = {}
+    hidden = {slab.key for slab in slabs.values()}
     for key, slab in slabs.items():
         whole = shards.entries[slab.key]
         entry = Entry(whole.dtype, slab.shape)

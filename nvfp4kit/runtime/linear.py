@@ -82,7 +82,8 @@ class Seal:
         self._intact = [True]  # Layers get only this, since the seal itself would make a cycle.
         for layer in layers:
             layer._intact = self._intact
-        self._tables, self._snapshot = tables, snapshot([tables, marks])
+        self._tables = tables
+        self._snapshot = snapshot([tables, marks])
 
     def holds(self, marks: Any) -> bool:
         return bool(self._intact) and still_equal(self._snapshot, [self._tables, marks])
@@ -143,7 +144,8 @@ class QuantizedLinear(nn.Module):
         names = tuple(name for name in vars(weight) if name not in fields)
         vars(self).update(_type=getattr(weight, "plain", type(weight)), _fields=fields, _held=names)
         for name in names:
-            held, given = self._buffers.get(name), getattr(weight, name)
+            held = self._buffers.get(name)
+            given = getattr(weight, name)
             self._buffers[name] = given if held is None or held.is_meta else held.copy_(given)
         self._non_persistent_buffers_set.update(names)
 
@@ -271,7 +273,8 @@ def linear_type(format: Format) -> type[QuantizedLinear]:
 def end_to_end(layers: Sequence[NVFP4Linear], name: str) -> Tensor:
     """The layers' buffers end to end. Each layer is left holding its own rows of the result."""
     parts: list[Any] = [layer._buffers[name] for layer in layers]
-    whole, heights = parts[0]._base, [part.shape[0] for part in parts]
+    whole = parts[0]._base
+    heights = [part.shape[0] for part in parts]
     if whole is not None and whole.shape == (sum(heights), *parts[0].shape[1:]):
         starts = accumulate((part.nbytes for part in parts[:-1]), initial=whole.data_ptr())
         if list(starts) == [part.data_ptr() for part in parts]:
