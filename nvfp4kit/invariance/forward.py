@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import ANY
 from weakref import ref
 
 import torch
@@ -11,8 +12,6 @@ from torch import Tensor, nn
 from nvfp4kit.invariance.mode import call_in_mode, call_outside_mode
 from nvfp4kit.runtime.fingerprint import snapshot, still_equal
 from nvfp4kit.runtime.moe import kernel_forward
-
-_UNWATCHED = "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
 
 
 class InvariantForward:
@@ -36,7 +35,6 @@ class InvariantForward:
         self._class_forward: Any = None
         self._snapshot: Any = None
         self._watched: list[Any] = []
-        self._watched_before: list[Any] = []
         self._needs_mode: dict[bool, bool] = {}  # by whether the input is a single token
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,24 +56,22 @@ class InvariantForward:
         self._class_forward = type(module).forward
         self._watched = _containers(module)
         state = vars(module)
-        self._snapshot = snapshot(state)
-        # These may change freely: weights, hooks, which run outside `forward`, and the config of
-        # a module that computes through its children.
-        self._snapshot |= {name: state[name] for name in _UNWATCHED}
+        self._snapshot = snapshot([state, self._watched])
+        # Weights may change freely, and so may the config of a module that has children.
+        for name in ("_parameters", "_buffers"):
+            self._snapshot[0][name] = state[name]
         if module._modules and "config" in state:
-            self._snapshot["config"] = state["config"]
+            self._snapshot[0]["config"] = state["config"]
         if "forward" in state:  # Holding it would be a cycle.
-            self._snapshot["forward"] = _ANYTHING
-        self._watched_before = snapshot(self._watched)
+            self._snapshot[0]["forward"] = ANY
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
-        forward = type(module).forward
         compiling = torch.compiler.is_compiling()
+        forward = type(module).forward
         if not compiling and not (
             forward is self._class_forward
-            and still_equal(self._snapshot, module.__dict__)
-            and self._watched == self._watched_before
+            and still_equal(self._snapshot, [module.__dict__, self._watched])
         ):
             self.refresh()
         run = self.override or self.kernel or forward
@@ -93,14 +89,6 @@ class InvariantForward:
         # A leaf is there to compute, whatever one call of it shows.
         self._needs_mode.setdefault(decoding, replaced or not (self.kernel or module._modules))
         return output
-
-
-class _Anything:
-    def __eq__(self, other: object) -> bool:
-        return True
-
-
-_ANYTHING = _Anything()
 
 
 def is_container(module: nn.Module) -> bool:
