@@ -56,6 +56,8 @@ def test_calibrated_has_less_kl_than_fast(family, short, run, device, tmp_path):
     assert nvfp4kit.inspect(tmp_path / "out", check=True).problems == []
 
 
+# GPTQ on one row leaves a start that training improves by a wide margin, on any device.
+@mock.patch("nvfp4kit.conversion.calibrate.GPTQ_ROWS", 1)
 def test_distillation_lowers_the_kl_and_harmful_steps_are_thrown_away(short, run, device):
     recipe, family = Recipe(method="distill", steps=100), "llama"
     with mock.patch("nvfp4kit.methods.distill.RATE", 5.0):

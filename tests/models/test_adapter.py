@@ -101,6 +101,16 @@ def test_what_cannot_be_honoured_is_refused_by_name(change, words, tmp_path):
         open_dense(tmp_path)
 
 
+def test_a_lora_for_a_missing_layer_is_not_merged_into_an_unused_tensor(tmp_path):
+    tune(tmp_path, target_modules=["o_proj"])
+    path = tmp_path / "adapter_model.safetensors"
+    save_file({k.replace("layers.1", "layers.7"): x for k, x in load_file(path).items()}, path)
+    path = tmp_path / "model.safetensors"
+    save_file(load_file(path) | {"spare.weight": torch.ones(64, 64)}, path)
+    with pytest.raises(NVFP4KitError, match="is not among the model's stored tensors"):
+        open_dense(tmp_path)
+
+
 def test_packed_weights_do_not_run_without_the_adapter_beside_them(packed, tmp_path):
     tune(tmp_path / "tuned")
     for path in (tmp_path / "tuned").glob("adapter_*"):
