@@ -84,7 +84,7 @@ class Adapter:
                     a: stored[b] for a, b in tied.items() if a not in stored and b in stored
                 }
                 self.unties = True
-            key = name if name in entries else stored.get(target, target or name)
+            key = stored.get(target, target) if target and name not in entries else name
             entry = entries.get(self.copies.get(key, key))
             if entry is None:
                 raise self._refusal(f"{name} is not among the model's stored tensors")

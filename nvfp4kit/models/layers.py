@@ -84,7 +84,7 @@ class Match:
     targets: dict[str, str]  # stored key -> the model's parameter or buffer, where it has one
 
 
-def owner_of(model: nn.Module, name: str) -> nn.Module:
+def owner_of(model: PreTrainedModel, name: str) -> Any:
     """The module that holds this parameter or child."""
     return model.get_submodule(name.rpartition(".")[0])
 
