@@ -49,6 +49,7 @@ class _FastOnCPU(TorchFunctionMode):
             if func is F.linear:
                 return kernels.linear(*args, **kwargs)
             given = {key for key, x in kwargs.items() if isinstance(x, Tensor) or x}
+            # Unless there are as many queries as keys, torch aligns the mask otherwise than we do.
             square = len(args) == 3 and args[0].ndim == 4 and args[0].shape[2] == args[1].shape[2]
             if square and given - {"scale", "enable_gqa"} == {"is_causal"}:
                 return kernels.attention(*args, causal=True, scale=kwargs.get("scale"))
@@ -59,7 +60,8 @@ class Reference:
     """One pass leaves the head's inputs in a store. Logits then take only the head."""
 
     def __init__(self, source: Source, device: torch.device) -> None:
-        self.source, self._device = source, device
+        self.source = source
+        self._device = device
         self._match = match_layers(source.skeleton, source.shards.entries)
         self._fp32_bytes = sum(4 * entry.numel for entry in source.shards.entries.values())
         head = with_head(source.skeleton, self._match)[1]
@@ -99,7 +101,8 @@ class Reference:
         large = self._device.type == "cpu" and self._fp32_bytes > MOST_HELD_BYTES
         streamed = large or not (lacking and self._fits)
         linear: list[Linear] = [self._from_disk]
-        model, numbers = self._load(streamed, linear), iter(lacking)
+        model = self._load(streamed, linear)
+        numbers = iter(lacking)
         tokens = BATCH_TOKENS[self._device.type] * (_STREAMED_BATCHES if streamed else 1)
         for batch in batches([windows[number] for number in lacking], tokens):
             with _FastOnCPU():
@@ -115,8 +118,9 @@ class Reference:
     def logits_beside(self, other: nn.Module) -> Callable[[Tensor], Tensor]:
         """From the head's inputs to logits, after `run`. The head is a model's largest tensor, so
         if the `other` one has the same weight, there is no second copy."""
-        head, weight = self._head, None
+        head = self._head
         assert head
+        weight = None
         if self._head_layer:
             stored = self._head_layer.read(self.source.shards, self._device)
             theirs = getattr(other, "weight", None)

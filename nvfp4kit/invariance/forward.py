@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import ANY
 from weakref import ref
 
 import torch
@@ -54,14 +55,19 @@ class InvariantForward:
         self._needs_mode = {}
         self._class_forward = type(module).forward
         self._watched = _containers(module)
-        self._snapshot = snapshot([vars(module), self._watched])
-        # Weights may change freely, and holding the module's forward would be a cycle.
-        unwatched = ["_parameters", "_buffers", *["config"] * bool(module._modules)]
-        self._snapshot[0] |= {name: x for name, x in vars(module).items() if name in unwatched}
-        self._snapshot[0] |= {"forward": _ANYTHING} if "forward" in vars(module) else {}
+        state = vars(module)
+        self._snapshot = snapshot([state, self._watched])
+        # Weights may change freely, and so may the config of a module that has children.
+        for name in ("_parameters", "_buffers"):
+            self._snapshot[0][name] = state[name]
+        if module._modules and "config" in state:
+            self._snapshot[0]["config"] = state["config"]
+        if "forward" in state:  # Holding it would be a cycle.
+            self._snapshot[0]["forward"] = ANY
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, compiling = self.module(), torch.compiler.is_compiling()
+        module = self.module()
+        compiling = torch.compiler.is_compiling()
         forward = type(module).forward
         if not compiling and not (
             forward is self._class_forward
@@ -85,20 +91,12 @@ class InvariantForward:
         return output
 
 
-class _Anything:
-    def __eq__(self, other: object) -> bool:
-        return True
-
-
-_ANYTHING = _Anything()
-
-
 def is_container(module: nn.Module) -> bool:
     """Such as a ModuleList, which is never called."""
     return type(module).forward is nn.Module.forward
 
 
-def _containers(module: nn.Module) -> Any:
+def _containers(module: nn.Module) -> list[Any]:
     """The tables of children that the module reaches without calling another module."""
     found = [child for child in module.children() if is_container(child)]
     for container in found:
