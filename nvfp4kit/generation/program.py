@@ -141,8 +141,8 @@ class Program:
         if not self.layers:
             raise Untraceable("it has no attention layer")
         tracing.check_replayable(trace, nodes[:2], self.device)
-        held = {id(x) for x in tree_leaves([vars(layer) for layer in cache.layers])}
-        if not held.isdisjoint(map(id, trace.constants.values())):
+        kept = {id(x) for x in tree_leaves([vars(layer) for layer in cache.layers])}
+        if not kept.isdisjoint(map(id, trace.constants.values())):
             raise Untraceable("its cache holds state of a kind that we do not know")
         self.compared = trace.compared
         # A graph may be replayed before a change to the model is noticed, and must find its memory.

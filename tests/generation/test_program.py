@@ -112,6 +112,9 @@ def test_a_model_that_mixes_tokens_outside_attention_has_no_program(load):
     model.model.norm = mixer
     with torch.no_grad(), pytest.raises(tracing.Untraceable, match="logits differ"):
         Program(model)
+    # It would read padding too, so transformers' loop gives it none.
+    together = generate(model, PROMPTS, **OPTIONS)
+    assert torch.equal(together[2].logits, generate(model, PROMPTS[2], **OPTIONS).logits)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])

@@ -117,7 +117,7 @@ def model(model: str, batch: tuple[int, ...], no_compile: bool, **shared: Any) -
 @_output
 @options.as_json
 def loads(
-    model: str, names: tuple[str, ...], variant: str | None, kv_cache: str | None, **shared: Any
+    model: str, names: tuple[str, ...], variant: str | None, kv_cache: Any, **shared: Any
 ) -> None:
     """The engine under loads of many requests.
 
