@@ -18,7 +18,7 @@ from nvfp4kit import kernels
 from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.errors import CalibrationError, NVFP4KitError, first_line
 from nvfp4kit.kernels.devices import total_bytes
-from nvfp4kit.loading.offload import Linear, load_offloaded, zero_output
+from nvfp4kit.loading.offload import Linear, load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.models.layers import Group, Layer, ancestors
 from nvfp4kit.models.source import Source
@@ -39,20 +39,19 @@ class OffloadedModel:
         dtype: torch.dtype = torch.float32, processes: ProcessGroup = SINGLE_PROCESS,
     ) -> None:  # fmt: skip
         self.source, self.device, self.dtype, self.processes = source, device, dtype, processes
-        self._linear: list[Linear] = [zero_output]  # what the offloaded layers call, for now
+        self._linear: Linear = zero_output  # what the offloaded layers call, for now
         self._rescaled = dict[str, Tensor]()
         self.targets = source.match.targets
         self.regroup(groups)
         layers = [layer for group in self.groups for layer in group.layers]
         with self._failures_named():
-            self.model = load_offloaded(source, source.match, layers, self._linear, dtype, device)
+            self.model = load_offloaded(source, layers, self._linear, dtype, device)
 
     def regroup(self, groups: list[Group]) -> None:
         """Take the same groups, with the formats that they have now."""
-        skeleton = self.source.skeleton
-        head = skeleton.get_output_embeddings()
+        head = self.source.match.head
         # The head stays a dense module, since every pass that makes logits needs the source's.
-        self.head_group = next((x for x in groups if skeleton.get_submodule(x.unit) is head), None)
+        self.head_group = next((x for x in groups if head in x.layers), None)
         self.groups = [group for group in groups if group is not self.head_group]
         self.group_of = {layer.name: group for group in groups for layer in group.layers}
 
@@ -116,13 +115,15 @@ class OffloadedModel:
 
     @contextmanager
     def running(self, linear: Linear, moe: MoE = Experts.forward) -> Iterator[None]:
-        before = self._linear[0]
-        self._linear[0] = linear
+        before = self._linear
+        self._linear = linear
+        set_linear(self.model, linear)
         try:
             with _forwards_replaced({module: partial(moe, module) for module in self.experts}):
                 yield
         finally:
-            self._linear[0] = before
+            self._linear = before
+            set_linear(self.model, before)
 
     @contextmanager
     def differentiable(self, tokens: int) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from nvfp4kit.arguments import check_arguments
+from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint.folder import CARD
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
 from nvfp4kit.checkpoint.staging import KEPT, check_output, replace_own_text, staged_together
@@ -45,11 +45,11 @@ class _Run(NamedTuple):
 
 @check_arguments
 def quantize(
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str] | None = None,
+    model: StrPath,
+    output: StrPath | None = None,
     *,
-    recipe: Recipe | str | os.PathLike[str] = "auto",
-    calibration: str | os.PathLike[str] | None = None,
+    recipe: Recipe | StrPath = "auto",
+    calibration: StrPath | None = None,
     calibration_rows: int | None = None,
     bits: float | None = None,
     layout: str = DEFAULT_LAYOUT.name,

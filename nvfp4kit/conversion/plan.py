@@ -15,7 +15,7 @@ from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.conversion import eligibility
 from nvfp4kit.errors import CheckpointError, RecipeError
 from nvfp4kit.formats.spec import DENSE, FORMATS, KV_SCALES, NVFP4, QUANTIZED, Format
-from nvfp4kit.models.layers import Group, Layer, with_head
+from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.source import Source
 from nvfp4kit.recipe.schema import Recipe
 
@@ -27,9 +27,7 @@ class Plan:
     source: Source
     recipe: Recipe
     layout: Layout
-    linears: list[Layer]  # all that servers may take for a linear layer
-    head: Layer | None  # among those
-    ineligible: dict[str, str]  # why some of those cannot be quantized
+    ineligible: dict[str, str]  # why some linear layers cannot be quantized
     groups: list[Group]  # the others, each with its format
     pinned: set[str]  # the units whose format the recipe fixes
 
@@ -85,14 +83,15 @@ class Plan:
     @cached_property
     def scheme(self) -> Scheme:
         names = defaultdict[Format, list[str]](list)
-        for layer in self.linears:
+        for layer in self.source.match.linears:
             # A checkpoint may leave out the prefix that servers name its modules with.
             name = layer.module if layer.module.endswith(f".{layer.name}") else layer.name
             names[self.layers.get(layer, DENSE)].append(name)
+        head = self.source.match.head
         return Scheme(
             ignored=names[DENSE],
             wider={f: names[f] for f in QUANTIZED if f is not NVFP4 and f in names},
-            head=self.head.module if self.head and self.layers.get(self.head) is NVFP4 else None,
+            head=head.module if head and self.layers.get(head) is NVFP4 else None,
             rounds_inputs=self.recipe.activations,
             kv_scales=bool(self.kv_caches),
         )
@@ -131,7 +130,7 @@ class Plan:
 
 
 def make_plan(source: Source, recipe: Recipe, layout: Layout = DEFAULT_LAYOUT) -> Plan:
-    linears, head = with_head(source.skeleton, source.match)
+    linears, head = source.match.linears, source.match.head
     fused = defaultdict[tuple[str, str], list[Layer]](list)
     for layer in linears:
         fused[fused_as(layer.name)].append(layer)
@@ -141,7 +140,7 @@ def make_plan(source: Source, recipe: Recipe, layout: Layout = DEFAULT_LAYOUT) -
         raise RecipeError(f"pack_head is set, but the head cannot be packed: {why}")
     groups = [group for group in groups if group.name not in reasons]
     pins = eligibility.pinned_formats(recipe, layout, linears, groups, reasons)
-    plan = Plan(source, recipe, layout, linears, head, reasons, groups, set(pins)).widened(pins)
+    plan = Plan(source, recipe, layout, reasons, groups, set(pins)).widened(pins)
     if NVFP4 not in plan.layers.values():
         causes = set(reasons.values())
         if pins:

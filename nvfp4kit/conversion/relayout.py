@@ -22,7 +22,6 @@ from nvfp4kit.checkpoint.staging import check_output, staged
 from nvfp4kit.checkpoint.writer import ShardWriter
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.spec import DENSE, GLOBAL_SCALE, KV_SCALES, NVFP4, SCALES
-from nvfp4kit.models.layers import match_quantized
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.stacked import STACKS, stacking_order
 from nvfp4kit.reporting.progress import Progress, counter, silent
@@ -110,10 +109,9 @@ def _packed(source: Source) -> _Tensors:
 def _decoded(source: Source) -> _Tensors:
     contents = source.contents
     by_name = {layer.name: layer for layer in contents.layers}
-    match = match_quantized(
-        source.skeleton, source.shards.entries, contents.shapes, contents.others
+    layers = sorted(
+        (x for x in source.packed_match.layers if x.name in by_name), key=stacking_order
     )
-    layers = sorted((x for x in match.layers if x.name in by_name), key=stacking_order)
     dtype = torch.bfloat16 if _exact_in_bf16(source) else torch.float32
     entries, keys = {}, {}
     for layer in layers:

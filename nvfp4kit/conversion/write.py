@@ -93,5 +93,5 @@ def write_metadata(plan: Plan, folder: Path, report: Report, text_digest: str | 
     copy_side_files(source.folder, folder, SOURCE_CARD)
     replace_text(folder / CARD, model_card(folder, source, report))
     record = quant_config.make_record(plan.recipe.for_record(), source.hub_id, text_digest)
-    settings = untied(source.settings) if plan.head in plan.layers else source.settings
+    settings = untied(source.settings) if source.match.head in plan.layers else source.settings
     quant_config.write_config(folder, settings, replace(plan.scheme, record=record), plan.layout)

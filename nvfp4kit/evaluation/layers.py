@@ -12,7 +12,7 @@ from nvfp4kit.checkpoint.layers import read_layer
 from nvfp4kit.errors import InputError
 from nvfp4kit.evaluation.scores import LayerScore
 from nvfp4kit.evaluation.windows import Window
-from nvfp4kit.models.layers import Group, Layer, match_layers, match_quantized, with_head
+from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.source import Source
 from nvfp4kit.reporting.progress import Progress, counter
 from nvfp4kit.runtime.linear import linear_type
@@ -29,13 +29,10 @@ def score_layers(
     """On the start of a few windows, spread over the text."""
     contents = checkpoint.contents
     stored = {layer.name: layer for layer in contents.layers}
-    ours = match_quantized(
-        checkpoint.skeleton, checkpoint.shards.entries, contents.shapes, contents.others
-    )
-    by_place = {_place(x): stored[x.name] for x in ours.layers if x.name in stored}
-    dense = match_layers(original.skeleton, original.shards.entries)
-    theirs, _ = with_head(original.skeleton, dense)
-    pairs = {x: by_place[_place(x)] for x in theirs if _place(x) in by_place}
+    by_place = {
+        _place(x): stored[x.name] for x in checkpoint.packed_match.layers if x.name in stored
+    }
+    pairs = {x: by_place[_place(x)] for x in original.match.linears if _place(x) in by_place}
     if len(pairs) < len(stored):
         raise InputError(f"{checkpoint.name} has layers that {original.name} does not")
     groups = [Group([layer], own.format) for layer, own in pairs.items()]

@@ -14,9 +14,9 @@ from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.evaluation.windows import Window, batches
 from nvfp4kit.kernels.devices import free_bytes
-from nvfp4kit.loading.offload import Linear, load_offloaded, zero_output
+from nvfp4kit.loading.offload import load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
-from nvfp4kit.models.layers import Layer, match_layers, with_head
+from nvfp4kit.models.layers import Layer, tied_partners
 from nvfp4kit.models.source import Source
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
@@ -62,9 +62,8 @@ class Reference:
     def __init__(self, source: Source, device: torch.device) -> None:
         self.source = source
         self._device = device
-        self._match = match_layers(source.skeleton, source.shards.entries)
         self._fp32_bytes = sum(4 * entry.numel for entry in source.shards.entries.values())
-        head = with_head(source.skeleton, self._match)[1]
+        head = source.match.head
         self._head_layer = head if head and not head.obstacle else None
         self._head: Head | None = None
 
@@ -75,21 +74,21 @@ class Reference:
     def _from_disk(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, layer.read(self.source.shards, self._device).float(), bias)
 
-    def _load(self, streamed: bool, linear: list[Linear]) -> PreTrainedModel:
-        """If it is `streamed`, the blocks' linear layers hold no weights and call `linear[0]`."""
-        tied = self.source.skeleton.all_tied_weights_keys
+    def _load(self, streamed: bool) -> PreTrainedModel:
+        """If it is `streamed`, the blocks' linear layers hold no weights."""
+        tied = tied_partners(self.source.skeleton)
         layers = [
             layer
-            for layer in self._match.layers
+            for layer in self.source.match.layers
             if streamed
-            and not (layer.obstacle or f"{layer.module}.weight" in (*tied, *tied.values()))
+            and not (layer.obstacle or f"{layer.module}.weight" in tied)
             and any(part.isdigit() for part in layer.module.split("."))
         ]
-        return load_offloaded(self.source, self._match, layers, linear, torch.float32, self._device)
+        return load_offloaded(self.source, layers, self._from_disk, torch.float32, self._device)
 
     def model(self) -> PreTrainedModel:
         """For many small batches, so it is held whole if it fits."""
-        return self._load(not self._fits, [self._from_disk])
+        return self._load(not self._fits)
 
     @torch.no_grad()
     def run(self, windows: list[Window], store: Store, advance: Callable[[int], None]) -> None:
@@ -100,8 +99,7 @@ class Reference:
             return
         large = self._device.type == "cpu" and self._fp32_bytes > MOST_HELD_BYTES
         streamed = large or not (lacking and self._fits)
-        linear: list[Linear] = [self._from_disk]
-        model = self._load(streamed, linear)
+        model = self._load(streamed)
         numbers = iter(lacking)
         tokens = BATCH_TOKENS[self._device.type] * (_STREAMED_BATCHES if streamed else 1)
         for batch in batches([windows[number] for number in lacking], tokens):
@@ -110,7 +108,7 @@ class Reference:
             for states in found:
                 store[str(next(numbers))] = {"states": states}
             advance(len(batch))
-        linear[0] = zero_output  # Probing the head needs none of the blocks' weights.
+        set_linear(model, zero_output)  # Probing the head needs none of the blocks' weights.
         self._head = Head(model)
         if self._head_layer:
             self._head.module.weight = None

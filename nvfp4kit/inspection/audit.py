@@ -17,7 +17,6 @@ from nvfp4kit.checkpoint.layers import read_parts
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.formats.spec import BLOCK, KV_SCALES, NVFP4, SCALES
-from nvfp4kit.models.layers import match_quantized
 from nvfp4kit.models.source import Source
 
 Finding = tuple[str, str]  # what is wrong, and where
@@ -107,7 +106,7 @@ def _against_model(source: Source, contents: Contents) -> Iterator[Finding]:
     except CheckpointError:
         return
     try:
-        match = match_quantized(source.skeleton, source.shards.entries, shapes, contents.others)
+        match = source.packed_match
     except CheckpointError as error:
         yield "config.json does not fit the tensors", str(error)
         return

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nvfp4kit.loading.building import LoadPlan, from_pretrained
-from nvfp4kit.models.layers import Layer, Match
+from nvfp4kit.models.layers import Layer
 from nvfp4kit.models.source import Source
 from nvfp4kit.runtime.linear import absent_weight
 
@@ -22,28 +22,32 @@ def zero_output(layer: Layer, x: Tensor, _: Tensor | None) -> Tensor:
 
 
 class _OffloadedLinear(nn.Module):
-    def __init__(self, run: list[Linear], layer: Layer, bias: Tensor | None, like: Tensor) -> None:
+    def __init__(self, linear: Linear, layer: Layer, bias: Tensor | None, like: Tensor) -> None:
         super().__init__()
-        self._run, self.layer, self.bias = run, layer, bias
+        self.linear, self.layer, self.bias = linear, layer, bias
         self.weight = like  # Some models ask it for its type or device.
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._run[0](self.layer, x, self.bias)
+        return self.linear(self.layer, x, self.bias)
+
+
+def set_linear(model: nn.Module, linear: Linear) -> None:
+    """Change what the offloaded layers call."""
+    for module in model.modules():
+        if isinstance(module, _OffloadedLinear):
+            module.linear = linear
 
 
 def load_offloaded(
-    source: Source, match: Match, layers: list[Layer], run: list[Linear], dtype: torch.dtype,
-    device: torch.device,
-) -> PreTrainedModel:  # fmt: skip
-    """Each of `layers` calls `run[0]`, which the caller may change."""
-    keys = sorted(match.targets.keys() - {layer.key for layer in layers})
+    source: Source, layers: list[Layer], linear: Linear, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    """Each of `layers` calls `linear`."""
+    keys = sorted(source.match.targets.keys() - {layer.key for layer in layers})
     dense = {key: source.shards.read_exact(key) for key in keys}
-    plan = LoadPlan(
-        layers=layers, make=partial(_OffloadedLinear, run, like=absent_weight(dtype, device))
-    )
+    make = partial(_OffloadedLinear, linear, like=absent_weight(dtype, device))
+    plan = LoadPlan(layers=layers, make=make)
     # Only eager attention applies a soft cap in every version of transformers.
     capped = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
-    model = from_pretrained(
-        source, match, plan, dense, dtype, attn_implementation="eager" if capped else None
-    )
+    attention = "eager" if capped else None
+    model = from_pretrained(source, source.match, plan, dense, dtype, attn_implementation=attention)
     return model.to(device).eval().requires_grad_(False)

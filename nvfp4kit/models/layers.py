@@ -82,6 +82,12 @@ class Group(NamedTuple):
 class Match:
     layers: list[Layer]
     targets: dict[str, str]  # stored key -> the model's parameter or buffer, where it has one
+    head: Layer | None
+
+    @property
+    def linears(self) -> list[Layer]:
+        """The layers, and the head if it is tied. That is not stored, but engines build it."""
+        return [*self.layers, self.head] if self.head and self.head.tied_to else self.layers
 
 
 def owner_of(model: PreTrainedModel, name: str) -> Any:
@@ -162,7 +168,8 @@ def match_layers(
     plain = [] if packed else [x.module for x in layers if not (x.obstacle or x.expert)]
     read = read_directly(model, plain)
     reason = "its weight is read directly by the model"
-    return Match([replace(x, obstacle=reason) if x.module in read else x for x in layers], targets)
+    layers = [replace(x, obstacle=reason) if x.module in read else x for x in layers]
+    return Match(layers, targets, _head(model, layers, targets))
 
 
 def match_quantized(
@@ -194,17 +201,14 @@ def match_quantized(
     return match
 
 
-def with_head(model: PreTrainedModel, match: Match) -> tuple[list[Layer], Layer | None]:
-    """The layers, and the head among them. A tied one is not stored, but engines build it."""
+def _head(model: PreTrainedModel, layers: list[Layer], targets: dict[str, str]) -> Layer | None:
     module = model.get_output_embeddings()
-    name = next((name for name, other in model.named_modules() if other is module), None)
-    head = next((layer for layer in match.layers if layer.module == name), None)
+    name = next((name for name, other in model.named_modules() if other is module), "")
+    if stored := [layer for layer in layers if name and layer.module == name]:
+        return stored[0]
     twin = model.all_tied_weights_keys.get(f"{name}.weight")
-    key = next((key for key, target in match.targets.items() if target == twin), None)
-    if head or not (name and key):
-        return match.layers, head
-    head = Layer(name, name, tuple(module.weight.shape), tied_to=key)
-    return [*match.layers, head], head
+    key = next((key for key, target in targets.items() if target == twin), None)
+    return Layer(name, name, tuple(module.weight.shape), tied_to=key) if key else None
 
 
 def _expert_named(key: str) -> Expert | None:

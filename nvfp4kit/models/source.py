@@ -157,6 +157,14 @@ class Source:
         keys = sorted(entries, key=natural)
         return match_layers(self.skeleton, {key: entries[key] for key in keys})
 
+    @cached_property
+    def packed_match(self) -> "Match":
+        """The same for a quantized checkpoint, all of whose layers must be able to run."""
+        from nvfp4kit.models.layers import match_quantized
+
+        contents = self.contents
+        return match_quantized(self.skeleton, self.shards.entries, contents.shapes, contents.others)
+
 
 def _plain(settings: dict[str, Any]) -> dict[str, Any]:
     if isinstance(layers := settings.get("num_hidden_layers"), int) and layers > MOST_LAYERS:
