@@ -1,8 +1,5 @@
 """The errors that bad input raises. Each message names the input and the cause in one line."""
 
-from importlib import import_module
-from typing import Any
-
 
 class NVFP4KitError(Exception):
     """Base of every error that a user can mend."""
@@ -32,10 +29,3 @@ def first_line(error: BaseException) -> str:
     """Another library's complaint, cut down to fit in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip() if lines else type(error).__name__
-
-
-def __getattr__(name: str) -> Any:
-    """The kernels and generation still import `check_arguments` from here."""
-    if name == "check_arguments":
-        return import_module("nvfp4kit.arguments").check_arguments
-    raise AttributeError(name)

@@ -130,6 +130,9 @@ def _head_width(model: OffloadedModel, group: Group) -> int:
     heads = getattr(config, "num_attention_heads", None)
     if not (isinstance(heads, int) and re.search("attn|attention", group.unit.lower())):
         return 0
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    # Ask the module first, since the width differs by layer in some models, such as Gemma 4.
+    attention = model.model.get_submodule(group.unit.rpartition(".")[0])
+    width = getattr(attention, "head_dim", None) or getattr(config, "head_dim", None)
+    width = width or config.hidden_size // heads
     width = math.gcd(width, *(layer.shape[0] for layer in group.layers))
     return max(part for part in range(1, WIDEST_HEAD + 1) if width % part == 0)

@@ -25,6 +25,7 @@ from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError, CheckpointError, InputError, first_line
 from nvfp4kit.formats.spec import Format
 from nvfp4kit.methods import distill, mixed_precision
+from nvfp4kit.methods.gptq import FEW_TOKENS
 from nvfp4kit.methods.kv_scales import measure_kv_scales
 from nvfp4kit.methods.layerwise import count_fallbacks, quantize_layerwise
 from nvfp4kit.methods.smoothing import smoothed_fisher, smoothing_scales
@@ -130,6 +131,8 @@ class Calibrator:
         if recipe.is_layerwise:
             changed = self._quantize(model, data, structure, self.store)
             summary.fallbacks = count_fallbacks(plan.quantized, self.store)
+        if recipe.calibration == BUNDLED:  # It is short by design.
+            summary.fallbacks.pop(FEW_TOKENS, None)
         if plan.kv_caches:
             measure = partial(measure_kv_scales, model, rows, plan.kv_caches)
             changed |= self.store.remember("cache", measure)

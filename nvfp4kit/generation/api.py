@@ -12,7 +12,8 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from nvfp4kit.errors import InputError, check_arguments
+from nvfp4kit.arguments import check_arguments
+from nvfp4kit.errors import InputError
 from nvfp4kit.generation import engine
 from nvfp4kit.generation.requests import MOST_NEW_TOKENS, Request, Settings
 from nvfp4kit.generation.text import (

@@ -10,7 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from nvfp4kit.errors import CheckpointError, InputError, check_arguments
+from nvfp4kit.arguments import check_arguments
+from nvfp4kit.errors import CheckpointError, InputError
 from nvfp4kit.formats.base import Parts
 from nvfp4kit.formats.nvfp4 import HIGHEST_SCALE_BYTE, NVFP4Tensor, global_scale_for
 from nvfp4kit.formats.spec import BLOCK, CODES, GLOBAL_SCALE, SCALES

@@ -182,3 +182,15 @@ def test_the_command_gives_its_expected_time_first_and_names_fast_if_that_is_lon
     assert re.fullmatch(r"Expected time: about \d+ s on \S+\.", first_line("quick"))
     with mock.patch("nvfp4kit.conversion.estimate._matmul_rate", return_value=1e6):
         assert "--recipe fast" in first_line("slow")
+
+
+def test_heads_whose_width_differs_by_layer_are_calibrated(tmp_path):
+    kinds = ["sliding_attention", "full_attention"]
+    sizes = {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "sliding_window": 16}
+    model = build("gemma4_text", layer_types=kinds, max_position_embeddings=64, **sizes)
+    assert auto(save(model, tmp_path / "source"), tmp_path / "out").not_calibrated is None
+
+
+def test_the_bundled_text_is_not_reported_as_too_short(tmp_path):
+    source = save(build(intermediate_size=512), tmp_path / "source")
+    assert auto(source, tmp_path / "out", calibration_rows=1).calibration.fallbacks == {}
