@@ -131,7 +131,8 @@ class Scheduler:
             pieces.append(self._commit(self._piece(new, room, rows)))
             room -= len(pieces[-1].ids)
             rows += pieces[-1].rows
-        return sorted(pieces, key=lambda piece: (not piece.pending, len(piece.ids) > 1))
+        # A recurrent model gives logits for every token, so those that are wanted must come first.
+        return sorted(pieces, key=lambda p: (not p.pending, len(p.ids) > 1, not p.rows))
 
     def _retire(self) -> None:
         """A request whose last token is on its way needs no more steps, and so no pages."""
