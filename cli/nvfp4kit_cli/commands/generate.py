@@ -51,7 +51,8 @@ def generate(
     if settings["draft"] not in (None, "ngram"):
         settings["draft"] = nvfp4kit.load(settings["draft"], device, dtype)
     if as_json:
-        found = nvfp4kit.generate(model, prompt, **settings)
+        with display.progress_bar() as progress:
+            found = nvfp4kit.generate(model, prompt, progress=progress, **settings)
         click.echo(
             json.dumps({key: getattr(found, key) for key in ("text", "tokens", "finish_reason")})
         )
