@@ -1,8 +1,9 @@
 """`generate`: prompts to text, where a prompt's text depends only on the prompt and its seed."""
 
 import secrets
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
@@ -31,6 +32,8 @@ from nvfp4kit.reporting.progress import Progress, counter, silent
 MOST_SAMPLES = 1 << 16
 Array = Tensor | np.ndarray
 NO_ADAPTER = "__base__"  # PEFT's name for it
+# The active adapter is state of the model, so calls that may switch or rely on it take turns.
+_switching = threading.RLock()
 
 
 @check_arguments
@@ -48,8 +51,8 @@ def generate(
     seed: int | Sequence[int | None] | Array | None = 0,
     n: int | Sequence[int] | None = None,
     chat: bool | Sequence[bool] = False,
-    stop_tokens: int | Iterable[Any] | None = None,
-    stop: str | Sequence[str | Sequence[str]] = (),
+    stop_tokens: int | str | Iterable[Any] | None = None,
+    stop: str | Sequence[str | Sequence[str]] | None = None,
     return_logits: bool | Sequence[bool] = False,
     logprobs: bool | Sequence[bool] = False,
     top_logprobs: int | Sequence[int] = 0,
@@ -89,15 +92,15 @@ def generate(
     requests: list[Request] = []
     by_adapter: dict[str | None, list[Request]] = defaultdict(list)
     counts: list[int] = []
-    stop_ids: dict[Any, frozenset[int]] = {}
+    stop_ids: dict[str, frozenset[int]] = {}
     for index, (prompt, own) in enumerate(zip(given, each, strict=True)):
         ids = encode(prompt, tokenizer, own.pop("chat"), vocabulary)
         if len(ids) >= limit:
             raise InputError(f"a prompt of {len(ids)} tokens leaves no room in the model's {limit}")
         if own["max_new_tokens"] <= MOST_NEW_TOKENS:
             own["max_new_tokens"] = min(own["max_new_tokens"], limit - len(ids))
-        if (stops := own["stop_tokens"]) not in stop_ids:
-            stop_ids[stops] = _stop_ids(model, tokenizer, stops)
+        if (stops := repr(own["stop_tokens"])) not in stop_ids:
+            stop_ids[stops] = _stop_ids(model, tokenizer, own["stop_tokens"])
         own["stop_tokens"] = stop_ids[stops]
         seeds, group = _seeds(own.pop("seed"), own.pop("n")), by_adapter[own.pop("adapter")]
         if own["temperature"] is None:
@@ -109,12 +112,13 @@ def generate(
             show = stream and partial(stream, len(requests))
             requests.append(Request(index, ids.tolist(), settings, entropy, text, show))
             group.append(requests[-1])
-    known = {None, NO_ADAPTER, *model.peft_config} if hasattr(model, "disable_adapter") else {None}
+    has_adapters = hasattr(model, "disable_adapter")
+    known = {None, NO_ADAPTER, *model.peft_config} if has_adapters else {None}
     if unknown := by_adapter.keys() - known:
         raise InputError(f"the model has no adapter named {unknown.pop()!r}")
     advance = counter(progress, "Generating", sum(r.settings.max_new_tokens for r in requests))
     for name, group in by_adapter.items():
-        with _active(model, name):
+        with _switching if has_adapters else nullcontext(), _active(model, name):
             engine.run(
                 model, group, engine.Options(max_batch_size, max_cache_bytes, draft), advance
             )
@@ -132,7 +136,7 @@ def _check_engine_options(
 ) -> None:
     if not _generates(model):
         raise InputError(f"model must be a loaded language model, not {type(model).__name__}")
-    if not (_generates(draft) or draft in (None, "ngram")):
+    if not (_generates(draft) or draft is None or (isinstance(draft, str) and draft == "ngram")):
         raise InputError(f"draft must be 'ngram' or a loaded language model, not {draft!r:.40}")
     for name, value in (("max_batch_size", batch_size), ("max_cache_bytes", budget)):
         if value is not None and value < 1:
@@ -144,10 +148,12 @@ def _for_each_prompt(count: int, **settings: Any) -> list[dict[str, Any]]:
         value = as_python(given)
         if name in ("stop", "stop_tokens"):  # One prompt's are themselves a list.
             value = _as_tuple(value)
-            nested = value and any(isinstance(each, list | tuple | set | range) for each in value)
+            nested = value and any(isinstance(each, list | tuple | Set | range) for each in value)
             value = list(map(_as_tuple, value)) if nested else [value] * count
         elif isinstance(value, str) or not isinstance(value, Sequence):
             value = [value] * count
+        elif isinstance(given, Array) and not all(isinstance(x, int | float) for x in value):
+            raise InputError(f"{name} must be one number for each prompt, not {value!r:.40}")
         if len(value) != count:
             raise InputError(f"{name} has {len(value)} values for {count} prompt(s)")
         settings[name] = list(map(as_python, value))
@@ -157,7 +163,8 @@ def _for_each_prompt(count: int, **settings: Any) -> list[dict[str, Any]]:
 def _as_tuple(stops: Any) -> Any:
     if stops is None:
         return None
-    return (stops,) if isinstance(stops, str | int | float) else tuple(map(as_python, stops))
+    is_one = isinstance(stops, str) or not isinstance(stops, Iterable)
+    return (stops,) if is_one else tuple(map(as_python, stops))
 
 
 def _seeds(seed: int | None, n: int | None) -> list[Any]:

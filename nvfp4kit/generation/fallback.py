@@ -51,15 +51,21 @@ def _batches(
     token_bytes = 2 * config.num_hidden_layers * key_heads * width * model.dtype.itemsize
     batch: list[Request] = []
     pads = len({request.prompt_length for request in requests}) == 1 or _ignores_padding(model)
+    # LongRoPE switches its frequencies for a whole batch, once the longest row passes this length.
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+    # From here on, attention temperature tuning scales by a count that includes the padding.
+    counted = config.floor_scale if getattr(config, "attn_temperature_tuning", False) else limit
     steps = 0
     for request in sorted(requests, key=lambda request: -request.prompt_length):
         steps = max(steps, request.settings.max_new_tokens)
         length = (batch[0] if batch else request).prompt_length + steps
         is_full = len(batch) == batch_size or (len(batch) + 1) * length * token_bytes > budget
+        may_pad = pads and length <= counted and not request.prompt_length <= switch < length
         if batch and (
             is_full
             or length > limit
-            or not (pads or batch[0].prompt_length == request.prompt_length)
+            or not (may_pad or batch[0].prompt_length == request.prompt_length)
         ):
             yield batch
             batch, steps = [], request.settings.max_new_tokens

@@ -252,14 +252,20 @@ def _check_code(model: PreTrainedModel) -> None:
         raise Untraceable("it has attention of its own")
     if has_global_hooks():
         raise Untraceable("every module is hooked")
-    # Code from outside the libraries may have side effects, or read what no fingerprint covers.
+    if (module := _patched_module(model)) is not None:
+        raise Untraceable(f"a {type(module).__name__} is hooked or patched")
+
+
+def _patched_module(model: nn.Module) -> nn.Module | None:
+    """Code from outside the libraries may have side effects, or read what no fingerprint covers."""
     for module in model.modules():
         forward = vars(module).get("forward")
-        added = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        added: list[Any] = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         added.append(forward.override if isinstance(forward, InvariantForward) else forward)
         foreign = any(not is_unpatched(code, "") for code in added if code is not None)
         if foreign or not has_own_forward(module):
-            raise Untraceable(f"a {type(module).__name__} is hooked or patched")
+            return module
+    return None
 
 
 def _primes(model: nn.Module) -> list[int]:
@@ -283,8 +289,11 @@ def program_of(model: PreTrainedModel) -> Program | None:
         known = _programs.get(model)
         if known and known[0].matches(model):
             return known[1]
+        forget(model)
         program = _attempt(model)
-        _programs[model] = Fingerprint(model, program.compared if program else ()), program
+        # A fingerprint holds the model's hooks. One that holds the model would keep it for ever.
+        if program or _patched_module(model) is None:
+            _programs[model] = Fingerprint(model, program.compared if program else ()), program
         return program
 
 

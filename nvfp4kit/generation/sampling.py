@@ -33,6 +33,7 @@ def choose(logits: Tensor, rows: Sequence[Row]) -> Tensor:
             known = request.ids[:position]
             known.extend(draft)
             history[: len(known)] = known
+        seen[seen >= logits.shape[1]] = -1  # A draft model may have fewer tokens.
         penalties = np.array([each.repetition_penalty for each in settings], np.float32)
         logits = penalize(logits, *upload(logits.device, seen, penalties))
     if not any(each.temperature for each in settings):
@@ -42,13 +43,25 @@ def choose(logits: Tensor, rows: Sequence[Row]) -> Tensor:
     return sample(logits, *upload(logits.device, np.array(numbers, np.float32), draws))
 
 
+def _kept_logits(logits: Tensor, rows: Sequence[Row]) -> dict[int, Tensor]:
+    """Copies of the rows that requests keep. A view would keep all the step's other rows alive."""
+    kept = [
+        index
+        for index, row in enumerate(rows)
+        if row.request.settings.return_logits and row.position >= row.request.prompt_length
+    ]
+    if len(kept) == len(rows):
+        return dict(enumerate(logits.clone()))
+    return {index: logits[index].clone() for index in kept}
+
+
 class Choice:
     """The tokens for some rows of logits. They stay on the device until `deliver` needs them."""
 
     def __init__(self, logits: Tensor, rows: Sequence[Row]) -> None:
         self.rows, self.tokens = rows, choose(logits, rows)
         settings = [row.request.settings for row in rows]
-        self._logits = logits.clone() if any(each.return_logits for each in settings) else None
+        self._logits = _kept_logits(logits, rows) if any(s.return_logits for s in settings) else {}
         results, most = [self.tokens], max(each.top_logprobs for each in settings)
         if most or any(each.logprobs or each.prompt_logprobs for each in settings):
             scores = kernels.log_softmax(logits.float())
@@ -88,7 +101,6 @@ class Choice:
             if completion.top_logprobs is not None:
                 top = (values[index][: settings.top_logprobs] for values in scores[1:])
                 completion.top_logprobs.append(dict(zip(*top, strict=True)))
-            kept = self._logits is not None and settings.return_logits
-            request.add(tokens[index], self._logits[index] if kept else None)  # type: ignore[index]
+            request.add(tokens[index], self._logits.get(index))
             done += 1 + request.finished * (request.end - len(request.ids))
         return done

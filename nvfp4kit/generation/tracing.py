@@ -204,6 +204,15 @@ def prune(trace: Trace, kept: Iterable[Node]) -> None:
             trace.graph.erase_node(node)
 
 
+def _counts_tokens(node: Node) -> bool:
+    """A range over the step's tokens, or one that starts at the length of the trace's empty cache.
+    What depends on it may be constant for thousands of tokens, so no short check would show it."""
+    if getattr(node.target, "overloadpacket", None) is not aten.arange:
+        return False
+    offsets = [user.args[1] for user in node.users if user.target is aten.add.Tensor]
+    return bool(node.all_input_nodes) or 0 in offsets
+
+
 def check_replayable(trace: Trace, inputs: Iterable[Node], device: torch.device) -> None:
     by_token = set(inputs)
     for node in trace.graph.nodes:
@@ -222,6 +231,8 @@ def check_replayable(trace: Trace, inputs: Iterable[Node], device: torch.device)
             waits = torch.Tag.dynamic_output_shape in tags
         if waits or torch.Tag.nondeterministic_seeded in tags or op is aten.as_strided.default:
             raise Untraceable(f"it calls {op}")
+        if _counts_tokens(node):
+            raise Untraceable("it numbers its tokens by itself, and not by their positions")
         if node.meta.get("writes") in trace.constants:
             raise Untraceable("it keeps state of its own")
         if place != device and (

@@ -1,6 +1,7 @@
 """A request's result depends on that request alone, whatever the engine does with it."""
 
 import random
+import threading
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ import nvfp4kit
 from nvfp4kit import NVFP4KitError, generate
 from nvfp4kit.generation import engine, scheduler, speculation
 from nvfp4kit.generation.program import program_of
+from nvfp4kit.generation.requests import Request
 from nvfp4kit.generation.runner import Runner
 from nvfp4kit.kernels.paged import PAGE
 from support import SHARED, needs_shared, relative_error
@@ -128,6 +130,13 @@ def test_memory_follows_the_tokens_in_flight_and_is_given_back(model):
     assert 0 < engine._runners[model].cache.pages <= 4 * 3
     nvfp4kit.free_cache(model)
     assert model not in engine._runners
+
+
+def test_a_request_keeps_no_logits_but_its_own(model):
+    with mock.patch.object(Request, "add", autospec=True, side_effect=Request.add) as add:
+        generate(model, PROMPTS, max_new_tokens=2, return_logits=[True] + [False] * 4, **FREE)
+    kept = [call.args[2] for call in add.call_args_list if call.args[2] is not None]
+    assert [row.untyped_storage().nbytes() for row in kept] == [kept[0].nbytes] * 2
 
 
 def test_a_request_that_can_never_fit_is_named(model):
@@ -296,6 +305,16 @@ def test_each_request_has_its_own_adapter(checkpoints, device):
     found = generate(model, [PROMPTS[2]] * 3, adapter=["__base__", "other", None], **options)
 
     assert found == wanted
+    beside = threading.Thread(target=lambda: found.append(generate(model, PROMPTS[2], **options)))
+
+    def interject(_, done, __):
+        if done == 1:
+            beside.start()
+            beside.join(0.5)
+
+    generate(model, PROMPTS[2], adapter="other", progress=interject, **options)
+    beside.join()
+    assert found.pop() == wanted[2]
     assert len({tuple(done.logprobs) for done in found}) == 3
     assert model.active_adapter == "default"
     assert all(x.requires_grad == (".default." in name) for name, x in model.named_parameters())
@@ -306,7 +325,8 @@ def test_each_request_has_its_own_adapter(checkpoints, device):
     [({"n": 0}, "n must"), ({"min_p": 2, "temperature": 1}, "min_p"), ({"stop": ""}, "not empty"),
      ({"repetition_penalty": 0}, "repetition_penalty"), ({"top_p": [1, 1]}, "2 values for 1"),
      ({"draft": "eagle"}, "draft must"), ({"max_batch_size": 0}, "max_batch_size"),
-     ({"adapter": "mine"}, "no adapter named 'mine'"), ({"stop_tokens": [1.5]}, "ids or strings")],
+     ({"adapter": "mine"}, "no adapter named 'mine'"), ({"stop_tokens": [1.5]}, "ids or strings"),
+     ({"stop_tokens": [[[1]]]}, "ids or strings"), ({"top_k": torch.ones(1, 1)}, "one number")],
 )  # fmt: skip
 def test_bad_settings_are_named(options, message, model):
     with pytest.raises(NVFP4KitError, match=message):

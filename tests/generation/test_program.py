@@ -1,5 +1,7 @@
 """A program is the model's own forward pass, in fewer launches, or the model runs without one."""
 
+import gc
+import weakref
 from collections import Counter
 from unittest import mock
 
@@ -10,6 +12,7 @@ import nvfp4kit
 from nvfp4kit import generate
 from nvfp4kit.bench.loads import with_fp8, with_lora
 from nvfp4kit.generation import tracing
+from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.program import Program, program_of
 from tiny_models import SMALL, build, convert, save
 
@@ -95,6 +98,39 @@ def test_recurrent_layers_keep_a_state_for_each_request(load):
             torch.testing.assert_close(done.logits, logits[0, len(prompt) - 1 :], rtol=0, atol=1e-4)
 
 
+def test_a_preempted_recurrent_request_takes_no_others_logits(load):
+    model = load("qwen3_5_text", "float32", **HYBRID)
+    program = program_of(model)
+    cache = PagedCache(program.layers, program.states, model.device)
+    prompts = [[n] * n for n in (120, 121, 122, 123, 124, 125, 20, 30)]
+    options = OPTIONS | {"max_new_tokens": 14, "max_batch_size": 3}
+    budget = 4 * (cache.page_bytes + cache.slot_bytes)
+    tight = generate(model, prompts, max_cache_bytes=budget, **options)
+    for found, wanted in zip(tight, generate(model, prompts, **options), strict=True):
+        torch.testing.assert_close(found.logits, wanted.logits, rtol=0, atol=1e-4)
+
+
+def test_a_model_that_numbers_its_own_tokens_gets_no_program_and_no_padding(load):
+    """Llama 4's attention temperature is 1 up to `floor_scale`."""
+    changes = {"no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 96}
+    assert_generates_like_forward(load("llama4_text", floor_scale=8, **changes))
+
+
+def test_a_draft_model_may_have_fewer_tokens(load):
+    draft = load("llama", vocab_size=260)
+    assert_generates_like_forward(load("llama"), [[274] * 3], draft=draft, repetition_penalty=1.3)
+
+
+def test_a_model_that_its_own_hook_holds_is_freed(load):
+    model = load("llama")
+    model.register_forward_hook(lambda *_, held=model: None)
+    generate(model, PROMPTS[0], max_new_tokens=2)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
 def test_a_branch_on_positions_limits_the_programs_reach(load):
     rope = {
         "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32,
@@ -104,6 +140,9 @@ def test_a_branch_on_positions_limits_the_programs_reach(load):
     assert_generates_like_forward(model)
     with torch.no_grad():
         assert program_of(model).reach == 32
+    crossing = list(range(28))
+    together = generate(model, [crossing, PROMPTS[1]], **OPTIONS)
+    assert torch.equal(together[0].logits, generate(model, crossing, **OPTIONS).logits)
 
 
 def test_a_model_that_mixes_tokens_outside_attention_has_no_program(load):
