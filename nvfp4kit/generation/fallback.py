@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.generation.program import is_near
@@ -45,10 +45,7 @@ def _batches(
 ) -> Iterator[list[Request]]:
     """Prompts of like length, whose padded rows stay within the model's limit and the budget."""
     config, limit = model.config.get_text_config(), position_limit(model.config)
-    heads = getattr(config, "num_attention_heads", None) or 1
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    token_bytes = 2 * config.num_hidden_layers * key_heads * width * model.dtype.itemsize
+    token_bytes = 2 * sum(map(_key_width, config.per_layer_config)) * model.dtype.itemsize
     batch: list[Request] = []
     pads = len({request.prompt_length for request in requests}) == 1 or _ignores_padding(model)
     # LongRoPE switches its frequencies for a whole batch, once the longest row passes this length.
@@ -71,6 +68,12 @@ def _batches(
             batch, steps = [], request.settings.max_new_tokens
         batch.append(request)
     yield batch
+
+
+def _key_width(layer: PreTrainedConfig) -> int:
+    heads = getattr(layer, "num_attention_heads", None) or 1
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return (getattr(layer, "num_key_value_heads", None) or heads) * width
 
 
 def _ignores_padding(model: PreTrainedModel) -> bool:

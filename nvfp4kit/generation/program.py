@@ -137,6 +137,7 @@ class Program:
             raise Untraceable("it has recurrent layers, and its attention reads no plain KV cache")
         self.mirrors_cache &= cache.order == list(range(len(attentions)))
         self._limit_reach(trace, nodes[1])
+        self.windows = [min(node.args[7] or self.reach, self.reach) for node in attentions]
         self.layers = fuse(trace, nodes[3], lambda: tracing.prune(trace, nodes[4:]))
         if not self.layers:
             raise Untraceable("it has no attention layer")
@@ -151,7 +152,7 @@ class Program:
 
     def _window(self, sees: Callable[..., Tensor]) -> int | None:
         """The sliding window, if any, with which a transformers mask function is causal."""
-        with _disable_current_modes():
+        with tracing.FilledLookups(), _disable_current_modes():
             keys = torch.arange(self.reach, device=self.device)
             queries = keys[[self.reach // 3, -2, -1], None]
             seen = sees(keys[:1], keys[:1], queries, keys)

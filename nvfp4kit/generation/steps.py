@@ -4,6 +4,7 @@ Called module by module, a step spends its time in Python and not on the weights
 the same either way, so anything unusual just takes the ordinary forward pass.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -161,6 +162,13 @@ def _positions(ids: Tensor, mask: Any, positions: Any, length: int) -> Tensor | 
     return own[:, 0] if usual else None
 
 
+def _holds_what_is_read(cache: Any, program: Program) -> bool:
+    """A cache takes its windows from the config, and may drop keys that the model's masks show."""
+    kept = [layer.sliding_window if layer.is_sliding else program.reach for layer in cache.layers]
+    alike = program.mirrors_cache and len(kept) == len(program.windows)
+    return alike and all(map(operator.le, program.windows, kept))
+
+
 def _stepper_for(model: PreTrainedModel, cache: DynamicCache, length: int) -> _Stepper | None:
     if cache in _steppers:
         last = _steppers[cache]
@@ -170,8 +178,8 @@ def _stepper_for(model: PreTrainedModel, cache: DynamicCache, length: int) -> _S
             _steppers[cache] = None
             return None
     program, stepper = program_of(model), None
-    if program and program.mirrors_cache and len(program.layers) == len(cache.layers):
-        stepper = _Stepper(program, cache.layers, length) if length < program.reach else None
+    if program and length < program.reach and _holds_what_is_read(cache, program):
+        stepper = _Stepper(program, cache.layers, length)
     _steppers[cache] = stepper
     return stepper
 

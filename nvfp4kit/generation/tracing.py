@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nvfp4kit.kernels.ops import FAKES, IMPLEMENTATIONS
@@ -158,6 +158,21 @@ class _NoDirectReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _DIRECT_READS and self._recorder.is_computed(args[0]):
             raise Untraceable(f"it calls {func.__name__} on an activation")
+        return func(*args, **kwargs or {})
+
+
+class FilledLookups(TorchFunctionMode):
+    """Within a recording, lets a table that `torch.full` made be read at any index. A mask function
+    may look up each token's image block in one, which is only as long as the traced call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._nodes = getattr(_get_current_dispatch_mode(), "nodes", {})
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        node = self._nodes.get(args[0]) if func is Tensor.__getitem__ else None
+        if node and node.target is aten.full.default and not is_mutated(node):
+            return args[0][tuple(index * 0 for index in args[1])]
         return func(*args, **kwargs or {})
 
 

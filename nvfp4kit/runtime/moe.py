@@ -159,7 +159,8 @@ class NVFP4Experts(Experts):
         if not self.is_grouped():
             return None
         own = {name: x for name, x in vars(self).items() if name != "_seal"}
-        return [own, type(self.act_fn).forward, vars(self.act_fn)]
+        act_fn = self.act_fn  # a module, or a plain function
+        return [own, getattr(type(act_fn), "forward", None), getattr(act_fn, "__dict__", None)]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The stacks would keep the weights on the device that they leave.
@@ -210,7 +211,7 @@ def _fused_router(router: Any) -> Callable[..., Any] | None:
 
     def probe(dtype: torch.dtype) -> Any:
         twin = copy.copy(router)
-        twin._parameters = {"weight": weight.to(dtype)}
+        twin._parameters = router._parameters | {"weight": weight.to(dtype)}
         return type(router).forward(twin, x.to(dtype))
 
     try:

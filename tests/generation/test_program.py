@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers.masking_utils import blockwise_overlay, causal_mask_function, or_masks
 
 import nvfp4kit
 from nvfp4kit import generate
@@ -114,6 +115,39 @@ def test_a_model_that_numbers_its_own_tokens_gets_no_program_and_no_padding(load
     """Llama 4's attention temperature is 1 up to `floor_scale`."""
     changes = {"no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 96}
     assert_generates_like_forward(load("llama4_text", floor_scale=8, **changes))
+
+
+@pytest.mark.parametrize("family", ["lfm2_moe", "phimoe"])
+def test_experts_with_a_plain_activation_or_a_linear_router_generate(family, load):
+    lfm2 = {"layer_types": ["full_attention"] * 2, "num_dense_layers": 1, "num_experts": 4}
+    changes = {"lfm2_moe": lfm2 | {"moe_intermediate_size": 32}, "phimoe": {"num_local_experts": 4}}
+    assert_generates_like_forward(load(family, **changes[family]))
+
+
+def test_transformers_loop_takes_heads_that_differ_by_layer(load):
+    model = load("gemma4_text", global_head_dim=32, hidden_size_per_layer_input=0)
+    model.register_forward_hook(lambda *_: None)
+    assert_generates_like_forward(model)
+
+
+def test_a_fast_step_reads_no_key_that_the_cache_has_dropped(load):
+    model = load("llama")
+    ids = torch.tensor([PROMPTS[1]], device=model.device)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    model.config.sliding_window = 8  # The cache reads it, and Llama's mask does not.
+    fast = model.generate(ids, **options).logits
+    del model.forward
+    assert torch.equal(torch.stack(fast), torch.stack(model.generate(ids, **options).logits))
+
+
+def test_a_mask_may_look_up_image_blocks_that_text_has_none_of(load):
+    def work():
+        sees = or_masks(causal_mask_function, blockwise_overlay(torch.full((1, 13), -1)))
+        windows.append(program._window(sees))
+
+    program, windows = program_of(load("llama").cpu()), []
+    tracing.record(work, [], [13])
+    assert windows == [None]
 
 
 def test_a_draft_model_may_have_fewer_tokens(load):
