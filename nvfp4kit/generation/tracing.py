@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nvfp4kit.kernels.ops import FAKES, IMPLEMENTATIONS
@@ -161,6 +161,21 @@ class _NoDirectReads(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+class FilledLookups(TorchFunctionMode):
+    """Within a recording, lets a table that `torch.full` made be read at any index. A mask function
+    may look up each token's image block in one, which is only as long as the traced call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._nodes = getattr(_get_current_dispatch_mode(), "nodes", {})
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        node = self._nodes.get(args[0]) if func is Tensor.__getitem__ else None
+        if node and node.target is aten.full.default and not is_mutated(node):
+            return args[0][tuple(index * 0 for index in args[1])]
+        return func(*args, **kwargs or {})
+
+
 def record(
     work: Callable[[], Any], inputs: Iterable[Tensor], primes: Iterable[int]
 ) -> tuple[Trace, list[Node]]:
@@ -204,6 +219,15 @@ def prune(trace: Trace, kept: Iterable[Node]) -> None:
             trace.graph.erase_node(node)
 
 
+def _counts_tokens(node: Node) -> bool:
+    """A range over the step's tokens, or one that starts at the length of the trace's empty cache.
+    What depends on it may be constant for thousands of tokens, so no short check would show it."""
+    if getattr(node.target, "overloadpacket", None) is not aten.arange:
+        return False
+    offsets = [user.args[1] for user in node.users if user.target is aten.add.Tensor]
+    return bool(node.all_input_nodes) or 0 in offsets
+
+
 def check_replayable(trace: Trace, inputs: Iterable[Node], device: torch.device) -> None:
     by_token = set(inputs)
     for node in trace.graph.nodes:
@@ -222,6 +246,8 @@ def check_replayable(trace: Trace, inputs: Iterable[Node], device: torch.device)
             waits = torch.Tag.dynamic_output_shape in tags
         if waits or torch.Tag.nondeterministic_seeded in tags or op is aten.as_strided.default:
             raise Untraceable(f"it calls {op}")
+        if _counts_tokens(node):
+            raise Untraceable("it numbers its tokens by itself, and not by their positions")
         if node.meta.get("writes") in trace.constants:
             raise Untraceable("it keeps state of its own")
         if place != device and (

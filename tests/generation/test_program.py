@@ -1,15 +1,19 @@
 """A program is the model's own forward pass, in fewer launches, or the model runs without one."""
 
+import gc
+import weakref
 from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
+from transformers.masking_utils import blockwise_overlay, causal_mask_function, or_masks
 
 import nvfp4kit
 from nvfp4kit import generate
 from nvfp4kit.bench.loads import with_fp8, with_lora
 from nvfp4kit.generation import tracing
+from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.program import Program, program_of
 from tiny_models import SMALL, build, convert, save
 
@@ -95,6 +99,72 @@ def test_recurrent_layers_keep_a_state_for_each_request(load):
             torch.testing.assert_close(done.logits, logits[0, len(prompt) - 1 :], rtol=0, atol=1e-4)
 
 
+def test_a_preempted_recurrent_request_takes_no_others_logits(load):
+    model = load("qwen3_5_text", "float32", **HYBRID)
+    program = program_of(model)
+    cache = PagedCache(program.layers, program.states, model.device)
+    prompts = [[n] * n for n in (120, 121, 122, 123, 124, 125, 20, 30)]
+    options = OPTIONS | {"max_new_tokens": 14, "max_batch_size": 3}
+    budget = 4 * (cache.page_bytes + cache.slot_bytes)
+    tight = generate(model, prompts, max_cache_bytes=budget, **options)
+    for found, wanted in zip(tight, generate(model, prompts, **options), strict=True):
+        torch.testing.assert_close(found.logits, wanted.logits, rtol=0, atol=1e-4)
+
+
+def test_a_model_that_numbers_its_own_tokens_gets_no_program_and_no_padding(load):
+    """Llama 4's attention temperature is 1 up to `floor_scale`."""
+    changes = {"no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 96}
+    assert_generates_like_forward(load("llama4_text", floor_scale=8, **changes))
+
+
+@pytest.mark.parametrize("family", ["lfm2_moe", "phimoe"])
+def test_experts_with_a_plain_activation_or_a_linear_router_generate(family, load):
+    lfm2 = {"layer_types": ["full_attention"] * 2, "num_dense_layers": 1, "num_experts": 4}
+    changes = {"lfm2_moe": lfm2 | {"moe_intermediate_size": 32}, "phimoe": {"num_local_experts": 4}}
+    assert_generates_like_forward(load(family, **changes[family]))
+
+
+def test_transformers_loop_takes_heads_that_differ_by_layer(load):
+    model = load("gemma4_text", global_head_dim=32, hidden_size_per_layer_input=0)
+    model.register_forward_hook(lambda *_: None)
+    assert_generates_like_forward(model)
+
+
+def test_a_fast_step_reads_no_key_that_the_cache_has_dropped(load):
+    model = load("llama")
+    ids = torch.tensor([PROMPTS[1]], device=model.device)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    model.config.sliding_window = 8  # The cache reads it, and Llama's mask does not.
+    fast = model.generate(ids, **options).logits
+    del model.forward
+    assert torch.equal(torch.stack(fast), torch.stack(model.generate(ids, **options).logits))
+
+
+def test_a_mask_may_look_up_image_blocks_that_text_has_none_of(load):
+    def work():
+        sees = or_masks(causal_mask_function, blockwise_overlay(torch.full((1, 13), -1)))
+        windows.append(program._window(sees))
+
+    program, windows = program_of(load("llama").cpu()), []
+    tracing.record(work, [], [13])
+    assert windows == [None]
+
+
+def test_a_draft_model_may_have_fewer_tokens(load):
+    draft = load("llama", vocab_size=260)
+    assert_generates_like_forward(load("llama"), [[274] * 3], draft=draft, repetition_penalty=1.3)
+
+
+def test_a_model_that_its_own_hook_holds_is_freed(load):
+    model = load("llama")
+    model.register_forward_hook(lambda *_, held=model: None)
+    generate(model, PROMPTS[0], max_new_tokens=2)
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+
+
 def test_a_branch_on_positions_limits_the_programs_reach(load):
     rope = {
         "rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32,
@@ -104,6 +174,9 @@ def test_a_branch_on_positions_limits_the_programs_reach(load):
     assert_generates_like_forward(model)
     with torch.no_grad():
         assert program_of(model).reach == 32
+    crossing = list(range(28))
+    together = generate(model, [crossing, PROMPTS[1]], **OPTIONS)
+    assert torch.equal(together[0].logits, generate(model, crossing, **OPTIONS).logits)
 
 
 def test_a_model_that_mixes_tokens_outside_attention_has_no_program(load):
