@@ -24,7 +24,7 @@ def test_random_schedules_keep_the_bits_of_llama_8b(tmp_path):
         chance = random.Random(seed)
         stem = [chance.randrange(8) for _ in range(1500)]
         prompts = [
-            stem[: chance.choice([1, 127, 128, 600, 1500])] + [chance.randrange(100_000)]
+            [*stem[: chance.choice([1, 127, 128, 600, 1500])], chance.randrange(100_000)]
             for _ in range(24)
         ]
         done = nvfp4kit.generate(
