@@ -15,6 +15,7 @@ from nvfp4kit.generation.graphs import Replayed, Upload, upload
 from nvfp4kit.generation.program import Program
 from nvfp4kit.generation.scheduler import Piece, pages_for
 from nvfp4kit.kernels.paged import PAGE, Sequences
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 # Up to this many tokens, a step's Python takes about as long as its kernels, so it is replayed.
 REPLAYED_TOKENS = {"cuda": 1024, "cpu": 32}
@@ -32,15 +33,11 @@ class _Shape(NamedTuple):
     pages: int  # the most of one sequence
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
-
-
 def _padded(count: int) -> int:
     """1, 2, 4, ... 32, 48, 64, then multiples of 32, and from 256 four sizes to each doubling."""
-    whole = _power_of_two(count)
+    whole = power_of_two(count)
     unit = whole if count <= 32 else 16 if count <= 64 else max(whole // 8, 32)
-    return -(-count // unit) * unit
+    return ceil_div(count, unit) * unit
 
 
 class Runner:
@@ -109,7 +106,7 @@ class Runner:
         tokens, queries, rows = sum(counts), max(counts), max(sum(p.rows for p in pieces), 1)
         # A narrow table spares a small batch the merge of split-KV attention.
         longest = max(piece.start + len(piece.ids) for piece in pieces)
-        pages = max(_power_of_two(pages_for(longest if len(pieces) <= 16 else self.longest)), 4)
+        pages = max(power_of_two(pages_for(longest if len(pieces) <= 16 else self.longest)), 4)
         if self.device.type == "cpu" or tokens > REPLAYED_TOKENS["cuda"]:
             return _Shape(tokens, len(pieces), rows, queries, pages)
         if queries == 1:
@@ -117,8 +114,8 @@ class Runner:
             return _Shape(tokens, tokens, tokens, 1, pages)
         tokens = _padded(max(tokens, FEW_QUERIES))
         if queries <= FEW_QUERIES:
-            return _Shape(tokens, _power_of_two(len(pieces)), tokens, FEW_QUERIES, pages)
-        return _Shape(tokens, _power_of_two(len(pieces)), _padded(rows), tokens, pages)
+            return _Shape(tokens, power_of_two(len(pieces)), tokens, FEW_QUERIES, pages)
+        return _Shape(tokens, power_of_two(len(pieces)), _padded(rows), tokens, pages)
 
     def _arrays(self, pieces: Sequence[Piece], shape: _Shape) -> list[np.ndarray]:
         """The arguments of `_step`."""

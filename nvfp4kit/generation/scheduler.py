@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from nvfp4kit.generation.requests import Request
 from nvfp4kit.kernels.paged import PAGE
+from nvfp4kit.kernels.sizes import ceil_div
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
+    return ceil_div(tokens, PAGE)
 
 
 class Pages:

@@ -6,8 +6,9 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from nvfp4kit.kernels.dense import SplitSum
-from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch
+from nvfp4kit.kernels.gpu.launch import await_inputs, launch
 from nvfp4kit.kernels.gpu.split_k import operand, read, touch_scale
+from nvfp4kit.kernels.sizes import ceil_div
 
 
 @triton.jit

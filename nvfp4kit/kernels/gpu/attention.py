@@ -29,8 +29,9 @@ from nvfp4kit.kernels.gpu.attention_steps import (
     plain_column,
 )
 from nvfp4kit.kernels.gpu.hopper import describe
-from nvfp4kit.kernels.gpu.launch import await_inputs, card, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.launch import await_inputs, card, launch
 from nvfp4kit.kernels.paged import KVCache, Sequences
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 LOG2E = 1.4426950408889634
 # Short sequences go in bands that fit L2. Long ones are limited by compute, and by an even load.

@@ -15,8 +15,9 @@ from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
 from nvfp4kit.kernels.gpu import gemm_hopper, gemm_portable, matmul, tiles
 from nvfp4kit.kernels.gpu.activations import activation
-from nvfp4kit.kernels.gpu.launch import aligned, card, ceil_div
+from nvfp4kit.kernels.gpu.launch import aligned, card
 from nvfp4kit.kernels.gpu.split_k import NO_EPILOGUE, summed
+from nvfp4kit.kernels.sizes import ceil_div
 
 
 def uses_hopper_route(x: Tensor) -> bool:

@@ -23,9 +23,10 @@ from nvfp4kit.kernels.dense import Epilogue
 from nvfp4kit.kernels.gpu.activations import activate
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, widen_fp8
 from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile, previous
-from nvfp4kit.kernels.gpu.launch import card, ceil_div, execute, launch, prefetch
+from nvfp4kit.kernels.gpu.launch import card, execute, launch, prefetch
 from nvfp4kit.kernels.gpu.split_k import finish, touch_scale
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile, fp8_stages
+from nvfp4kit.kernels.sizes import ceil_div
 
 BK = gl.constexpr(STEP)
 # How much of the weight to ask into L2 while the kernel before this one still runs.

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from nvfp4kit.kernels.dense import Epilogue
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales
-from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, drain_tensor_cores, launch
+from nvfp4kit.kernels.gpu.launch import await_inputs, drain_tensor_cores, launch
 from nvfp4kit.kernels.gpu.split_k import finish
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile
+from nvfp4kit.kernels.sizes import ceil_div
 
 BK = tl.constexpr(STEP)
 

@@ -9,7 +9,8 @@ from nvfp4kit.formats.grids import Grid
 from nvfp4kit.formats.nvfp4 import HIGHEST_SCALE_BYTE, LOWEST_SCALE_BYTE
 from nvfp4kit.kernels import gptq
 from nvfp4kit.kernels.gpu.grids import scale_byte, scale_value, snap_to
-from nvfp4kit.kernels.gpu.launch import await_inputs, launch, power_of_two
+from nvfp4kit.kernels.gpu.launch import await_inputs, launch
+from nvfp4kit.kernels.sizes import power_of_two
 
 FIRST_SHIFT, PANEL = tl.constexpr(gptq.FIRST_SHIFT), tl.constexpr(gptq.PANEL)
 LOWEST, HIGHEST = tl.constexpr(LOWEST_SCALE_BYTE), tl.constexpr(HIGHEST_SCALE_BYTE)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.gpu.grids import block_scale, to_grid
-from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch
+from nvfp4kit.kernels.gpu.launch import await_inputs, launch
+from nvfp4kit.kernels.sizes import ceil_div
 
 BLOCKS, PIECE = tl.constexpr(64), tl.constexpr(2048)
 

@@ -115,15 +115,6 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone() if x.data_ptr() % 16 else x
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(n: int) -> int:
-    """The smallest power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
 @triton.jit
 def execute(INSTRUCTION: tl.constexpr) -> None:
     tl.inline_asm_elementwise(

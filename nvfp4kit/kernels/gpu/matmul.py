@@ -13,16 +13,10 @@ from triton.experimental.gluon import language as gl
 
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
 from nvfp4kit.kernels.gpu.decode import widen_fp8
-from nvfp4kit.kernels.gpu.launch import (
-    await_inputs,
-    card,
-    ceil_div,
-    drain_tensor_cores,
-    launch,
-    power_of_two,
-)
+from nvfp4kit.kernels.gpu.launch import await_inputs, card, drain_tensor_cores, launch
 from nvfp4kit.kernels.gpu.split_k import NO_EPILOGUE, finish, operand, read, summed
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile, dense_part, dense_tile
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 
 @triton.jit

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.kernels.gpu import norms
-from nvfp4kit.kernels.gpu.launch import aligned, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.launch import aligned, launch
 from nvfp4kit.kernels.gpu.rows import row_tile
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 WHOLE_MIXED_ROW = 2048
 

@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.gpu.gemm_portable import sum_part
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, launch
 from nvfp4kit.kernels.gpu.split_k import finish
 from nvfp4kit.kernels.gpu.tiles import STEP, grouped_tile
 from nvfp4kit.kernels.moe import Stack
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 BK = tl.constexpr(STEP)
 

@@ -10,10 +10,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nvfp4kit.kernels.dense import SplitSum
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, launch
 from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
 from nvfp4kit.kernels.gpu.split_k import operand, read, summed, touch_scale
 from nvfp4kit.kernels.norms import Norm
+from nvfp4kit.kernels.sizes import ceil_div
 
 WHOLE_ROW = 16384
 AHEAD = tl.constexpr(1 << 18)  # elements

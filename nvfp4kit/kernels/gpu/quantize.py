@@ -8,7 +8,8 @@ from torch import Tensor
 
 from nvfp4kit.formats.nvfp4 import LOWEST_SCALE_BYTE
 from nvfp4kit.kernels.gpu.grids import scale_byte, scale_value, snap
-from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch
+from nvfp4kit.kernels.gpu.launch import await_inputs, launch
+from nvfp4kit.kernels.sizes import ceil_div
 
 LOWEST = tl.constexpr(LOWEST_SCALE_BYTE)
 

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, launch
 from nvfp4kit.kernels.gpu.rows import head_start, hinted, row_tile
+from nvfp4kit.kernels.sizes import ceil_div
 
 WHOLE_ROW, LONG_ROW_BLOCK = 32768, 8192
 

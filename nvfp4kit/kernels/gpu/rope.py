@@ -9,10 +9,11 @@ from triton.experimental.gluon import language as gl
 from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.gpu import norms
 from nvfp4kit.kernels.gpu.kv_formats import store_heads
-from nvfp4kit.kernels.gpu.launch import DTYPES, await_inputs, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.launch import DTYPES, await_inputs, launch
 from nvfp4kit.kernels.gpu.split_k import operand, read, summed, touch_scale
 from nvfp4kit.kernels.norms import Norm
 from nvfp4kit.kernels.paged import KVCache
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 
 @gluon.jit

@@ -7,7 +7,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from nvfp4kit.kernels.gpu.launch import power_of_two, prefetch
+from nvfp4kit.kernels.gpu.launch import prefetch
+from nvfp4kit.kernels.sizes import power_of_two
 
 HEAD_START_BYTES = tl.constexpr(6 << 20)
 

@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels import sampling
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, launch
 from nvfp4kit.kernels.gpu.softmax import LOG2E, NEGATIVE_INF
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 UNIT, COLDEST = tl.constexpr(sampling.UNIT), tl.constexpr(sampling.COLDEST)
 BLOCK, GREEDY_BLOCK = tl.constexpr(8192), tl.constexpr(1024)

@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, ceil_div, launch, power_of_two
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, launch
 from nvfp4kit.kernels.gpu.pairs import largest, pair, unpair
 from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 WHOLE_ROW, PIECE, MOST_PIECES = 32768, 4096, 256
 LAG_BYTES = 10 << 20

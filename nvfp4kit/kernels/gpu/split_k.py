@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
-from nvfp4kit.kernels.gpu.launch import await_inputs, ceil_div, launch, touch
+from nvfp4kit.kernels.gpu.launch import await_inputs, launch, touch
+from nvfp4kit.kernels.sizes import ceil_div
 
 NO_EPILOGUE = Epilogue(None, None, None)
 

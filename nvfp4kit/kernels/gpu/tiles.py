@@ -7,7 +7,8 @@ follow the row count, because no tile changes a bit of the result.
 from functools import lru_cache
 from typing import NamedTuple
 
-from nvfp4kit.kernels.gpu.launch import Card, ceil_div, power_of_two
+from nvfp4kit.kernels.gpu.launch import Card
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 STEP = 128  # columns of K
 
