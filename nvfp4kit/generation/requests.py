@@ -114,10 +114,12 @@ class Request:
             if found := [text.index(stop) for stop in stops if stop in text]:
                 self.completion.finish_reason = "stop"
                 piece, self._held, self._text = text[: min(found)], "", None
+            elif last:
+                piece, self._held = text, ""
             else:
                 open_ends = (
                     start
-                    for start in range(0 if not last else len(text), len(text))
+                    for start in range(len(text))
                     if any(stop.startswith(text[start:]) for stop in stops)
                 )
                 cut = next(open_ends, len(text))
