@@ -24,8 +24,10 @@ from transformers import DynamicCache, PreTrainedModel
 
 from nvfp4kit.errors import first_line
 from nvfp4kit.generation import tracing
-from nvfp4kit.generation.cache import PagedCache, PagedStep, StepCache
-from nvfp4kit.generation.fusion import fuse, ours
+from nvfp4kit.generation.attention import PagedStep, StepCache
+from nvfp4kit.generation.cache import PagedCache
+from nvfp4kit.generation.fusion import fuse
+from nvfp4kit.generation.fusion.rewriter import ours
 from nvfp4kit.generation.tracing import Trace, Untraceable
 from nvfp4kit.invariance.forward import InvariantForward
 from nvfp4kit.invariance.model import outside_guarantee

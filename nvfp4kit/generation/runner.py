@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from nvfp4kit.generation.cache import PagedCache, PagedStep
+from nvfp4kit.generation.attention import PagedStep
+from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.graphs import Replayed, Upload, upload
 from nvfp4kit.generation.program import Program
 from nvfp4kit.generation.scheduler import Piece, pages_for
