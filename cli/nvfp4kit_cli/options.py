@@ -16,6 +16,9 @@ PATH = click.Path(readable=False)
 
 output = partial(click.option, "-o", "--output", type=PATH, metavar="OUT")
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the GPU if there is one]")
+revision = click.option(
+    "--revision", metavar="REV", help="A hub model's branch, tag or commit.  [default: main]"
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace an earlier output.")
 calibration = click.option(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nvfp4kit.arguments import StrPath
+from nvfp4kit.checkpoint.hub import download, is_hub_id
 from nvfp4kit.errors import CheckpointError, first_line
 
 Json = dict[str, Any]
@@ -15,7 +16,6 @@ MOST_JSON_BYTES = 100 << 20
 CONFIG = "config.json"
 CARD, SOURCE_CARD = "README.md", "README.source.md"
 MANIFEST = ".nvfp4kit.json"  # in an output: the files that we wrote
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _NOT_DOWNLOADED = [
     "*/*", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.h5", "*.msgpack", "*.ot", "*.onnx",
     "*.onnx_data", "*.tflite", "*.gguf", "*.npz", "*.mlmodel", "*.nemo", "consolidated*",
@@ -24,15 +24,10 @@ _NOT_DOWNLOADED = [
 TEMPLATES, MORE_TOKENIZERS = "additional_chat_templates", "*_tokenizer"
 
 
-def is_hub_id(model: StrPath) -> bool:
-    """Whether `model` can only mean a repository on the Hugging Face Hub."""
-    return isinstance(model, str) and bool(_HUB_ID.fullmatch(model)) and not Path(model).exists()
-
-
 def locate(model: StrPath) -> Path:
     """The folder itself, or the downloaded copy of a hub repository."""
     if is_hub_id(model):
-        return _download(str(model))
+        return download(str(model), _more_files, _NOT_DOWNLOADED)
     folder = Path(model).expanduser()
     if not folder.exists():
         raise CheckpointError(f"the folder {model} does not exist")
@@ -41,34 +36,13 @@ def locate(model: StrPath) -> Path:
     return folder
 
 
-def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from tqdm.auto import tqdm
-
-    class _Bar(tqdm):
-        """Shown only on a terminal, and only if there is something to wait for."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            super().__init__(*args, **options | {"disable": None, "delay": 1, "leave": False})
-
-    try:
-        folder = Path(
-            snapshot_download(repository, ignore_patterns=_NOT_DOWNLOADED, tqdm_class=_Bar)
-        )
-        # The files at the top say what else is needed.
-        rest = [f"{name}/*" for name in (TEMPLATES, MORE_TOKENIZERS, *module_folders(folder))]
-        for weights, pickled in (("model", "pytorch_model"), ("adapter_model", "adapter_model")):
-            if not any(folder.glob(f"{weights}*.safetensors")):
-                rest.append(f"{pickled}*.bin")
-        rest.append(CONFIG)  # The hub client warns if nothing matches.
-        snapshot_download(repository, revision=folder.name, allow_patterns=rest, tqdm_class=_Bar)
-        return folder
-    except Exception as error:  # The hub client raises its own, its HTTP library's and OS errors.
-        raise CheckpointError(
-            f"{repository} is not a folder, and could not be downloaded from the Hugging Face "
-            f"Hub: {first_line(error)}"
-        ) from error
+def _more_files(folder: Path) -> list[str]:
+    """What else a download needs, going by the files at the top."""
+    rest = [f"{name}/*" for name in (TEMPLATES, MORE_TOKENIZERS, *module_folders(folder))]
+    for weights, pickled in (("model", "pytorch_model"), ("adapter_model", "adapter_model")):
+        if not any(folder.glob(f"{weights}*.safetensors")):
+            rest.append(f"{pickled}*.bin")
+    return [*rest, CONFIG, f"adapter_{CONFIG}"]  # The hub client warns if nothing matches.
 
 
 def _any_json(path: Path) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from nvfp4kit.arguments import StrPath
-from nvfp4kit.checkpoint.folder import Json, is_hub_id
+from nvfp4kit.checkpoint.folder import Json
+from nvfp4kit.checkpoint.hub import is_hub_id
 from nvfp4kit.errors import RecipeError
 from nvfp4kit.evaluation.tasks import split_tasks
 from nvfp4kit.recipe import files
@@ -24,6 +25,7 @@ class Request(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     model: str
+    revision: str | None = None
     recipes: list[Any] = Field([], max_length=MOST_ENTRIES)
     checkpoints: list[str] = Field([], max_length=MOST_ENTRIES)
     calibration: str | None = None

@@ -20,6 +20,7 @@ from torch.types import Device
 from nvfp4kit import __version__
 from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint.folder import CARD, read_json, replace_text
+from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.staging import changed_files, locked
 from nvfp4kit.checkpoint.store import FACTS, Store, Tensors
 from nvfp4kit.comparison.render import REPORTS, write_reports
@@ -52,6 +53,7 @@ def compare(
     model: StrPath,
     output: StrPath,
     *,
+    revision: str | None = None,
     recipes: Sequence[RecipeLike] | RecipeLike = (),
     checkpoints: Sequence[StrPath] | StrPath = (),
     calibration: StrPath | None = None,
@@ -75,11 +77,13 @@ def compare(
         "recipes": _as_list(recipes), "checkpoints": [os.fspath(x) for x in _as_list(checkpoints)],
         "calibration": calibration and os.fspath(calibration), "calibration_rows": calibration_rows,
         "data": data and os.fspath(data), "window": window, "windows": windows, "stride": stride,
-        "tasks": split_tasks(tasks),
+        "tasks": split_tasks(tasks), "revision": revision,
     })  # fmt: skip
     ranked = candidates(request)
     folder = Path(output).expanduser()
-    original = open_dense(request.model)
+    original = open_dense(at_revision(request.model, request.revision))
+    # A branch may move while the work goes on.
+    pinned = at_revision(original.name, original.commit)
     text = read_text(request.data)
     scorer = Scorer(
         original, original, text, window=request.window, windows=request.windows,
@@ -99,9 +103,7 @@ def compare(
         for name, recipe, checkpoint in ranked:
             if recipe:
                 target = folder / folder_name(name)
-                conversions[name] = _Conversion(
-                    request.model, recipe, target, scorer.device, setting
-                )
+                conversions[name] = _Conversion(pinned, recipe, target, scorer.device, setting)
             else:
                 scorer.check(Source.open(checkpoint))
         entries, kls = [], {}
@@ -162,7 +164,7 @@ class _Conversion:
     """A recipe's checkpoint in the output folder. The constructor checks that it can be made."""
 
     def __init__(
-        self, model: str, recipe: Recipe, target: Path, device: torch.device, setting: Any
+        self, model: StrPath, recipe: Recipe, target: Path, device: torch.device, setting: Any
     ) -> None:
         self._target = target
         self._stamp = target.parent / WORK / f"{target.name}.json"

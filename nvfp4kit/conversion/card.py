@@ -31,6 +31,8 @@ def model_card(folder: Path, source: Source, report: Report) -> str:
         f"---\n{header}---\n\n# {name} in NVFP4",
         f"Made with nvfp4kit. {_kind(report)}",
     ]
+    if source.commit:
+        parts.append(f"The source's revision is `{source.commit}`.")
     if (folder / SOURCE_CARD).exists():
         parts.append(
             f"The source's own card is [{SOURCE_CARD}]({SOURCE_CARD}), and its licence applies."

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.arguments import StrPath, check_arguments
-from nvfp4kit.checkpoint.folder import is_hub_id
+from nvfp4kit.checkpoint.hub import at_revision, is_hub_id
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.errors import CheckpointError, InputError, OutputError
@@ -33,6 +33,7 @@ def evaluate(
     checkpoint: StrPath,
     reference: StrPath | None = None,
     *,
+    revision: str | None = None,
     data: StrPath | None = None,
     window: int | None = None,
     windows: int | None = None,
@@ -47,17 +48,18 @@ def evaluate(
 ) -> Scores:
     """Score a checkpoint on a text or JSON Lines file, on "wikitext2", or on the built-in sample.
 
-    `reference` defaults to the hub model that the checkpoint was made from; without one, only the
-    perplexity is measured. The text is cut into windows of `window` tokens (1,024, or the model's
-    limit if that is less), which slide if there is a `stride`. The first `windows` are scored.
+    `reference` defaults to the hub model that the checkpoint was made from, at that commit; without
+    one, only the perplexity is measured. `revision` is the checkpoint's, or if that is a folder,
+    the reference's. The text is cut into windows of `window` tokens (1,024, or the model's limit
+    if that is less), which slide if there is a `stride`. The first `windows` are scored.
     `layers` adds each layer's error and sensitivity, and `tasks` runs those of
     lm-evaluation-harness on both models.
     """
     text = read_text(data)
+    if is_hub_id(checkpoint):
+        checkpoint, revision = at_revision(checkpoint, revision), None
     source = Source.open(checkpoint)
-    recorded = source.contents.scheme.record
-    if reference is None and is_hub_id(str(recorded.get("source") or "")):
-        reference = recorded["source"]
+    reference = _reference_of(source, reference, revision)
     if layers and reference is None:
         raise InputError("scoring each layer needs the original model as the reference")
     original = None if reference is None else open_dense(reference)
@@ -66,6 +68,16 @@ def evaluate(
         tasks=tasks, device=device, dtype=dtype, kv_cache=kv_cache,
     )  # fmt: skip
     return scorer.score_once(source, quantize_activations, progress)
+
+
+def _reference_of(source: Source, given: StrPath | None, revision: str | None) -> StrPath | None:
+    record = source.contents.scheme.record
+    recorded, commit = record.get("source"), record.get("source_revision")
+    if given in (None, recorded) and isinstance(recorded, str) and is_hub_id(recorded):
+        return at_revision(recorded, revision or (str(commit) if commit else None))
+    if given is None and revision:
+        raise InputError(f"{source.name} is a folder and names no hub model, so it has no revision")
+    return None if given is None else at_revision(given, revision)
 
 
 def evaluate_sources(
@@ -187,7 +199,7 @@ class Scorer:
             kv_cache=self._kv_cache,
         )  # fmt: skip
         if self._reference:
-            scores.reference = self._model.name
+            scores.reference, scores.reference_revision = self._model.name, self._model.commit
             scores.reference_perplexity = math.exp(reference_loss)
             scores.kl, scores.kl_error = kl, kl_error
             scores.kl_median, scores.kl_p99 = quantile(tokens.kl, 0.5), quantile(tokens.kl, 0.99)

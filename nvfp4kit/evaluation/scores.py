@@ -51,6 +51,7 @@ class Scores(BaseModel):
     tokens: int
     dtype: str
     device: str
+    reference_revision: str | None = None  # its commit, if it is from the hub
     stride: int | None = None
     rounded_activations: bool = False  # W4A4, or else weights only
     bos: Bos | None = None

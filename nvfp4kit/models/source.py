@@ -13,8 +13,9 @@ import transformers
 
 from nvfp4kit import __version__
 from nvfp4kit.checkpoint.contents import Contents, read_contents
-from nvfp4kit.checkpoint.folder import CONFIG, fingerprint, is_hub_id, locate, read_json, write_json
+from nvfp4kit.checkpoint.folder import CONFIG, fingerprint, locate, read_json, write_json
 from nvfp4kit.checkpoint.headers import PICKLE, SINGLE
+from nvfp4kit.checkpoint.hub import is_hub_id, split_revision
 from nvfp4kit.checkpoint.modelopt import SIDE_FILE
 from nvfp4kit.checkpoint.naming import natural
 from nvfp4kit.checkpoint.quant_config import quantization_of
@@ -36,7 +37,7 @@ MOST_LAYERS = 4096
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # as the user gave it
+    name: str  # as the user gave it, less any revision
     hub_id: str | None
     folder: Path
     settings: dict[str, Any]  # config.json
@@ -47,7 +48,8 @@ class Source:
     def open(cls, model: str | os.PathLike[str], *, with_adapter: bool = True) -> "Source":
         """`with_adapter=False` is for a checkpoint that we have just written, in a folder where the
         user may keep an adapter."""
-        name = os.fspath(model)
+        hub_id = split_revision(str(model))[0] if is_hub_id(model) else None
+        name = hub_id or os.fspath(model)
         folder = locate(model)
         adapter = folder / ADAPTER_CONFIG if (folder / ADAPTER_CONFIG).exists() else None
         if adapter and not (folder / CONFIG).exists():
@@ -56,9 +58,13 @@ class Source:
             settings = without_private(read_json(folder / CONFIG))
         except RecursionError:
             raise CheckpointError(f"{folder / CONFIG} is nested too deeply") from None
-        hub_id = name if is_hub_id(model) else None
         shards = open_shards(folder)
         return cls(name, hub_id, folder, settings, shards, adapter if with_adapter else None)
+
+    @property
+    def commit(self) -> str | None:
+        """The revision that was read, if it is from the hub."""
+        return self.folder.name if self.hub_id else None
 
     @cached_property
     def quantization(self) -> Any:

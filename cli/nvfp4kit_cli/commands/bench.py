@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit_cli import display, options
 
 _output = click.option(
@@ -76,6 +77,7 @@ def layers(shapes: tuple[str, ...], rows: tuple[int, ...], dtype: str, **shared:
 
 @bench.command()
 @click.argument("model")
+@options.revision
 @click.option(
     "--batch",
     type=int,
@@ -89,13 +91,16 @@ def layers(shapes: tuple[str, ...], rows: tuple[int, ...], dtype: str, **shared:
 @options.device
 @_output
 @options.as_json
-def model(model: str, batch: tuple[int, ...], no_compile: bool, **shared: Any) -> None:
+def model(
+    model: str, revision: str | None, batch: tuple[int, ...], no_compile: bool, **shared: Any
+) -> None:
     """Loading, prefill and generation.
 
     MODEL is a checkpoint, or a named shape such as llama-3.1-8b with random weights.
     """
     from nvfp4kit.bench.models import bench_model
 
+    model = str(at_revision(model, revision))
     _run(
         lambda **where: bench_model(model, batches=batch, compiled=not no_compile, **where),
         **shared,
@@ -104,6 +109,7 @@ def model(model: str, batch: tuple[int, ...], no_compile: bool, **shared: Any) -
 
 @bench.command()
 @click.argument("model")
+@options.revision
 @click.option(
     "--load", "names", multiple=True, metavar="NAME",
     help="one, many, mixed, queue, top-p, prefill, samples, draft or long. Repeat it for several.",
@@ -117,7 +123,12 @@ def model(model: str, batch: tuple[int, ...], no_compile: bool, **shared: Any) -
 @_output
 @options.as_json
 def loads(
-    model: str, names: tuple[str, ...], variant: str | None, kv_cache: Any, **shared: Any
+    model: str,
+    revision: str | None,
+    names: tuple[str, ...],
+    variant: str | None,
+    kv_cache: Any,
+    **shared: Any,
 ) -> None:
     """The engine under loads of many requests.
 
@@ -126,4 +137,5 @@ def loads(
     """
     from nvfp4kit.bench.loads import bench_loads
 
+    model = str(at_revision(model, revision))
     _run(lambda **where: bench_loads(model, names, variant, kv_cache, **where), **shared)

@@ -8,6 +8,7 @@ from nvfp4kit_cli import display, options
 
 @click.command()
 @click.argument("model", type=options.PATH)
+@options.revision
 @options.output(
     metavar="DIR",
     default="comparison",

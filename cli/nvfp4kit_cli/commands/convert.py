@@ -9,6 +9,7 @@ from nvfp4kit_cli import display, options
 
 @click.command()
 @click.argument("checkpoint", type=options.PATH)
+@options.revision
 @options.output(required=True, help="The folder to write.")
 @options.layout(
     "dense", required=True, help="dense is an ordinary checkpoint of the decoded weights."

@@ -14,6 +14,7 @@ WORST_LAYERS = 20
 
 @click.command("eval")
 @click.argument("checkpoint", type=options.PATH)
+@options.revision
 @click.option(
     "--reference",
     type=options.PATH,

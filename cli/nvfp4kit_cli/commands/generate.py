@@ -9,6 +9,7 @@ from nvfp4kit_cli import display, options
 @click.command()
 @click.argument("checkpoint", type=options.PATH)
 @click.argument("prompt")
+@options.revision
 @click.option("--max-new-tokens", type=int, default=128, show_default=True, metavar="N")
 @click.option("--chat", is_flag=True, help="Send PROMPT through the model's chat template.")
 @click.option(
@@ -35,6 +36,7 @@ from nvfp4kit_cli import display, options
 def generate(
     checkpoint: str,
     prompt: str,
+    revision: str | None,
     device: str | None,
     dtype: str | None,
     quantize_activations: bool,
@@ -46,7 +48,12 @@ def generate(
     import nvfp4kit
 
     model = nvfp4kit.load(
-        checkpoint, device, dtype, quantize_activations=quantize_activations, kv_cache=kv_cache
+        checkpoint,
+        device,
+        dtype,
+        revision=revision,
+        quantize_activations=quantize_activations,
+        kv_cache=kv_cache,
     )
     if settings["draft"] not in (None, "ngram"):
         settings["draft"] = nvfp4kit.load(settings["draft"], device, dtype)

@@ -15,15 +15,16 @@ MOST_LINES = 12
 
 @click.command()
 @click.argument("checkpoint", type=options.PATH)
+@options.revision
 @click.option(
     "--check",
     is_flag=True,
     help="Also read the scales, and exit with 1 if a server could go wrong in silence.",
 )
 @options.as_json
-def inspect(checkpoint: str, check: bool, as_json: bool) -> None:
+def inspect(checkpoint: str, revision: str | None, check: bool, as_json: bool) -> None:
     """Describe CHECKPOINT, from any tool, by its headers."""
-    summary = nvfp4kit.inspect(checkpoint, check=check)
+    summary = nvfp4kit.inspect(checkpoint, revision=revision, check=check)
     (display.show_json if as_json else _show)(summary)
     click.get_current_context().exit(1 if summary.problems else 0)
 
@@ -31,9 +32,11 @@ def inspect(checkpoint: str, check: bool, as_json: bool) -> None:
 def _show(summary: "Summary") -> None:
     layers = f"{summary.nvfp4_layers:,} in NVFP4, {summary.fp8_layers:,} in FP8"
     total, quantized = map(size, (summary.total_bytes, summary.quantized_bytes))
+    source = f", from {summary.source}" if summary.source else ""
+    source += f"@{summary.source_revision}" if summary.source_revision else ""
     facts = [
         ("Checkpoint", summary.checkpoint),
-        ("Model", summary.model_type + (f", from {summary.source}" if summary.source else "")),
+        ("Model", summary.model_type + source),
         ("Layout", summary.layout),
         ("Recipe", json.dumps(summary.recipe) if summary.recipe else "not recorded"),
         ("Activations", "rounded (W4A4)" if summary.rounds_activations else "not rounded"),

@@ -16,6 +16,7 @@ LONG_SECONDS = 120
 
 @click.command()
 @click.argument("model", type=options.PATH)
+@options.revision
 @options.output(help="The folder to write.  [default: NAME-NVFP4]")
 @options.recipe(
     default="auto",

@@ -7,6 +7,7 @@ from nvfp4kit_cli import display, options
 
 @click.command()
 @click.argument("checkpoint", type=options.PATH)
+@options.revision
 @click.option(
     "--tokens",
     type=int,
