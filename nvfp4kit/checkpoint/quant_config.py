@@ -77,10 +77,13 @@ def layout_of(name: str, quantization: Any) -> Layout:
     raise CheckpointError(f"{name} is stored as {found}, not as NVFP4")
 
 
-def make_record(recipe: Json, source: str | None, text: str | None) -> Json:
-    """`source` is a hub id, since a local path means nothing elsewhere. `text` is the SHA-256 of
-    the calibration text."""
+def make_record(
+    recipe: Json, source: str | None, text: str | None, commit: str | None = None
+) -> Json:
+    """`source` is a hub id, since a local path means nothing elsewhere, and `commit` its revision.
+    `text` is the SHA-256 of the calibration text."""
     record = {"version": RECORD_VERSION, "recipe": recipe, "source": source}
+    record |= {"source_revision": commit} if commit else {}
     return record | ({"calibration_sha256": text} if text else {})
 
 

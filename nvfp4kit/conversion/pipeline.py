@@ -11,6 +11,7 @@ import torch
 
 from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint.folder import CARD
+from nvfp4kit.checkpoint.hub import at_revision, is_hub_id, split_revision
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
 from nvfp4kit.checkpoint.staging import KEPT, check_output, replace_own_text, staged_together
 from nvfp4kit.checkpoint.store import Store, Tensors
@@ -48,6 +49,7 @@ def quantize(
     model: StrPath,
     output: StrPath | None = None,
     *,
+    revision: str | None = None,
     recipe: Recipe | StrPath = "auto",
     calibration: StrPath | None = None,
     calibration_rows: int | None = None,
@@ -78,14 +80,15 @@ def quantize(
     )
     if layout not in LAYOUTS:
         raise InputError(f"the layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
-    name = Path(os.path.abspath(model)).name  # noqa: PTH100 (resolve would follow links)
+    name = split_revision(str(model))[0] if is_hub_id(model) else model
+    name = Path(os.path.abspath(name)).name  # noqa: PTH100 (resolve would follow links)
     output = f"{name}-NVFP4" if output is None else os.fspath(output)
     device = choose_device(device)
     if distributed and device.type == "cuda" and (rank := local_rank()) is not None:
         device = choose_device(rank)
     with on_device(device), process_group(distributed, device) as processes:
         with processes.together():
-            source = open_dense(model)
+            source = open_dense(at_revision(model, revision))
         if not processes.is_main:
             progress, announce = silent, None
         run = _Run(

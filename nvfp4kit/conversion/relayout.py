@@ -14,6 +14,7 @@ from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint import naming
 from nvfp4kit.checkpoint.contents import canonical_key
 from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD
+from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.layers import ONE_FLOAT, from_parts, read_layer, read_parts
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS, write_config
 from nvfp4kit.checkpoint.shards import CPU, Entry
@@ -41,6 +42,7 @@ def convert(
     output: StrPath,
     *,
     layout: str,
+    revision: str | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Path:
@@ -52,7 +54,7 @@ def convert(
     names = [*LAYOUTS, DENSE.name]
     if layout not in names:
         raise InputError(f"the layout must be one of {', '.join(names)}, not {layout!r}")
-    source = Source.open(checkpoint)
+    source = Source.open(at_revision(checkpoint, revision))
     contents = source.contents
     dense = layout == DENSE.name
     kind = LAYOUTS.get(layout, DEFAULT_LAYOUT)

@@ -92,6 +92,8 @@ def write_metadata(plan: Plan, folder: Path, report: Report, text_digest: str | 
     source = plan.source
     copy_side_files(source.folder, folder, SOURCE_CARD)
     replace_text(folder / CARD, model_card(folder, source, report))
-    record = quant_config.make_record(plan.recipe.for_record(), source.hub_id, text_digest)
+    record = quant_config.make_record(
+        plan.recipe.for_record(), source.hub_id, text_digest, source.commit
+    )
     settings = untied(source.settings) if source.match.head in plan.layers else source.settings
     quant_config.write_config(folder, settings, replace(plan.scheme, record=record), plan.layout)

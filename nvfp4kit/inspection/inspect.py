@@ -11,6 +11,7 @@ from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint.contents import read_contents
 from nvfp4kit.checkpoint.folder import CONFIG, Json, locate, read_json
 from nvfp4kit.checkpoint.headers import read_headers
+from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.formats.spec import FP8, NVFP4
 
@@ -27,6 +28,7 @@ class Summary(BaseModel):
     layout: str
     recipe: Json | None  # only in our own checkpoints
     source: str | None
+    source_revision: str | None = None
     rounds_activations: bool
     kv_cache_scales: bool
     nvfp4_layers: int
@@ -39,12 +41,13 @@ class Summary(BaseModel):
 
 
 @check_arguments
-def inspect(checkpoint: StrPath, *, check: bool = False) -> Summary:
+def inspect(checkpoint: StrPath, *, revision: str | None = None, check: bool = False) -> Summary:
     """Describe an NVFP4 checkpoint, from any tool, by its headers.
 
     `check` also reads its scales, and lists in `problems` what a server would load without
     complaint and then compute wrongly. A checkpoint that cannot be described raises.
     """
+    checkpoint = at_revision(checkpoint, revision)
     name = os.fspath(checkpoint)
     folder = locate(checkpoint)
     settings = read_json(folder / CONFIG)
@@ -66,6 +69,7 @@ def inspect(checkpoint: StrPath, *, check: bool = False) -> Summary:
         layout=contents.layout.name,
         recipe=record["recipe"] if isinstance(record.get("recipe"), dict) else None,
         source=str(record["source"]) if record.get("source") else None,
+        source_revision=str(record.get("source_revision") or "") or None,
         rounds_activations=contents.scheme.rounds_inputs,
         kv_cache_scales=contents.scheme.kv_scales,
         nvfp4_layers=counts[NVFP4],

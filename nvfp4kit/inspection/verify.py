@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from nvfp4kit.arguments import check_arguments
+from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.errors import InputError
 from nvfp4kit.generation.api import generate
 from nvfp4kit.invariance.model import outside_guarantee
@@ -59,6 +60,7 @@ class _Way:
 def verify(
     model: str | os.PathLike[str] | nn.Module,
     *,
+    revision: str | None = None,
     tokens: int = 48,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
@@ -71,10 +73,12 @@ def verify(
     `model` is a checkpoint, or any causal language model that is loaded already.
     """
     if not isinstance(model, nn.Module):
+        model = at_revision(model, revision)
         return _verify(load(model, device, dtype, kv_cache=kv_cache), tokens, progress)
-    if device is not None or dtype is not None or kv_cache is not None:
+    if any(option is not None for option in (revision, device, dtype, kv_cache)):
         raise InputError(
-            "device, dtype and kv_cache are for a checkpoint. Move a loaded model with `.to()`."
+            "revision, device, dtype and kv_cache are for a checkpoint. Move a loaded model with "
+            "`.to()`."
         )
     return _verify(model, tokens, progress)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint.contents import StoredLayer
 from nvfp4kit.checkpoint.headers import reading
+from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.layers import Quantized, read_layer
 from nvfp4kit.checkpoint.naming import natural
 from nvfp4kit.checkpoint.shards import CPU, PIECE_BYTES, Shards
@@ -39,6 +40,7 @@ def load(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
     *,
+    revision: str | None = None,
     quantize_activations: bool = True,
     kv_cache: Literal["fp8", "nvfp4"] | None = None,
     device_map: str | int | torch.device | Mapping[str, Any] | None = None,
@@ -54,6 +56,7 @@ def load(
     `kv_cache` quantizes keys and values, in `generate` and in plain forward passes alike.
     `device_map` and `max_memory`, in place of `device`, spread the model as in transformers.
     """
+    path = at_revision(path, revision)
     if device_map is not None:
         if device is not None:
             raise InputError("give load a device or a device_map, not both")

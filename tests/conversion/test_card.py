@@ -11,7 +11,7 @@ THEIRS = (
 
 def test_the_card_has_the_metadata_the_scores_and_no_path(source, tmp_path, monkeypatch):
     (source / "README.md").write_bytes(THEIRS.encode())
-    monkeypatch.setattr("nvfp4kit.checkpoint.folder._download", lambda _: source)
+    monkeypatch.setattr("nvfp4kit.checkpoint.folder.download", lambda *_: source)
     (text := tmp_path / "my <b>[text].txt").write_text("Words to calibrate on.")
     report = nvfp4kit.quantize(
         "owner/model", out := tmp_path / "out", recipe="w4a4", calibration=text
