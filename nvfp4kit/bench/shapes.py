@@ -20,12 +20,21 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "gemma-3-12b": ("gemma3_text", 48, 3840, 15360, 16, 8, 256, 262208, True),
     "phi-4-mini": ("phi3", 32, 3072, 8192, 24, 8, 128, 200064, True),
     "olmo-2-7b": ("olmo2", 32, 4096, 11008, 32, 32, 128, 100352, False),
+    "qwen3.5-0.8b": ("qwen3_5_text", 24, 1024, 3584, 8, 2, 256, 248320, True),
     "qwen3.5-9b": ("qwen3_5_text", 32, 4096, 12288, 16, 4, 256, 248320, False),
+    "nemotron-3-nano": ("nemotron_h", 52, 2688, 1856, 32, 2, 128, 131072, False),
 }
 _OTHER_SETTINGS: dict[str, dict[str, Any]] = {
     "gemma-3-1b": {"sliding_window": 512},
     "gemma-3-12b": {"sliding_window": 1024},
     "phi-4-mini": {"partial_rotary_factor": 0.75},
+    "qwen3.5-0.8b": {"linear_num_value_heads": 16},
+    "nemotron-3-nano": {
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8,
+        "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712, "routed_scaling_factor": 2.5,
+    },
     "qwen3-30b-a3b": {
         "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
         "norm_topk_prob": True,

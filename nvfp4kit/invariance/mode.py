@@ -116,6 +116,10 @@ def _activation(
     return input.copy_(y) if inplace else y
 
 
+def _softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    return activation(input, "softplus") if (beta, threshold) == (1, 20) else NotImplemented
+
+
 def _spellings(name: str) -> list[Any]:
     owners = (torch, Tensor, F, torch.special, torch.linalg)
     return [getattr(owner, name) for owner in owners if hasattr(owner, name)]
@@ -132,6 +136,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm"], _matmul),
     **dict.fromkeys(["addmm", "baddbmm"], _add_product),
     "scaled_dot_product_attention": _attention,
+    "softplus": _softplus,
     **{name: partial(_activation, name) for name in ("sigmoid", "silu", "gelu")},
 }
 ROUTES = {function: route for name, route in _BY_NAME.items() for function in _spellings(name)}
@@ -185,8 +190,8 @@ def set_batch_invariant_mode(enabled: bool = True) -> Iterator[None]:
     """Within the block, and in this thread, torch's reductions are batch-invariant.
 
     That covers softmax, log_softmax, layer_norm, rms_norm, mean, sum, linear, matrix products,
-    scaled_dot_product_attention, sigmoid, silu and gelu, on FP32, BF16 and FP16. Blocks nest, and
-    `enabled=False` turns the mode off for its own.
+    scaled_dot_product_attention, sigmoid, silu, gelu and softplus, on FP32, BF16 and FP16. Blocks
+    nest, and `enabled=False` turns the mode off for its own.
     """
     before = _state.enabled
     try:

@@ -16,6 +16,7 @@ from nvfp4kit.kernels.ops import as_rows, backward_of, body, check, library_op, 
 TWINS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "silu": F.silu,
+    "softplus": F.softplus,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }

@@ -8,7 +8,12 @@ from torch import nn
 from nvfp4kit.runtime.linear import FP8Linear, NVFP4Linear, end_to_end
 from nvfp4kit.runtime.moe import NVFP4Experts
 
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 _ROW_BUFFERS = {NVFP4Linear: ("code_tiles", "scale_tiles"), FP8Linear: ("values", "scales")}
 
 

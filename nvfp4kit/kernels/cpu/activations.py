@@ -7,14 +7,29 @@ from nvfp4kit.kernels.cpu.lanes import LANES
 from nvfp4kit.kernels.cpu.memory import output
 from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, helper, itemsize, share
 
-SIGMOID, SILU, GELU_TANH = range(3)
-FUNCTIONS = {"sigmoid": SIGMOID, "silu": SILU, "gelu_tanh": GELU_TANH}
+SIGMOID, SILU, GELU_TANH, SOFTPLUS = range(4)
+FUNCTIONS = {"sigmoid": SIGMOID, "silu": SILU, "gelu_tanh": GELU_TANH, "softplus": SOFTPLUS}
 
 
 @helper
 def _sigmoid(x: simd.Vector) -> simd.Vector:
     small = simd.exp(0.0 - simd.absolute(x))
     return simd.where_less(x, 0.0, small, 1.0) / (small + 1.0)
+
+
+@helper
+def activate(x: simd.Vector, function: int) -> simd.Vector:
+    if function == SOFTPLUS:
+        # log(1 + z) is 2 atanh(z / (2 + z)), whose series is short for z up to 1.
+        small = simd.exp(0.0 - simd.absolute(x))
+        ratio, series = small / (small + 2.0), simd.vector(0.0)
+        for power in range(15, 0, -2):
+            series = simd.fma(series, ratio * ratio, 2 / power)
+        return simd.fma(series, ratio, simd.maximum(x, 0.0))
+    if function == GELU_TANH:
+        # (1 + tanh(z)) / 2 is sigmoid(2z).
+        return x * _sigmoid(x * simd.fma(x * x, 0.0713548162726009, 1.5957691216057308))
+    return _sigmoid(x) if function == SIGMOID else x * _sigmoid(x)
 
 
 @Kernel
@@ -27,11 +42,7 @@ def _elements(
     for row in range(first // width, -(-last // width)):
         end = min(last - row * width, width)
         for at in range(max(first - row * width, 0), end, LANES):
-            gate = value = simd.load(x + row * x_stride * size, at, end, kind, 0.0)
-            if function == GELU_TANH:
-                # (1 + tanh(z)) / 2 is sigmoid(2z).
-                gate = value * simd.fma(value * value, 0.0713548162726009, 1.5957691216057308)
-            value = _sigmoid(gate) if function == SIGMOID else value * _sigmoid(gate)
+            value = activate(simd.load(x + row * x_stride * size, at, end, kind, 0.0), function)
             if up:
                 factor = simd.load(up + row * up_stride * size, at, end, kind, 0.0)
                 value = simd.rounded_to(value, kind) * factor
