@@ -116,6 +116,15 @@ def launch_rounding():
     gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, E2M1, True)
 
 
+def unused_barriers(kernel):
+    """Triton lends their memory to other data, which the hardware may then overwrite."""
+    ir = kernel.asm["ttgir"]
+    handed = " ".join(re.findall(r"warp_specialize\((.*?)\)", ir)).replace(",", "").split()
+    views = re.findall(r"(%\S+) = ttg.memdesc_index (%[^\[]+)", ir)
+    made = re.findall(r"(%\S+) = ttg.local_alloc .*1xi64", ir)
+    return set(made) - set(handed) - {whole for view, whole in views if view in handed}
+
+
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_every_kernel_compiles_and_fits(arch):
     with compiling_for(arch) as compiled:
@@ -130,6 +139,7 @@ def test_every_kernel_compiles_and_fits(arch):
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_KB[arch] * 1024, kernel.name
+        assert not unused_barriers(kernel), kernel.src.fn.fn.__module__
     wanted = {f for f in entry_points() if arch == 90 or "hopper" not in f.__module__}
     missed = wanted - {kernel.src.fn.fn for kernel in compiled}
     assert not missed, f"launch these above: {[f'{f.__module__}.{f.__name__}' for f in missed]}"

@@ -293,8 +293,10 @@ def kernel(
     else:
         SLOTS: gl.constexpr = 3 if C.ROWS == 64 else 4
         slots = gl.allocate_shared_memory(DTYPE, [SLOTS, 1, 1, C.KEYS, C.WIDTH], K.layout)
-        ring = (slots, barriers(SLOTS, 1), barriers(SLOTS, C.ROWS // 64))
-        trial = barriers(1, 1).index(0)
+        # The trial's mbarrier is allocated with the ring's. On its own and unused, Triton would
+        # lend its memory to the output tile, and the hardware may still write the mbarrier back.
+        ring = (slots, barriers(SLOTS + 1, 1), barriers(SLOTS, C.ROWS // 64))
+        trial = ring[1].index(SLOTS)
         if C.ROWS == 64:
             gl.warp_specialize(
                 [
