@@ -61,6 +61,7 @@ def generate(
     draft: "PreTrainedModel | Literal['ngram'] | None" = None,
     max_batch_size: int | None = None,
     max_cache_bytes: int | None = None,
+    reuse_cache: bool = False,
     stream: Callable[[int, str], Any] | None = None,
     progress: Progress = silent,
 ) -> Any:
@@ -75,6 +76,8 @@ def generate(
     with one value for each prompt; for `stop_tokens` and `stop` that is a list of lists.
 
     `draft`, `max_batch_size` and `max_cache_bytes` change the speed and the memory, never a result.
+    With `reuse_cache`, a prompt that begins as an earlier such call's prompt and answer did is not
+    read again. Call `free_cache` first if weights have been written through `.data` since.
     `stream` is called with a completion's index and each new piece of its text.
     """
     _check_engine_options(model, draft, max_batch_size, max_cache_bytes)
@@ -117,11 +120,10 @@ def generate(
     if unknown := by_adapter.keys() - known:
         raise InputError(f"the model has no adapter named {unknown.pop()!r}")
     advance = counter(progress, "Generating", sum(r.settings.max_new_tokens for r in requests))
+    options = engine.Options(max_batch_size, max_cache_bytes, draft, reuse_cache)
     for name, group in by_adapter.items():
         with _switching if has_adapters else nullcontext(), _active(model, name):
-            engine.run(
-                model, group, engine.Options(max_batch_size, max_cache_bytes, draft), advance
-            )
+            engine.run(model, group, options, advance)
     done = (request.completion for request in requests)
     results = list(done) if n is None else [list(islice(done, count)) for count in counts]
     return results[0] if single else results

@@ -35,6 +35,7 @@ class Options(NamedTuple):
     max_batch_size: int | None = None
     max_cache_bytes: int | None = None
     draft: PreTrainedModel | Literal["ngram"] | NGramDrafter | None = None
+    reuse_cache: bool = False
 
 
 # Each model keeps its last runner. A call takes it out while it runs, so threads share none, and
@@ -48,6 +49,18 @@ def free_cache(model: PreTrainedModel) -> None:
     forget(model)
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+def drop_prefixes(model: nn.Module) -> None:
+    """Forget the keys and values that `reuse_cache` has kept, but not the graphs."""
+    for owner, runner in list(_runners.items()):
+        if owner is model or model in owner.modules() or owner in model.modules():
+            runner.prefixes = {}
+
+
+def _weights_version(model: nn.Module) -> int:
+    """Rises with each change in place, such as an optimizer's step."""
+    return sum(x._version for x in (*model.parameters(), *model.buffers()) if not x.is_inference())
 
 
 def _take_runner(model: PreTrainedModel) -> Runner | None:
@@ -72,9 +85,16 @@ def run(
             drafter = _drafter(model, runner, options)
             runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
             held = sum(each.cache.nbytes for each in runners)
-            scheduler = _plan(within, runners, batch_size, _budget(model, options, held))
-            _Loop(model, runner, scheduler, drafter, advance).run(within)
+            version = _weights_version(model) if options.reuse_cache else None
+            if version != runner.weights_version:
+                runner.prefixes = {}
+            pages, limits = _plan(within, runners, batch_size, _budget(model, options, held))
+            pages.adopt(runner.prefixes)
+            _Loop(model, runner, Scheduler(within, pages, limits), drafter, advance).run(within)
+            runner.prefixes = pages.prefixes() if options.reuse_cache else {}
+            runner.weights_version = version
             if len(runners) > 1:
+                runners[1].prefixes = {}
                 _runners[options.draft] = runners[1]  # type: ignore[index]
             _runners[model] = runner
         if beyond := [request for request in requests if request.end > reach]:
@@ -111,7 +131,7 @@ def _drafter(model: PreTrainedModel, runner: Runner, options: Options) -> NGramD
 
 def _plan(
     requests: Sequence[Request], runners: Sequence[Runner], batch_size: int, budget: int
-) -> Scheduler:
+) -> tuple[Pages, Limits]:
     """Size the caches for these requests, within the budget."""
     device, caches = runners[0].device, [runner.cache for runner in runners]
     page_bytes, slot_bytes = sum(cache.page_bytes for cache in caches), caches[0].slot_bytes
@@ -139,7 +159,8 @@ def _plan(
     fits = count * page_bytes + caches[0].slots * slot_bytes <= budget
     if not (fits and count <= 4 * most + 64 and slots <= caches[0].slots <= 4 * slots):
         count = 0
-    count = max(count, pages(FIRST_TOKENS) // min(batch_size, 2))  # Prompts may share pages.
+    if not (count and runners[0].prefixes):  # A cache that is reused grows in place, when it must.
+        count = max(count, pages(FIRST_TOKENS) // min(batch_size, 2))  # Prompts may share pages.
     for runner in runners:
         runner.longest = longest.end
         if runner.cache.pages != count or runner.cache.slots < slots or not fits:
@@ -147,7 +168,7 @@ def _plan(
             runner.resize(count, slots)
     tokens = max(STEP_TOKENS[device.type], batch_size)
     limits = Limits(batch_size, tokens, recurrent=slot_bytes > 0, tight=most == room)
-    return Scheduler(requests, Pages(count, max(most, count), grow), limits)
+    return Pages(count, max(most, count), grow), limits
 
 
 class _Loop:

@@ -50,6 +50,9 @@ class Runner:
         self._graphs: OrderedDict[_Shape, tuple[Upload, Replayed]] = OrderedDict()
         self._pool: Any = None
         self.longest = 0  # of the sequences of this call
+        # The digests of the pages that a later call may reuse, and the weights that computed them.
+        self.prefixes: dict[int, bytes] = {}
+        self.weights_version: int | None = None
 
     def resize(self, pages: int, slots: int | None = None) -> None:
         """Graphs hold the cache's addresses, so they go."""
@@ -57,6 +60,8 @@ class Runner:
             torch.cuda.current_stream().synchronize()
         self._graphs.clear()
         self._pool = torch.cuda.graph_pool_handle() if self.device.type == "cuda" else None
+        if pages < self.cache.pages:
+            self.prefixes = {}
         was_large = self.cache.nbytes > 1 << 30
         self.cache.resize(pages)
         if was_large:  # The allocator cannot reclaim the old pages in the middle of a capture.

@@ -4,7 +4,7 @@ KV cache they go. Batch invariance keeps every one of its decisions out of the r
 import hashlib
 from array import array
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ def pages_for(tokens: int) -> int:
 
 
 class Pages:
-    """Counts the users of each page. A page of a prompt can be found by the digest of all the
+    """Counts the users of each page. A whole page can be found by the digest of all the
     tokens up to its end, until it is needed for something else."""
 
     def __init__(self, count: int, most: int, grow: Callable[[int], None]) -> None:
@@ -27,6 +27,16 @@ class Pages:
         self._free = OrderedDict.fromkeys(range(count))
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
+
+    def prefixes(self) -> dict[int, bytes]:
+        """The digests of the free pages that have one, in the order in which they would go."""
+        return {page: self._digests[page] for page in self._free if page in self._digests}
+
+    def adopt(self, prefixes: Mapping[int, bytes]) -> None:
+        """Take over those of an earlier call, whose cache this is."""
+        for page, digest in prefixes.items():
+            self.publish(page, digest)
+            self._free.move_to_end(page)
 
     @property
     def available(self) -> int:
@@ -75,7 +85,7 @@ class Running:
     request: Request
     slot: int  # of its recurrent state
     pages: list[int]
-    digests: list[bytes]  # of its prompt's whole pages
+    digests: list[bytes]  # of the whole pages that it had when it was admitted
     computed: int  # tokens whose keys are in the cache, or will be once the queued steps have run
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the last
 
@@ -110,6 +120,7 @@ class Scheduler:
         # Those that may run longest start first, or the call would end with a nearly empty batch.
         self._waiting = deque(sorted(requests, key=lambda r: r.prompt_length - r.end))
         self._slots = list(range(limits.requests))[::-1]
+        self._digests: dict[Request, list[bytes]] = {}  # of those that wait for pages
         self.running: list[Running] = []
 
     def step(self) -> list[Piece]:
@@ -143,6 +154,10 @@ class Scheduler:
 
     def _remove(self, owner: Running) -> None:
         self.running.remove(owner)
+        if not self._limits.recurrent:  # Its own tokens may begin a later prompt, as in a chat.
+            computed = owner.request.ids[: owner.computed]
+            for page, digest in zip(owner.pages, _digests(computed), strict=False):
+                self._pages.publish(page, digest)
         self._pages.release(reversed(owner.pages))  # so that a prefix outlasts what follows it
         self._slots.append(owner.slot)
 
@@ -188,12 +203,14 @@ class Scheduler:
         ):
             return None
         request = self._waiting[0]
-        digests = [] if self._limits.recurrent else _digests(request)
+        if (digests := self._digests.pop(request, None)) is None:
+            digests = [] if self._limits.recurrent else _digests(request.ids)
         pages = self._pages.share(digests[: request.wanted // PAGE])
         computed, missing = len(pages) * PAGE, pages_for(len(request.ids)) - len(pages)
         # Half a page to spare for each running request keeps preemption rare.
         if missing + (len(self.running) // 2 if self._limits.tight else 0) > self._pages.available:
             self._pages.release(reversed(pages))
+            self._digests[request] = digests
             return None
         pages += [self._pages.take() for _ in range(missing)]
         # A prompt's last token is computed even if its page is shared, and writes the same bits.
@@ -204,9 +221,9 @@ class Scheduler:
         return self.running[-1]
 
 
-def _digests(request: Request) -> list[bytes]:
+def _digests(ids: array) -> list[bytes]:
     digests, prefix = [], hashlib.sha256()
-    for start in range(0, request.prompt_length - PAGE + 1, PAGE):
-        prefix.update(request.ids[start : start + PAGE])
+    for start in range(0, len(ids) - PAGE + 1, PAGE):
+        prefix.update(ids[start : start + PAGE])
         digests.append(prefix.digest())
     return digests

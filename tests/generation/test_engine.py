@@ -118,6 +118,40 @@ def test_no_request_waits_while_there_is_room(model, steps, monkeypatch):
     assert max(map(len, steps)) == 12
 
 
+@pytest.mark.parametrize("draft", [None, "ngram"])
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_chat_reads_each_page_once(runs_ahead, draft, checkpoints, device, steps, monkeypatch):
+    monkeypatch.setattr(engine, "RUNS_AHEAD", {device} if runs_ahead else set())
+    model, history = nvfp4kit.load(checkpoints()[1], device), [1, 2] * 50
+    options = {"max_new_tokens": 40, "return_logits": True, "draft": draft, **FREE}
+    for turn in range(3):
+        done = generate(model, history, reuse_cache=True, **options)
+        assert steps[0][0].start == turn * PAGE
+        assert torch.equal(
+            done.logits, forward(model, history + done.tokens)[len(history) - 1 : -1]
+        )
+        history += done.tokens + [turn] * (PAGE - 40)
+        steps.clear()
+
+
+@pytest.mark.parametrize("between", ["step", "drop", "another call", "drafting"])
+def test_a_stale_prefix_is_not_reused(between, checkpoints, device):
+    model, other = (nvfp4kit.load(checkpoints()[1], device) for _ in range(2))
+    prompt, norm = list(range(PAGE + 9)), model.model.layers[0].input_layernorm.weight
+    options = {"max_new_tokens": 1, "return_logits": True, "reuse_cache": True}
+    generate(model, prompt, **options)
+    if between == "step":
+        norm.detach().mul_(2)
+    elif between == "drop":
+        norm.data.mul_(2)
+        engine.drop_prefixes(model)
+    elif between == "drafting":
+        generate(other, prompt[::-1], max_new_tokens=4, draft=model, **FREE)
+    else:
+        generate(model, prompt[::-1], max_new_tokens=1)
+    assert torch.equal(generate(model, prompt, **options).logits[0], forward(model, prompt)[-1])
+
+
 def test_samples_share_their_prompts_pages_but_calls_do_not(model, steps):
     for _ in range(2):
         generate(model, [5] * 2 * PAGE, n=4, max_new_tokens=1)

@@ -1,4 +1,4 @@
-"""A second process on the card has our kernels switched out and back in the middle of their work."""
+"""With a second process on the card, our kernels are preempted in the middle of their work."""
 
 import subprocess
 import sys
