@@ -25,7 +25,7 @@ calibration = click.option(
     "--calibration",
     type=PATH,
     metavar="FILE",
-    help="Text, JSON Lines, bundled or hub:NAME[:CONFIG[:SPLIT]].  [default: the recipe's]",
+    help="Text, JSONL, Parquet, bundled or hub:NAME[:CONFIG[:SPLIT]].  [default: the recipe's]",
 )
 calibration_rows = click.option(
     "--calibration-rows", type=int, metavar="N", help="Rows of 512 tokens.  [default: the recipe's]"
@@ -49,7 +49,7 @@ def scoring(command: Command) -> Command:
     for option in reversed([
         click.option(
             "--data", type=PATH, metavar="FILE",
-            help="Text, JSON Lines or wikitext2.  [default: a built-in sample]",
+            help="Text, JSONL, Parquet or wikitext2.  [default: a built-in sample]",
         ),
         click.option(
             "--window", type=int, metavar="N", help="Tokens in a window.  [default: 1024]"

@@ -10,7 +10,9 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from nvfp4kit.data.text import MOST_BYTES, Document, Message, Text, leading_bos, read_text
+from nvfp4kit.data.files import MOST_BYTES
+from nvfp4kit.data.records import Document, Exchange, Message
+from nvfp4kit.data.text import Text, leading_bos, read_text
 from nvfp4kit.errors import InputError, first_line
 from nvfp4kit.recipe.schema import ROW
 
@@ -30,7 +32,10 @@ def token_rows(
 ) -> Tensor:
     """At most `count` rows from all over the text, with no padding. A short text gives one row."""
     generator = random.Random(seed)
-    pieces = list(_pieces(text.documents))
+    documents = text.documents
+    if not tokenizer.chat_template:
+        documents = [x.plain if isinstance(x, Exchange) else x for x in documents]
+    pieces = list(_pieces(documents))
     taken, held = {}, 0
     for index in generator.sample(range(len(pieces)), len(pieces)):
         taken[index] = _tokens(*pieces[index], tokenizer, text.name)
