@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -23,13 +23,19 @@ from nvfp4kit.generation.text import (
     as_python,
     encode,
     is_text,
+    processor_of,
     split_prompts,
     tokenizer_of,
 )
 from nvfp4kit.models.source import position_limit
 from nvfp4kit.reporting.progress import Progress, counter, silent
 
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
 MOST_SAMPLES = 1 << 16
+# A prompt's pixels may take 100 MB. Those beyond this many bytes are made again in their turn.
+HELD_IMAGE_BYTES = 1 << 30
 Array = Tensor | np.ndarray
 NO_ADAPTER = "__base__"  # PEFT's name for it
 # The active adapter is state of the model, so calls that may switch or rely on it take turns.
@@ -42,6 +48,7 @@ def generate(
     prompts: "Prompt | Sequence[Prompt]",
     *,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    processor: "ProcessorMixin | None" = None,
     max_new_tokens: int | Sequence[int] | Array = 128,
     temperature: float | Sequence[float | None] | Array | None = None,
     top_k: int | Sequence[int | None] | Array | None = None,
@@ -75,6 +82,8 @@ def generate(
     so `()` never stops early. The settings from `max_new_tokens` to `adapter` may each be a list
     with one value for each prompt; for `stop_tokens` and `stop` that is a list of lists.
 
+    A message's content may hold images, which go through `processor`, by default the checkpoint's.
+
     `draft`, `max_batch_size` and `max_cache_bytes` change the speed and the memory, never a result.
     With `reuse_cache`, a prompt that begins as an earlier such call's prompt and answer did is not
     read again. Call `free_cache` first if weights have been written through `.data` since.
@@ -88,6 +97,9 @@ def generate(
         stop_tokens=stop_tokens, stop=stop, return_logits=return_logits, logprobs=logprobs,
         top_logprobs=top_logprobs, prompt_logprobs=prompt_logprobs, adapter=adapter,
     )  # fmt: skip
+    if processor is not None and not hasattr(processor, "image_processor"):
+        raise InputError(f"processor must be one for images, not {type(processor).__name__}")
+    tokenizer = getattr(processor, "tokenizer", None) if tokenizer is None else tokenizer
     if tokenizer is None:
         needed = any(map(is_text, given)) or stream is not None or any(own["stop"] for own in each)
         tokenizer = tokenizer_of(model, required=needed)
@@ -96,8 +108,13 @@ def generate(
     by_adapter: dict[str | None, list[Request]] = defaultdict(list)
     counts: list[int] = []
     stop_ids: dict[str, frozenset[int]] = {}
+    held = 0
     for index, (prompt, own) in enumerate(zip(given, each, strict=True)):
-        ids = encode(prompt, tokenizer, own.pop("chat"), vocabulary)
+        ids, images = encode(
+            prompt, tokenizer, own.pop("chat"), vocabulary, lambda: processor or processor_of(model)
+        )
+        if images and (held := held + images.nbytes) > HELD_IMAGE_BYTES:
+            images.release()
         if len(ids) >= limit:
             raise InputError(f"a prompt of {len(ids)} tokens leaves no room in the model's {limit}")
         if own["max_new_tokens"] <= MOST_NEW_TOKENS:
@@ -113,7 +130,7 @@ def generate(
         for entropy in seeds:
             text = None if tokenizer is None else TextStream(tokenizer, ids)
             show = stream and partial(stream, len(requests))
-            requests.append(Request(index, ids.tolist(), settings, entropy, text, show))
+            requests.append(Request(index, ids.tolist(), settings, entropy, text, show, images))
             group.append(requests[-1])
     has_adapters = hasattr(model, "disable_adapter")
     known = {None, NO_ADAPTER, *model.peft_config} if has_adapters else {None}

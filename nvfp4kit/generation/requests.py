@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
+from nvfp4kit.generation.images import Images
 from nvfp4kit.generation.text import TextStream
 
 MOST_NEW_TOKENS = 1 << 20
@@ -70,9 +71,10 @@ class Request:
     def __init__(
         self, index: int, prompt: Sequence[int], settings: Settings, seed: Any,
         text: TextStream | None = None, stream: Callable[[str], Any] | None = None,
+        images: Images | None = None,
     ) -> None:  # fmt: skip
         """`index` is that of its prompt, for messages. `seed` is whatever NumPy takes."""
-        self.index, self.settings = index, settings
+        self.index, self.settings, self.images = index, settings, images
         self.ids = array("q", prompt)  # the prompt, then the tokens that have reached the host
         self.prompt_length = len(prompt)
         self.end = len(prompt) + settings.max_new_tokens  # the length at which it is cut off

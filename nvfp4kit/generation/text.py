@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,12 +17,19 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.checkpoint.folder import locate
-from nvfp4kit.errors import CheckpointError, InputError, first_line
+from nvfp4kit.errors import CheckpointError, InputError, NVFP4KitError, first_line
+from nvfp4kit.generation.images import IMAGE_TYPES, Images, load_processor, read_image, source_of
 from nvfp4kit.models.source import load_tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tensor | np.ndarray
+Content = list[dict[str, Any]] | None  # a message's parts, each with a "text" or an "image"
 REPLACEMENT = "\ufffd"  # what the bytes of an unfinished character decode to
 _tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_processors: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_TAKEN = (
+    'generate takes parts of "type" "text" and "image". For other input, use the model\'s '
+    "processor and `model.generate`."
+)
 
 
 def tokenizer_of(model: PreTrainedModel, required: bool) -> PreTrainedTokenizerBase | None:
@@ -66,11 +73,34 @@ def is_text(prompt: str | list[Any]) -> bool:
     return isinstance(prompt, str) or (len(prompt) > 0 and isinstance(prompt[0], Mapping))
 
 
-def encode(prompt: Any, tokenizer: PreTrainedTokenizerBase, chat: bool, vocabulary: int) -> Tensor:
+def processor_of(model: PreTrainedModel) -> Any:
+    """The processor saved with a vision-language model."""
+    if model not in _processors:
+        if model.config.get_text_config() is model.config and not model.config.sub_configs:
+            raise InputError(f"a message holds 'image', but {type(model).__name__} takes only text")
+        if not (folder := getattr(model, "checkpoint_folder", None) or model.name_or_path):
+            raise CheckpointError("this model came from no folder, so pass its processor")
+        _processors[model] = load_processor(Path(locate(folder)), model.config)
+    return _processors[model]
+
+
+def encode(
+    prompt: Any, tokenizer: PreTrainedTokenizerBase, chat: bool, vocabulary: int,
+    processor: Callable[[], Any],
+) -> tuple[Tensor, Images | None]:  # fmt: skip
+    """`processor` is only called for images, or for a chat template that the tokenizer lacks."""
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}] if chat else _plain(prompt, tokenizer)
     if is_text(prompt):
-        prompt = _templated(prompt, tokenizer)
+        contents = list(map(_content_of, prompt))
+        if any("image" in part for parts in contents for part in parts or ()):
+            images = Images(partial(_process, prompt, contents, processor()))
+            return torch.tensor(images.ids, device="cpu"), images
+        template = tokenizer
+        if not tokenizer.chat_template:
+            with suppress(NVFP4KitError):
+                template = processor()
+        prompt = _plain(_templated(prompt, contents, template), tokenizer, special=False)
     if not prompt:
         raise InputError("the prompt is empty")
     if set(map(type, prompt)) != {int}:
@@ -79,7 +109,7 @@ def encode(prompt: Any, tokenizer: PreTrainedTokenizerBase, chat: bool, vocabula
         raise InputError(
             f"token ids must be a flat run of whole numbers from 0 to {vocabulary - 1}"
         )
-    return torch.tensor(prompt, device="cpu")
+    return torch.tensor(prompt, device="cpu"), None
 
 
 def _plain(text: str, tokenizer: PreTrainedTokenizerBase, special: bool = True) -> list[int]:
@@ -90,30 +120,55 @@ def _plain(text: str, tokenizer: PreTrainedTokenizerBase, special: bool = True) 
     return tokenizer(text, add_special_tokens=special, verbose=False).input_ids
 
 
-def _templated(messages: list[Any], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def _templated(messages: list[Any], contents: list[Content], template: Any) -> str:
     """Some templates take a message's content as a string and others as a list of parts. Given
     the wrong one they print its repr or leave it out, so the rendered text decides."""
-    if not tokenizer.chat_template:
+    if not template.chat_template:
         raise InputError("this model has no chat template. Give it plain text.")
-    texts = [_text_of(message) for message in messages]
+    texts = [parts and "".join(part.get("text", "") for part in parts) for parts in contents]
     reason = "it leaves out their text"
-    for content in (str, lambda text: [{"type": "text", "text": text}]):
-        turns = [
-            dict(message) | ({} if text is None else {"content": content(text)})
-            for message, text in zip(messages, texts, strict=True)
-        ]
+    for as_parts in (False, True):
+        turns = _turns(messages, contents, as_parts)
         try:
-            chat = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+            chat = template.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
         except (TemplateError, TypeError) as error:
-            reason = first_line(error) if content is str else reason
+            reason = reason if as_parts else first_line(error)
             continue
         asked = [x for m, x in zip(messages, texts, strict=True) if x and m["role"] == "user"]
-        if not asked or all(word in chat for word in re.findall(r"\w+", asked[-1])[-3:]):
-            return _plain(chat, tokenizer, special=False)
+        if not asked or all(word in chat for word in re.findall(r"\w+", str(asked[-1]))[-3:]):
+            return chat
     raise InputError(f"the chat template refused the messages: {reason}")
 
 
-def _text_of(message: Any) -> str | None:
+def _turns(messages: list[Any], contents: list[Content], as_parts: bool) -> list[dict[str, Any]]:
+    turns = list(map(dict, messages))
+    for turn, parts in zip(turns, contents, strict=True):
+        if parts and any("image" in part for part in parts):
+            turn["content"] = parts
+        elif parts is not None:
+            text = "".join(part["text"] for part in parts)
+            turn["content"] = [{"type": "text", "text": text}] if as_parts else text
+    return turns
+
+
+def _process(messages: list[Any], contents: list[Content], processor: Any) -> dict[str, Any]:
+    """The processor gets decoded images only, so it has no URL to fetch."""
+    if not processor.chat_template:
+        raise InputError("this model has no chat template to place an image with")
+    read: list[Content] = [
+        parts and [p | {"image": read_image(p["image"])} if "image" in p else p for p in parts]
+        for parts in contents
+    ]
+    try:
+        return dict(processor.apply_chat_template(
+            _turns(messages, read, as_parts=True), add_generation_prompt=True, tokenize=True,
+            return_dict=True, return_tensors="pt",
+        ))  # fmt: skip
+    except Exception as error:  # Each processor fails in its own way.
+        raise InputError(f"the processor refused the messages: {first_line(error)}") from error
+
+
+def _content_of(message: Any) -> Content:
     if not (isinstance(message, Mapping) and "role" in message):
         raise InputError(
             f'a message needs a "role" and a "content", unlike {reprlib.repr(message)}'
@@ -121,24 +176,21 @@ def _text_of(message: Any) -> str | None:
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         return None
-    parts = content if isinstance(content, list | tuple) else [content]
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
-    media = [
-        name
-        for name in message
-        if re.match("image|video|audio", str(name)) and message[name] is not None
-    ]
-    media += [
-        str(x["type"]) for x in parts if isinstance(x, Mapping) and x.get("type", "text") != "text"
-    ]
-    if media:
-        raise InputError(
-            f"generate takes only text, but a message holds {media[0]!r}. For other input, use "
-            "the model's processor and `model.generate`."
-        )
-    if not all(isinstance(text, str) for text in texts):
-        raise InputError(f"a message's content must be text, not {reprlib.repr(content)}")
-    return "".join(texts)  # type: ignore[arg-type]
+    for name, value in message.items():
+        if re.match("image|video|audio", str(name)) and value is not None:
+            raise InputError(f'a message holds {name!r} beside its "content". {_TAKEN}')
+    return list(map(_part, content if isinstance(content, list | tuple) else [content]))
+
+
+def _part(part: Any) -> dict[str, Any]:
+    kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
+    if kind in IMAGE_TYPES:
+        return {"type": "image", "image": source_of(part)}
+    if kind not in ("text", "input_text"):
+        raise InputError(f"a message holds {kind!r}. {_TAKEN}")
+    if not isinstance(text := part.get("text") if isinstance(part, Mapping) else part, str):
+        raise InputError(f"a message's content must be text, not {reprlib.repr(part)}")
+    return {"type": "text", "text": text}
 
 
 class TextStream:
