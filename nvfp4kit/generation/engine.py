@@ -81,7 +81,7 @@ def run(
     with on_device(device), torch.inference_mode(False), torch.no_grad():
         runner = _take_runner(model)
         reach = runner.program.reach + 1 if runner else 0  # The last token is never fed back.
-        if runner and (within := [request for request in requests if request.end <= reach]):
+        if runner and (within := [r for r in requests if r.end <= reach and not r.images]):
             drafter = _drafter(model, runner, options)
             runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
             held = sum(each.cache.nbytes for each in runners)
@@ -97,7 +97,7 @@ def run(
                 runners[1].prefixes = {}
                 _runners[options.draft] = runners[1]  # type: ignore[index]
             _runners[model] = runner
-        if beyond := [request for request in requests if request.end > reach]:
+        if beyond := [request for request in requests if not request.finished]:
             fallback.run(model, beyond, batch_size, _budget(model, options), advance)
 
 

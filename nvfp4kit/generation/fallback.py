@@ -36,8 +36,11 @@ def run(
     for request in requests:
         if request.settings.prompt_logprobs:
             _score_prompt(model, request)
-    for batch in _batches(model, requests, batch_size, budget):
-        _generate(model, batch, advance)
+        if request.images:  # Each family batches its pixels in another way.
+            _generate(model, [request], advance)
+    if texts := [request for request in requests if not request.images]:
+        for batch in _batches(model, texts, batch_size, budget):
+            _generate(model, batch, advance)
 
 
 def _batches(
@@ -91,10 +94,15 @@ def _ignores_padding(model: PreTrainedModel) -> bool:
 def _score_prompt(model: PreTrainedModel, request: Request) -> None:
     if model.config.is_encoder_decoder:
         raise InputError("prompt_logprobs needs a decoder, and this model encodes its prompt")
-    logits = model(input_ids=torch.tensor([request.ids], device=model.device)).logits[0, :-1]
+    ids = torch.tensor([request.ids], device=model.device)
+    logits = model(**{"input_ids": ids} | _image_inputs(model, request)).logits[0, :-1]
     for start in range(0, len(logits), MOST_ROWS):
         part = logits[start : start + MOST_ROWS]
         Choice(part, [Row(request, start + 1 + index) for index in range(len(part))]).deliver()
+
+
+def _image_inputs(model: PreTrainedModel, request: Request) -> dict[str, Any]:
+    return request.images.inputs(model.device, model.dtype) if request.images else {}
 
 
 def _generate(model: PreTrainedModel, batch: list[Request], advance: Callable[[int], None]) -> None:
@@ -117,7 +125,8 @@ def _generate(model: PreTrainedModel, batch: list[Request], advance: Callable[[i
     off = {k: None for k in model.generation_config.to_diff_dict() if k not in kept and k[0] != "_"}
     plain = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0}
     steps = max(request.settings.max_new_tokens for request in batch)
+    inputs = {"input_ids": ids, "attention_mask": mask} | _image_inputs(model, batch[0])
     model.generate(
-        input_ids=ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[stop],
+        **inputs, logits_processor=[choose], stopping_criteria=[stop],
         **off | plain | {"max_new_tokens": steps, "eos_token_id": None},
     )  # fmt: skip
