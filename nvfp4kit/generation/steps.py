@@ -40,16 +40,19 @@ class _StaticStep(NamedTuple):
     slots: Tensor
     padding: Tensor
     ends: Tensor
-    spans: dict[int | None, Tensor]  # for each size of window, once a layer has needed them
+    spans: dict[Any, Tensor]  # for each kind of window, once a layer has needed them
 
-    def attention(
-        self, q: Tensor, layer: KVCache, window: int | None, scale: float, softcap: float | None
-    ) -> Tensor:
-        if window not in self.spans:
-            first = self.padding.maximum(self.ends - window) if window else self.padding
-            self.spans[window] = torch.stack([first, self.ends, first * 0], 1)[:, None]
-        rest = self.spans[window], self.padding, scale, softcap
-        return attend_to_cache(q[:, :, None], layer.keys, layer.values, *rest)[:, 0]
+    def attention(self, q: Tensor, layer: KVCache, **options: Any) -> Tensor:
+        kind = window, chunked = options.pop("window"), options.pop("chunked")
+        if kind not in self.spans:
+            first = self.padding
+            if chunked:
+                first = first + (self.ends - 1 - first) // window * window
+            elif window:
+                first = first.maximum(self.ends - window)
+            self.spans[kind] = torch.stack([first, self.ends, first * 0], 1)[:, None]
+        rest = layer.keys, layer.values, self.spans[kind], self.padding
+        return attend_to_cache(q[:, :, None], *rest, **options)[:, 0]
 
 
 def _halves(layers: list[Any]) -> list[Tensor]:

@@ -19,6 +19,7 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.ops import FLOATS, as_number, backward_of, body, check, library_op
 
 WIDEST_HEAD = 512
+SEGMENT = 512  # keys. Moving a query's keys by a multiple of this changes no bit.
 
 
 class KeyMask(NamedTuple):
@@ -45,6 +46,8 @@ def attention_torch(
     window: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
+    chunked: bool = False,
 ) -> Tensor:
     keys, values = (x.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q.float() @ keys.mT * (q.shape[3] ** -0.5 if scale is None else scale)
@@ -53,12 +56,18 @@ def attention_torch(
     own = torch.arange(k.shape[2] - q.shape[2], k.shape[2], device=q.device)
     back = own[:, None] - torch.arange(k.shape[2], device=q.device)
     seen = (back < (window or k.shape[2])) & ((back >= 0) | (not causal))
+    if chunked and window:
+        seen = seen & (back <= own[:, None] % window)
     if mask is not None:
         seen = seen & _visible(mask)
         scores = scores + mask if mask.is_floating_point() else scores
     # Rows with no key are kept finite on the way, or their gradients would be NaN.
     blind = ~seen.any(-1, keepdim=True)
-    weights = scores.masked_fill(~seen, -torch.inf).masked_fill(blind, 0).softmax(-1)
+    scores = scores.masked_fill(~seen, -torch.inf).masked_fill(blind, 0)
+    if sinks is not None:
+        column = sinks.float().expand(len(q), q.shape[2], -1).mT[..., None]
+        scores = torch.cat([scores, column], -1)
+    weights = scores.softmax(-1)[..., : k.shape[2]]
     return (weights.masked_fill(blind, 0) @ values).to(q.dtype)
 
 
@@ -101,9 +110,8 @@ def prepare_mask(mask: Tensor, origin: Tensor | None = None) -> KeyMask:
 
 
 def _twin(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
-    _, _, causal, window, scale, softcap = rest
-    y = attention_torch(q, k, v, mask, causal=causal, window=window, scale=scale, softcap=softcap)
-    return y.transpose(1, 2)
+    names = "causal", "window", "scale", "softcap", "sinks", "chunked"
+    return attention_torch(q, k, v, mask, **dict(zip(names, rest[2:], strict=True))).transpose(1, 2)
 
 
 def _output_like(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
@@ -122,6 +130,8 @@ def _attention(
     window: int,
     scale: float,
     softcap: float,
+    sinks: Tensor | None,
+    chunked: bool,
 ) -> Tensor:
     """The result comes as [batch, queries, heads, dv], which is how the next layer reads it."""
     if not (q.numel() and v.numel()):
@@ -134,16 +144,21 @@ def _attention(
         spans = spans.expand(batch, queries, 3).contiguous()
     if origin is not None:
         origin = origin.expand(batch)
-    rest = causal, min(window, k.shape[2]), scale, softcap
+    if sinks is not None:
+        sinks = (sinks if sinks.ndim == 1 else sinks.expand(batch, queries, -1)).contiguous()
+    rest = causal, min(window, k.shape[2]), scale, softcap, sinks, chunked
     return body("attention", q).attention(q, k, v, mask, spans, origin, *rest)
 
 
 def attend_to_cache(
     q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, origin: Tensor | None, scale: float,
-    softcap: float | None = None,
+    softcap: float | None = None, sinks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """[batch, queries, heads, dv], with `spans` and `origin` as in a KeyMask that needs no mask."""
-    return _attention(q, keys, values, None, spans, origin, False, 0, scale, softcap or 0.0)
+    if sinks is not None and sinks.ndim > 1:
+        sinks = sinks.reshape(len(q), q.shape[2], -1)
+    options = False, 0, scale, softcap or 0.0, sinks, False
+    return _attention(q, keys, values, None, spans, origin, *options)
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -181,16 +196,24 @@ def attention(
     window: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
+    chunked: bool = False,
 ) -> Tensor:
     """Attention of shape [batch, heads, queries, dv], batch-invariant.
 
     `mask` is boolean or additive, and broadcasts to [batch, heads, queries, keys]. `causal` hides
-    later keys. `window` hides keys that many positions back or more. `softcap` turns a score s
-    into `softcap * tanh(s / softcap)`.
+    later keys. `window` hides keys that many positions back or more, or if `chunked` those before
+    the last multiple of it, as in Llama 4. `softcap` turns a score s into `softcap * tanh(s /
+    softcap)`. `sinks`, [heads] or [batch, queries, heads], are attention sinks as in gpt-oss: one
+    more score in each softmax, with no value.
     """
     given = mask.mask if isinstance(mask, KeyMask) else mask
-    check("attention", q, k, v, given)
+    check("attention", q, k, v, given, sinks)
     _check_shapes(q, k, v)
+    if sinks is not None:
+        check("attention's sinks", sinks)
+        if sinks.shape not in (q.shape[1:2], (len(q), q.shape[2], q.shape[1])):
+            raise InputError(f"sinks of shape {list(sinks.shape)} do not fit q of {list(q.shape)}")
     if not isinstance(causal, int | np.bool_ | None):
         raise InputError(f"attention's causal must be True or False, not {causal!r}")
     options = (
@@ -198,6 +221,8 @@ def attention(
         0 if window is None else _positive("window", window, int),
         q.shape[3] ** -0.5 if scale is None else _positive("scale", scale, float),
         0.0 if softcap is None else _positive("softcap", softcap, float),
+        sinks,
+        bool(chunked),
     )
     if given is not None:
         whole = (*q.shape[:3], k.shape[2])

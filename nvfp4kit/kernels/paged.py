@@ -168,7 +168,8 @@ def write_cache(cache: KVCache, k: Tensor, v: Tensor, slots: Tensor) -> None:
 
 def paged_attention_torch(
     q: Tensor, cache: KVCache, sequences: Sequences, *, window: int | None = None,
-    scale: float | None = None, softcap: float | None = None,
+    scale: float | None = None, softcap: float | None = None, sinks: Tensor | None = None,
+    chunked: bool = False,
 ) -> Tensor:  # fmt: skip
     def gathered(pages: Tensor, factor: float, own: Tensor, length: int) -> Tensor:
         x = pages[own.clamp(0, len(pages) - 1)].transpose(0, 1).flatten(1, 2)[:, :length]
@@ -184,17 +185,21 @@ def paged_attention_torch(
             v = gathered(cache.values, cache.value_scale, own, length)
             y[start:end] = attention_torch(
                 q[None, start:end].transpose(1, 2), k, v,
-                causal=True, window=window, scale=scale, softcap=softcap,
+                causal=True, window=window, scale=scale, softcap=softcap, chunked=chunked,
+                sinks=sinks if sinks is None or sinks.ndim == 1 else sinks[start:end],
             )[0].transpose(0, 1)  # fmt: skip
     return y
 
 
 def paged_attention(
     q: Tensor, cache: KVCache, sequences: Sequences, *, window: int | None = None,
-    scale: float | None = None, softcap: float | None = None,
+    scale: float | None = None, softcap: float | None = None, sinks: Tensor | None = None,
+    chunked: bool = False,
 ) -> Tensor:  # fmt: skip
-    """[tokens, heads, dv] for q [tokens, heads, dk]. Tokens past the last sequence get zeros."""
+    """[tokens, heads, dv] for q [tokens, heads, dk]. Tokens past the last sequence get zeros.
+    `sinks` are [heads] or [tokens, heads]."""
     most_keys = sequences.table.shape[1] * PAGE
     scale = q.shape[2] ** -0.5 if scale is None else float(scale)
-    options = min(window or most_keys, most_keys), scale, float(softcap or 0)
+    sinks = None if sinks is None else sinks.contiguous()
+    options = min(window or most_keys, most_keys), scale, float(softcap or 0), sinks, chunked
     return body("attention", q).paged_attention(q, cache, sequences, *options)

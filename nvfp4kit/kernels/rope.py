@@ -36,11 +36,13 @@ def rope_and_cache_torch(
 
 
 def rope_and_cache(
-    q: Tensor | SplitSum, k: Tensor | SplitSum, v: Tensor | SplitSum, cos: Tensor | None,
-    sin: Tensor | None, cache: KVCache, slots: Tensor, q_norm: Norm | None = None,
-    k_norm: Norm | None = None, v_norm: Norm | None = None, interleaved: bool = False,
+    q: Tensor | SplitSum, k: Tensor | SplitSum | None, v: Tensor | SplitSum | None,
+    cos: Tensor | None, sin: Tensor | None, cache: KVCache, slots: Tensor,
+    q_norm: Norm | None = None, k_norm: Norm | None = None, v_norm: Norm | None = None,
+    interleaved: bool = False,
 ) -> Tensor:  # fmt: skip
-    """Normalize each head, rotate q and k, store k and v as `write_cache` does, and return q."""
+    """Normalize each head, rotate q and k, store k and v as `write_cache` does, and return q.
+    Without k and v, nothing is stored."""
     if cos is not None and sin is not None:
         cos, sin = cos.contiguous(), sin.contiguous()
     norms = q_norm, k_norm, v_norm

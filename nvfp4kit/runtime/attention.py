@@ -2,22 +2,24 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.masking_utils import sdpa_mask
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils.output_capturing import _active_collector
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.spec import FP8, KV_SCALES, NVFP4
-from nvfp4kit.kernels import KeyMask, attention, prepare_mask
+from nvfp4kit.kernels import attention
 from nvfp4kit.kernels.paged import round_kv
+from nvfp4kit.runtime.masks import Causal, Rows, additive, both, make_mask, maskless, selected
 
 NAME = "nvfp4kit"
 KV_FORMATS = {"fp8": FP8, "nvfp4": NVFP4}
@@ -30,147 +32,97 @@ _SPENT = frozenset({
 })  # fmt: skip
 
 
-_window_of: ContextVar[Callable[[Any], int | None] | None] = ContextVar("window_of", default=None)
+class TemperatureTuning:
+    """Stands in for Llama 4's switch, which scales queries by a count of tokens that includes the
+    padding. To the module it is off for as long as our attention does that, by their positions."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self._config = config
+
+    def __bool__(self) -> bool:
+        return self._config._attn_implementation != NAME
 
 
-@contextmanager
-def windows_from(window_of: Callable[[Any], int | None]) -> Iterator[None]:
-    """Within the block no mask is made, so that a trace holds none. Attention is causal, in the
-    sliding window that `window_of` finds for transformers' mask function."""
-    before = _window_of.set(window_of)
-    try:
-        yield
-    finally:
-        _window_of.reset(before)
-
-
-class _Prepared(NamedTuple):
-    """Rides on the mask tensor, so that a forward pass works it out once for all its layers."""
-
-    keys: KeyMask
-    order: Tensor | None  # moves the real keys together, where padding lies between them
-
-
-def make_mask(
-    *, q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: int = 0,
-    attention_mask: Tensor | None = None, allow_is_causal_skip: bool = True, **rest: Any,
-) -> Tensor | None:  # fmt: skip
-    """transformers' boolean mask, or None where plain causal or full attention says the same."""
-    if not torch.compiler.is_compiling() and (window_of := _window_of.get()):
-        stand_in = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=rest.get("device"))
-        stand_in.causal_window = window_of(rest["mask_function"])  # type: ignore[attr-defined]
-        return stand_in
-    lined_up = (
-        not isinstance(q_offset, Tensor) and kv_offset == 0 and q_offset + q_length == kv_length
-    )
-    mask = sdpa_mask(
-        q_length=q_length, kv_length=kv_length, q_offset=q_offset, kv_offset=kv_offset,
-        attention_mask=attention_mask, allow_is_causal_skip=allow_is_causal_skip and lined_up,
-        **rest,
-    )  # fmt: skip
-    if mask is None:
-        return None
-    order, origin = None, torch.full((1,), -kv_offset, device=mask.device)
-    if attention_mask is not None:
-        origin = origin + attention_mask.int().argmax(1)
-        if _has_holes(attention_mask):
-            real = F.pad(attention_mask, (0, kv_length))[:, kv_offset : kv_offset + kv_length]
-            order = (~real).int().argsort(dim=1, stable=True)
-            origin = -attention_mask[:, :kv_offset].sum(1)
-    moved = mask if order is None else mask.take_along_dim(order[:, None, None], 3)
-    mask.nvfp4kit = _Prepared(prepare_mask(moved, origin), order)
-    return mask
-
-
-def _has_holes(real: Tensor) -> bool:
-    """Whether a row's tokens come in several runs, as when decoding follows right padding."""
-    if torch.compiler.is_compiling() or (real.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return False
-    runs = (real[:, 1:] & ~real[:, :-1]).sum(1) + real[:, 0]
-    return bool((runs > 1).any())
+def _tuned(module: Any, query: Tensor, key: Tensor, rows: Rows | None) -> Tensor:
+    """Inference-time temperature scaling (Nakanishi, 2025), as the module would compute it."""
+    positions = rows and rows.positions
+    if positions is None:
+        total = rows.tokens if rows else key.shape[2]
+        positions = torch.arange(-query.shape[2], 0, device=query.device)[None] + total
+    steps = torch.floor((positions.float() + 1) / module.floor_scale)
+    return (query * (steps.log1p() * module.attn_scale + 1)[:, None, :, None]).to(query.dtype)
 
 
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None,
     dropout: float = 0.0, scaling: float | None = None, is_causal: bool | None = None,
     softcap: float | None = None, position_bias: Tensor | None = None,
-    indices: Tensor | None = None, output_attentions: bool | None = None, **others: Any,
+    indices: Tensor | None = None, s_aux: Tensor | None = None, sinks: Tensor | None = None,
+    output_attentions: bool | None = None, nvfp4kit_rows: Rows | None = None, **others: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """`indices` [batch, queries, k] are the only keys that each query sees, as in DeepSeek's
-    sparse attention. An argument that is not named here is refused, unless it has no effect."""
+    sparse attention. Sinks come as `s_aux` [heads], or as `sinks` [batch, heads, queries, 1].
+    An argument that is not named here is refused, unless it has no effect."""
     if unknown := [name for name, x in others.items() if x is not None and name not in _SPENT]:
         _refuse_unknown(module, unknown, query, key, value)
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    causal = attention_mask is None and bool(is_causal)
-    mask: Any = attention_mask
-    prepared = getattr(mask, "nvfp4kit", None)
-    if indices is not None:
-        mask = _both(mask, _selected(indices, key.shape[2]))
-    if position_bias is not None:
-        mask = _both(mask, position_bias)
+    if isinstance(getattr(module, "attn_temperature_tuning", None), TemperatureTuning):
+        query = _tuned(module, query, key, nvfp4kit_rows)
     if rounding := getattr(module, "kv_rounding", None):
         format, scales = KV_FORMATS[rounding[0]], rounding[1:]
         key, value = (round_kv(x, format, s) for x, s in zip((key, value), scales, strict=True))
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    mask: Any = attention_mask
+    causal, kind = mask is None and bool(is_causal), Causal()
+    if state := maskless():
+        if indices is not None:  # Up to its budget, sparse attention selects every key.
+            state.limits.append(module.config.index_topk)
+            mask, causal, indices = None, True, None
+        if hasattr(attention_mask, "causal"):
+            mask, causal, kind = None, True, attention_mask.causal  # type: ignore[union-attr]
+    if indices is not None:
+        mask = both(mask, selected(indices, key.shape[2]))
+    if position_bias is not None:
+        mask = both(mask, position_bias)
     weights = None
     # Some families drop `output_attentions` on the way here, and rely on transformers' collector.
     collected = () if torch.compiler.is_compiling() else _active_collector.get() or ()
-    if output_attentions or "attentions" in collected or (dropout and softcap):
-        inputs = module, query, key, value, _additive(mask, causal, query, key)
-        y, weights = _eager(*inputs, dropout=dropout, scaling=scaling, softcap=softcap)
+    is_plain = not softcap and s_aux is None and sinks is None
+    if output_attentions or "attentions" in collected or (dropout and not is_plain):
+        inputs = module, query, key, value, _spelled_out(mask, causal, query, key)
+        extras = {"softcap": softcap, "s_aux": s_aux, "sinks": sinks}
+        y, weights = _eager(*inputs, dropout=dropout, scaling=scaling, **extras)
         if dropout:
             return y, weights
     if dropout:  # Training with dropout is random in any case.
-        mask = None if mask is None else _additive(mask, causal, query, key)
+        mask = None if mask is None else _spelled_out(mask, causal, query, key)
         options = {"dropout": dropout, "scaling": scaling, "is_causal": causal}
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
-    if prepared is not None:
-        order = prepared.order
-        if order is not None:
-            key, value = (x.take_along_dim(order[:, None, :, None], 2) for x in (key, value))
-        if mask is attention_mask:
-            mask = prepared.keys
-        else:
-            moved = mask if order is None else mask.take_along_dim(order[:, None, None], 3)
-            mask = prepare_mask(moved, prepared.keys.origin)
+    if mask is not None:
+        layout, prepared = getattr(attention_mask, "nvfp4kit", (None, None))
+        if layout is None and nvfp4kit_rows and is_causal and mask.shape[3:] == key.shape[2:3]:
+            is_sliding = bool(others.get("sliding_window"))
+            layout = nvfp4kit_rows.layout(key.shape[2], is_sliding, key.device)
+        if layout is not None:
+            if causal and layout.order is not None:  # Causality would not survive the new order.
+                mask, causal = _spelled_out(mask, causal, query, key), False
+            key, value = layout.keys(key), layout.keys(value)
+            mask = prepared if prepared and mask is attention_mask else layout.mask(mask)
     # Under autocast, RoPE leaves q and k in FP32.
     if not query.dtype == key.dtype == value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
-    window = getattr(mask, "causal_window", None)
-    if hasattr(mask, "causal_window"):
-        mask, causal = None, True
     y = attention(
-        query, key, value, mask, causal=causal, window=window, scale=scaling, softcap=softcap
-    )
+        query, key, value, mask, causal=causal, window=kind.window, chunked=kind.chunked,
+        scale=scaling, softcap=softcap,
+        sinks=s_aux if sinks is None else sinks[..., 0].transpose(1, 2),
+    )  # fmt: skip
     return y.transpose(1, 2), weights
 
 
-def _selected(indices: Tensor, keys: int) -> Tensor:
-    """A boolean mask. An index of -1 selects nothing."""
-    places = indices.long().where(indices >= 0, keys)
-    mask = places.new_zeros(*places.shape[:-1], keys + 1, dtype=torch.bool)
-    mask = mask.scatter(-1, places, True)[..., :keys]
-    return mask[:, None] if mask.ndim == 3 else mask
-
-
-def _both(first: Tensor | None, second: Tensor) -> Tensor:
-    """Two masks in one. Each is boolean or additive."""
-    if first is None:
-        return second
-    if first.dtype == second.dtype == torch.bool:
-        return first & second
-    if torch.bool not in (first.dtype, second.dtype):
-        return first + second
-    seen, added = (first, second) if first.dtype == torch.bool else (second, first)
-    return added.where(seen, -torch.inf)
-
-
-def _additive(mask: Tensor | None, causal: bool, query: Tensor, key: Tensor) -> Tensor:
-    """The mask as eager attention takes it, with causality spelled out."""
+def _spelled_out(mask: Tensor | None, causal: bool, query: Tensor, key: Tensor) -> Tensor:
+    """The mask as eager attention takes it, with causality in it."""
     queries, keys = query.shape[2], key.shape[2]
-    added = _both(mask, query.new_zeros(1, 1, queries, keys))
-    if causal:
-        added = _both(query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries), added)
-    return added.to(query.dtype).clamp(min=torch.finfo(query.dtype).min)
+    seen = query.new_ones(1, 1, queries, keys, dtype=torch.bool)
+    return additive(both(mask, seen.tril(keys - queries) if causal else seen), query.dtype)
 
 
 def _eager(module: nn.Module, *inputs: Tensor | None, **options: Any) -> tuple[Tensor, Tensor]:

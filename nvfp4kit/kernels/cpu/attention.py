@@ -6,6 +6,8 @@ exact zero to each, so padding, chunking and neighbours change no bit. For GQA, 
 are the (query, head) pairs that share one KV head.
 """
 
+import math
+
 import numba
 import numpy as np
 import torch
@@ -33,9 +35,10 @@ def _tanh(x: simd.Vector) -> simd.Vector:
 
 @helper
 def _weigh(
-    line: int, count: int, first: int, end: int, mask: tuple, scale: float, cap: float
+    line: int, count: int, first: int, end: int, mask: tuple, scale: float, cap: float, sink: float
 ) -> float:
-    """Turn `count` products into weights, zero outside `first` to `end`, and return their sum."""
+    """Turn `count` products into weights, zero outside `first` to `end`, and return their sum with
+    the sink's."""
     given, kind = mask
     scores = numba.carray(simd.as_pointer(line), count + LANES, np.float32)
     for at in range(0, count, LANES):
@@ -59,7 +62,7 @@ def _weigh(
         weight = simd.exp(simd.get(line, at) - top)
         simd.put(line, at, weight)
         totals += weight
-    return simd.lane_sum(totals)
+    return simd.lane_sum(totals) + math.exp(np.float64(sink) - top)
 
 
 @helper
@@ -112,7 +115,8 @@ def _attend(
     task: int, tasks: int, q: int, k: int, v: int, y: int, batch: int, key_heads: int, group: int,
     q_length: int, k_length: int, dk: int, dv: int, q_batch: int, q_head: int, q_row: int,
     k_batch: int, k_head: int, k_row: int, v_batch: int, v_head: int, v_row: int, kind: int,
-    causal: int, window: int, scale: float, cap: float,
+    causal: int, window: int, scale: float, cap: float, chunked: int,
+    sinks: int, sink_count: int, sink_kind: int,
     mask: int, spans: int, m_batch: int, m_head: int, m_row: int, mask_kind: int,
     starts: int, lengths: int, table: int, table_stride: int, bits: int, k_scale: float,
     v_scale: float,
@@ -152,6 +156,8 @@ def _attend(
                 query, member = divmod(top + min(row, rows - 1), group)
                 own = query + k_length - q_length
                 first, end, gaps = max(own + 1 - window, 0), own + 1 if causal else k_length, 0
+                if chunked:
+                    first = max(own - own % window, 0)
                 if spans:
                     first, end = max(first, given[item, query, 0]), min(end, given[item, query, 1])
                     gaps = given[item, query, 2]
@@ -178,7 +184,10 @@ def _attend(
                 first, end = bounds[row, 0] - low, bounds[row, 1] - low
                 first, end = (first, end) if first < end else (0, 0)
                 masked = (line if bounds[row, 2] else 0, mask_kind)
-                totals[row] = _weigh(scores + row * s_pitch, count, first, end, masked, scale, cap)
+                at = ((token + query) * key_heads + key_head) * group + member
+                sink = simd.element(sinks, at % sink_count, sink_kind) if sinks else -np.inf
+                line = scores + row * s_pitch
+                totals[row] = _weigh(line, count, first, end, masked, scale, cap, sink)
             _clear(outputs, o_pitch, rows, dv)
             for index in range(low // page, -(-high // page)):
                 first, end = max(low, index * page), min(high, (index + 1) * page)
@@ -197,9 +206,14 @@ def _attend(
     return 1
 
 
+def _sinks(sinks: Tensor | None) -> tuple[int, int, int]:
+    return (0, 1, FP32) if sinks is None else (address(sinks), sinks.numel(), KINDS[sinks.dtype])
+
+
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None,
     origin: Tensor | None, causal: bool, window: int, scale: float, softcap: float,
+    sinks: Tensor | None = None, chunked: bool = False,
 ) -> Tensor:  # fmt: skip
     """`origin` is not needed here: no sum has a boundary for it to place."""
     q, k, v = (
@@ -211,7 +225,7 @@ def attention(
         batch * (heads * q_length + 4 * key_heads) * k_length * (dk + dv) // 16,
         *map(address, (q, k, v, y)), batch, key_heads, heads // key_heads, q_length, k_length, dk,
         dv, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], KINDS[q.dtype],
-        +causal, window or k_length, scale, softcap,
+        +causal, window or k_length, scale, softcap, +chunked, *_sinks(sinks),
         address(mask), address(spans), *((0,) * 3 if mask is None else mask.stride()[:3]),
         BOOLEAN if mask is None else KINDS.get(mask.dtype, BOOLEAN), 0, 0, 0, 0, 16, 1.0, 1.0,
     )  # fmt: skip
@@ -219,8 +233,9 @@ def attention(
 
 
 def paged_attention(
-    q: Tensor, cache: KVCache, sequences: Sequences, window: int, scale: float, softcap: float
-) -> Tensor:
+    q: Tensor, cache: KVCache, sequences: Sequences, window: int, scale: float, softcap: float,
+    sinks: Tensor | None = None, chunked: bool = False,
+) -> Tensor:  # fmt: skip
     q = q if q.stride(2) == 1 else q.contiguous()
     (tokens, heads, dk), (k, v, *storage), dv = q.shape, cache, cache.value_depth
     starts, lengths, table, _ = sequences
@@ -229,7 +244,7 @@ def paged_attention(
         (heads * tokens + 4 * key_heads * len(table)) * window * (dk + dv) // 16,
         *map(address, (q, k, v, y)), len(table), key_heads, heads // key_heads, tokens, 0, dk, dv,
         0, q.stride(1), q.stride(0), *k.stride()[:3], *v.stride()[:3], KINDS[q.dtype],
-        1, window, scale, softcap, 0, 0, 0, 0, 0, BOOLEAN,
+        1, window, scale, softcap, +chunked, *_sinks(sinks), 0, 0, 0, 0, 0, BOOLEAN,
         *map(address, (starts, lengths, table)), table.stride(0), *storage,
     )  # fmt: skip
     return y

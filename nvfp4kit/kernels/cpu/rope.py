@@ -110,15 +110,16 @@ def _job(x: Tensor | None, norm: Norm | None, target: Tensor | None) -> tuple[fl
 
 
 def rope_and_cache(
-    q: Tensor | None, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None, cache: KVCache,
-    slots: Tensor, by: tuple[Norm | None, ...], interleaved: bool = False,
+    q: Tensor | None, k: Tensor | None, v: Tensor | None, cos: Tensor | None, sin: Tensor | None,
+    cache: KVCache, slots: Tensor, by: tuple[Norm | None, ...], interleaved: bool = False,
 ) -> Tensor | None:  # fmt: skip
     y = None if q is None else q.new_empty(q.shape)
     inputs = [x if x is None or x.stride(2) == 1 else x.contiguous() for x in (q, k, v)]
     jobs = chain(*map(_job, inputs, by, (y, cache.keys, cache.values)))
+    like = next(x for x in (k, q) if x is not None)
     _tokens(
-        8 * k.numel(), *jobs, *map(address, (cos, sin, slots)), slots.stride(0) * slots.itemsize,
-        len(slots), cache.keys.shape[2], 0 if cos is None else cos.shape[1], KINDS[k.dtype],
+        8 * like.numel(), *jobs, *map(address, (cos, sin, slots)), slots.stride(0) * slots.itemsize,
+        len(slots), cache.keys.shape[2], 0 if cos is None else cos.shape[1], KINDS[like.dtype],
         operand(cos)[1], +interleaved, cache.bits, cache.key_scale, cache.value_scale,
     )  # fmt: skip
     return y

@@ -19,6 +19,7 @@ from nvfp4kit.kernels.gpu import attention_hopper, attention_portable
 from nvfp4kit.kernels.gpu.attention_portable import no_keys
 from nvfp4kit.kernels.gpu.attention_steps import (
     FLOOR,
+    LOG2E,
     MOST_SPLIT,
     PAGE,
     SEGMENT,
@@ -33,7 +34,6 @@ from nvfp4kit.kernels.gpu.launch import await_inputs, card, launch
 from nvfp4kit.kernels.paged import KVCache, Sequences
 from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
-LOG2E = 1.4426950408889634
 # Short sequences go in bands that fit L2. Long ones are limited by compute, and by an even load.
 BAND_BYTES, BANDED_KEYS = 16 << 20, 1024
 
@@ -53,7 +53,8 @@ class Route(NamedTuple):
 @triton.jit(do_not_specialize=["segments", "count"])
 def _merge_segments(
     Parts: tl.tensor, Out: tl.tensor, Starts: tl.tensor, Lengths: tl.tensor, segments: tl.tensor,
-    count: tl.tensor, HEADS: tl.constexpr, DV: tl.constexpr, WV: tl.constexpr, ARCH: tl.constexpr,
+    count: tl.tensor, sinks: tl.tuple, HEADS: tl.constexpr, DV: tl.constexpr, WV: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, wv = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, WV)[None, :]
     await_inputs(ARCH)
@@ -75,7 +76,8 @@ def _merge_segments(
             )
             done = merge(done, run, plain_column)
         start, end = start + 8, written
-    tl.store(Out + row[:, None] * DV + wv, normalized(done, plain_column), mask=wv < DV)
+    y = normalized(done, sinks, row // HEADS, row % HEADS, plain_column)
+    tl.store(Out + row[:, None] * DV + wv, y, mask=wv < DV)
 
 
 @triton.jit(do_not_specialize=["count", "group"])
@@ -162,25 +164,31 @@ def _route(q: Tensor, k: Tensor, v: Tensor, dv: int, rows: int, sequences: int) 
 def _factors(scale: float, softcap: float, *cache_scales: float) -> tuple[float, ...]:
     """Scores stay in the units of the product, or of its tanh, until the exponential."""
     unit = softcap or scale
-    return scale / unit, 1 / unit, unit * LOG2E, *cache_scales
+    return scale / unit, 1 / unit, unit * LOG2E.value, *cache_scales
 
 
 def _parts_for(y: Tensor, segments: int, route: Route) -> Tensor:
     return y.new_empty((y.shape[:-1].numel(), segments, route.width + 4), dtype=torch.float32)
 
 
-def _merge(parts: Tensor, y: Tensor, starts: Tensor | None, lengths: Tensor | None) -> None:
-    rows, segments, width = parts.shape
-    count, heads = (0, 0) if lengths is None else (len(lengths), y.shape[1])
+def _by_token(sinks: Tensor | None) -> tuple[Tensor | None, int]:
+    return sinks, 0 if sinks is None or sinks.ndim == 1 else sinks.shape[-1]
+
+
+def _merge(
+    parts: Tensor, y: Tensor, sinks: Tensor | None, starts: Tensor | None, lengths: Tensor | None
+) -> None:
+    (rows, segments, width), count = parts.shape, 0 if lengths is None else len(lengths)
     launch(
         _merge_segments, (rows,), y.device, parts, y, starts, lengths, segments, count,
-        HEADS=heads, DV=y.shape[-1], WV=width - 4, num_warps=1,
+        _by_token(sinks), HEADS=y.shape[-2], DV=y.shape[-1], WV=width - 4, num_warps=1,
     )  # fmt: skip
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, spans: Tensor | None,
     origin: Tensor | None, causal: bool, window: int, scale: float, softcap: float,
+    sinks: Tensor | None = None, chunked: bool = False,
 ) -> Tensor:  # fmt: skip
     q, k, v = map(_rows_aligned, (q, k, v))
     (batch, heads, q_length, _), (_, key_heads, k_length, dv) = q.shape, v.shape
@@ -195,24 +203,25 @@ def attention(
     y = q.new_empty(batch, q_length, heads, dv)
     out = _parts_for(y, segments, route) if split else y
     single = split or (origin is None and k_length <= SEGMENT.value)
-    shape = key_heads, heads // key_heads, causal, softcap > 0, split, single
+    shape = key_heads, heads // key_heads, causal, chunked, softcap > 0, split, single
     bands = ceil_div(k.nbytes + v.nbytes, BAND_BYTES) if k_length <= BANDED_KEYS else 1
     launch(
         route.kernel, (min(jobs * segments, route.most_programs),), q.device,
         *route.operands, q, mask, spans, origin, out, q.stride()[:3],
         (0, 0, 0) if mask is None else mask.stride()[:3], 0 if origin is None else origin.stride(0),
         q_length, k_length, window or k_length, sequences, segments, ceil_div(sequences, bands),
-        (None,) * 4, 0, 0, _factors(scale, softcap, 1.0, 1.0),
+        (None,) * 4, 0, 0, _factors(scale, softcap, 1.0, 1.0), _by_token(None if split else sinks),
         C=constants(*shape, route.rows, route.keys, dv, route.width, False, 16), **route.options,
     )  # fmt: skip
     if split:
-        _merge(out, y, None, None)
+        _merge(out, y, sinks, None, None)
     return y
 
 
 def paged_attention(
-    q: Tensor, cache: KVCache, sequences: Sequences, window: int, scale: float, softcap: float
-) -> Tensor:
+    q: Tensor, cache: KVCache, sequences: Sequences, window: int, scale: float, softcap: float,
+    sinks: Tensor | None = None, chunked: bool = False,
+) -> Tensor:  # fmt: skip
     q, (starts, lengths, table, most_queries) = _rows_aligned(q), sequences
     (tokens, heads, _), key_heads, dv = q.shape, cache.keys.shape[1], cache.value_depth
     count, most_keys, group = len(table), table.shape[1] * PAGE.value, heads // key_heads
@@ -233,16 +242,17 @@ def paged_attention(
         )  # fmt: skip
     y = q.new_empty(tokens, heads, dv)
     out = _parts_for(y, segments, route) if split else y
-    shape = key_heads, group, True, softcap > 0, split, split or not long
+    shape = key_heads, group, True, chunked, softcap > 0, split, split or not long
     launch(
         route.kernel, (min(tiles * key_heads * segments, route.most_programs),), q.device,
         *route.operands, q, None, None, None, out, (q.stride(0), q.stride(1), q.stride(0)),
         (0, 0, 0), 0, most_queries, most_keys, window, count * key_heads, segments, tiles,
         (starts, lengths, table, listed), table.stride(0), tokens,
         _factors(scale, softcap, cache.key_scale, cache.value_scale),
+        _by_token(None if split else sinks),
         C=constants(*shape, route.rows, route.keys, dv, route.width, True, cache.bits),
         **route.options,
     )  # fmt: skip
     if split:
-        _merge(out, y, starts, lengths)
+        _merge(out, y, sinks, starts, lengths)
     return y

@@ -63,7 +63,7 @@ def _plan(problem: gl.tuple, first_row: gl.tensor, masking: gl.tuple, C: gl.cons
     # Every warp holds all the rows here, so that planning needs no barrier.
     EVERY: gl.constexpr = gl.BlockedLayout([C.ROWS // 32], [32], [gl.num_warps()], [0])
     query = steps.identify(first_row + gl.arange(0, C.ROWS, EVERY), problem, C.GROUP)[0]
-    ranges = steps.key_ranges(query, problem, masking[2], C.CAUSAL)
+    ranges = steps.key_ranges(query, problem, masking[2], C)
     return steps.plan(ranges, problem, masking[3], masking[4], C)
 
 
@@ -202,7 +202,7 @@ def _attend(
         blocks = _plan(problem, first_row, masking, C)
         rows = first_row + skip + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
         query, head, _ = steps.identify(rows, problem, C.GROUP)
-        ranges = steps.key_ranges(query, problem, masking[2], C.CAUSAL)
+        ranges = steps.key_ranges(query, problem, masking[2], C)
         mask_rows = (
             None
             if masking[0] is None
@@ -243,29 +243,32 @@ def _attend(
         next_problem, next_row = steps.place(_job(turn + 1), sizes, C)
         if turn + 1 < turns:
             _fetch_queries(next_problem, next_row + skip, queries, C)
-        _write(Out, done, problem, first_row + skip, C)
+        _write(Out, done, problem, first_row + skip, masking[5], C)
         problem, first_row = next_problem, next_row
     async_copy.wait_group(0)  # A program with no job still has its first queries in flight.
 
 
 @gluon.jit
 def _write(
-    Out: gl.tensor, done: gl.tuple, problem: gl.tuple, first_row: gl.tensor, C: gl.constexpr
-) -> None:
+    Out: gl.tensor, done: gl.tuple, problem: gl.tuple, first_row: gl.tensor, sinks: gl.tuple,
+    C: gl.constexpr,
+) -> None:  # fmt: skip
+    rows = first_row + gl.arange(0, 64, done[0].type.layout)
     if C.SPLIT:
-        rows = first_row + gl.arange(0, 64, done[0].type.layout)
         out, live = steps.output_rows(Out, rows, problem, C, C.WIDTH + 4)
         across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, done[2].type.layout))[None, :]
         gl.store(_column(out, done[2]) + across, done[2], mask=_column(live, done[2]))
         gl.store(out + C.WIDTH, done[0], mask=live)
         gl.store(out + C.WIDTH + 1, done[1], mask=live)
     else:
+        token, head, _ = steps.token_and_head(rows, problem, C)
+        y = steps.normalized(done, sinks, token, head, _column).to(Out.dtype.element_ty)
         # A change of layout takes shared memory that would keep a second program off the processor.
         LAYOUT: gl.constexpr = done[2].type.layout if C.ROWS == 64 else LINES
         rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
         out, live = steps.output_rows(Out, rows, problem, C, C.DEPTH)
         across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-        y = gl.convert_layout(steps.normalized(done, _column).to(Out.dtype.element_ty), LAYOUT)
+        y = gl.convert_layout(y, LAYOUT)
         gl.store(out[:, None] + across, y, mask=live[:, None] & (across < C.DEPTH))
 
 
@@ -276,14 +279,14 @@ def kernel(
     mask_strides: gl.tuple, origin_stride: gl.tensor, q_length: gl.tensor, k_length: gl.tensor,
     window: gl.tensor, sequences: gl.tensor, segments: gl.tensor, band: gl.tensor,
     paging: gl.tuple, table_stride: gl.tensor, tokens: gl.tensor, factors: gl.tuple,
-    C: gl.constexpr, ARCH: gl.constexpr,
+    sinks: gl.tuple, C: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = Q.dtype.element_ty
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     q = gl.allocate_shared_memory(DTYPE, [C.ROWS // 64, 64, C.WIDTH], SWIZZLED)
     paging += (table_stride, tokens)
     sizes = (q_length, k_length, window, sequences, segments, band, paging)
-    masking = (Mask, mask_strides, Spans, Origin, origin_stride)
+    masking = (Mask, mask_strides, Spans, Origin, origin_stride, sinks)
     queries = (q.index(0), Q, q_strides)
     if C.BITS < 16:
         slots = gl.allocate_shared_memory(DTYPE, [2, C.KEYS, C.WIDTH], SWIZZLED)

@@ -52,7 +52,7 @@ def kernel(
     mask_strides: tl.tuple, origin_stride: tl.tensor, q_length: tl.tensor, k_length: tl.tensor,
     window: tl.tensor, sequences: tl.tensor, segments: tl.tensor, band: tl.tensor,
     paging: tl.tuple, table_stride: tl.tensor, tokens: tl.tensor, factors: tl.tuple,
-    C: tl.constexpr, DK: tl.constexpr, WK: tl.constexpr, ARCH: tl.constexpr,
+    sinks: tl.tuple, C: tl.constexpr, DK: tl.constexpr, WK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     paging += (table_stride, tokens)
     sizes = (q_length, k_length, window, sequences, segments, band, paging)
@@ -63,7 +63,7 @@ def kernel(
     rows = first_row + tl.arange(0, C.ROWS)
     query, head, _ = steps.identify(rows, problem, C.GROUP)
     wk, wv, along = tl.arange(0, WK)[None, :], tl.arange(0, C.WIDTH)[None, :], tl.arange(0, C.KEYS)
-    ranges = steps.key_ranges(query, problem, Spans, C.CAUSAL)
+    ranges = steps.key_ranges(query, problem, Spans, C)
     blocks = steps.plan(ranges, problem, Origin, origin_stride, C)
     q = tl.load(Q + steps.offsets(q_strides, problem, query, head)[:, None] + wk, wk < DK, 0.0)
     mask_rows = None if Mask is None else Mask + steps.offsets(mask_strides, problem, query, head)
@@ -95,5 +95,6 @@ def kernel(
         tl.store(out + C.WIDTH, done[0], mask=live)
         tl.store(out + C.WIDTH + 1, done[1], mask=live)
     else:
-        y = steps.normalized(done, plain_column)
+        token = steps.token_and_head(rows, problem, C)[0]
+        y = steps.normalized(done, sinks, token, head, plain_column)
         tl.store(out[:, None] + wv, y, mask=live[:, None] & (wv < C.DEPTH))

@@ -16,12 +16,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from nvfp4kit.kernels import paged
+from nvfp4kit.kernels import attend, paged
 
-SEGMENT, PAGE = tl.constexpr(512), tl.constexpr(paged.PAGE)
+SEGMENT, PAGE = tl.constexpr(attend.SEGMENT), tl.constexpr(paged.PAGE)
 MOST_SPLIT = tl.constexpr(128)  # paged sequences, whose lengths one load must cover
 # Stands in for the maximum of no scores. Unlike -inf it makes no NaN when subtracted from itself.
 FLOOR = tl.constexpr(-1e38)
+LOG2E = tl.constexpr(1.4426950408889634)
 SIZES = [
     "origin_stride", "q_length", "k_length", "window", "sequences", "segments", "band",
     "table_stride", "tokens",
@@ -33,6 +34,7 @@ class Constants:
     KEY_HEADS: tl.constexpr
     GROUP: tl.constexpr  # GQA: query heads for each KV head
     CAUSAL: tl.constexpr
+    CHUNKED: tl.constexpr  # a window starts at a multiple of its size
     CAPPED: tl.constexpr
     SPLIT: tl.constexpr  # Flash-Decoding: one job for each segment
     SINGLE: tl.constexpr  # no job spans two segments
@@ -153,14 +155,14 @@ def offsets(strides: tl.tuple, problem: tl.tuple, query: tl.tensor, head: tl.ten
 
 
 @triton.jit
-def key_ranges(
-    query: tl.tensor, problem: tl.tuple, Spans: tl.tensor, CAUSAL: tl.constexpr
-) -> tuple:
+def key_ranges(query: tl.tensor, problem: tl.tuple, Spans: tl.tensor, C: tl.constexpr) -> tuple:
     """Each query's first key and end, and whether the mask matters in between."""
     batch, _, q_length, k_length, window, _, _, _ = problem
     own = query + k_length - q_length
     first, end, gaps = tl.maximum(own + 1 - window, 0), own + 1, own * 0
-    if not CAUSAL:
+    if C.CHUNKED:
+        first = tl.maximum(own - own % window, 0)
+    if not C.CAUSAL:
         end = gaps + k_length
     if Spans is not None:
         span = Spans + (batch.to(tl.int64) * q_length + query) * 3
@@ -245,9 +247,22 @@ def merge(before: tl.tuple, after: tl.tuple, COLUMN: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def normalized(run: tl.tuple, COLUMN: tl.constexpr) -> tl.tensor:
-    """A query that sees no key gets zeros."""
-    return run[2] * COLUMN(tl.where(run[1] == 0.0, 0.0, 1.0 / run[1]), run[2])
+def normalized(
+    run: tl.tuple, sinks: tl.tuple, token: tl.tensor, head: tl.tensor, COLUMN: tl.constexpr
+) -> tl.tensor:
+    """A query that sees no key gets zeros. `sinks` is (Sinks, their stride by token)."""
+    top, total, values = run
+    if sinks[0] is not None:
+        sink = tl.load(sinks[0] + token * sinks[1] + head).to(tl.float32)
+        total += tl.exp2(tl.fma(sink, LOG2E, -top))
+    return values * COLUMN(tl.where(total == 0.0, 0.0, 1.0 / total), values)
+
+
+@triton.jit
+def token_and_head(rows: tl.tensor, problem: tl.tuple, C: tl.constexpr) -> tuple:
+    """As `identify`, with queries counted through the whole batch."""
+    query, head, live = identify(rows, problem, C.GROUP)
+    return problem[0].to(tl.int64) * (1 if C.PAGED else problem[2]) + query, head, live
 
 
 @triton.jit
@@ -255,7 +270,6 @@ def output_rows(
     Out: tl.tensor, rows: tl.tensor, problem: tl.tuple, C: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple:
     """Where each row goes in an output of [batch, queries, heads, segments, WIDTH]."""
-    query, head, live = identify(rows, problem, C.GROUP)
-    token = problem[0].to(tl.int64) * (1 if C.PAGED else problem[2]) + query
+    token, head, live = token_and_head(rows, problem, C)
     at = token * C.KEY_HEADS * C.GROUP + head
     return Out + (at * problem[6] + problem[5]) * WIDTH, live

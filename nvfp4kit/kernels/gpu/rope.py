@@ -72,23 +72,28 @@ def _kernel(
     ROTARY: gl.constexpr, APART: gl.constexpr, BITS: gl.constexpr, DTYPE: gl.constexpr,
     ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
-    program, of_keys = gl.program_id(0), gl.cdiv(tokens * K[0], K[4])
-    of_values = gl.cdiv(tokens * V[0], V[4])
-    touch_scale(k[0][2])
+    program = gl.program_id(0)
+    touch_scale(q[0][2] if K is None else k[0][2])
     await_inputs(ARCH)
-    if program < of_keys:
-        _heads(program, k, Cos, Sin, Slots, tokens, page, K, ROTARY, APART, BITS, DTYPE)
-    elif program < of_keys + of_values:
-        _heads(program - of_keys, v, None, None, Slots, tokens, page, V, 0, 0, BITS, DTYPE)
-    elif Q is not None:
-        program -= of_keys + of_values
+    if K is None:
         _heads(program, q, Cos, Sin, None, tokens, page, Q, ROTARY, APART, 16, DTYPE)
+    else:
+        of_keys, of_values = gl.cdiv(tokens * K[0], K[4]), gl.cdiv(tokens * V[0], V[4])
+        if program < of_keys:
+            _heads(program, k, Cos, Sin, Slots, tokens, page, K, ROTARY, APART, BITS, DTYPE)
+        elif program < of_keys + of_values:
+            _heads(program - of_keys, v, None, None, Slots, tokens, page, V, 0, 0, BITS, DTYPE)
+        elif Q is not None:
+            program -= of_keys + of_values
+            _heads(program, q, Cos, Sin, None, tokens, page, Q, ROTARY, APART, 16, DTYPE)
 
 
 def _job(
-    x: Tensor | SplitSum, norm: Norm | None, target: Tensor, scale: float
-) -> tuple[tuple[Any, ...], tuple[int, ...]]:
+    x: Tensor | SplitSum | None, norm: Norm | None, target: Tensor | None, scale: float
+) -> tuple[Any, Any]:
     """The arguments and the constants of `_heads`."""
+    if x is None or target is None:
+        return None, None
     _, heads, depth = x.shape
     if norm and not norms.can_fuse(depth, x.dtype, norm):
         x, norm = norm(summed(x)), None
@@ -102,15 +107,14 @@ def _job(
 
 
 def rope_and_cache(
-    q: Tensor | SplitSum | None, k: Tensor | SplitSum, v: Tensor | SplitSum, cos: Tensor | None,
-    sin: Tensor | None, cache: KVCache, slots: Tensor, by: tuple[Norm | None, ...],
-    interleaved: bool = False,
+    q: Tensor | SplitSum | None, k: Tensor | SplitSum | None, v: Tensor | SplitSum | None,
+    cos: Tensor | None, sin: Tensor | None, cache: KVCache, slots: Tensor,
+    by: tuple[Norm | None, ...], interleaved: bool = False,
 ) -> Tensor | None:  # fmt: skip
     tokens, rotary = len(slots), 0 if cos is None else cos.shape[1]
-    y, q_job, q_shape = None, None, None
-    if q is not None:
-        y = slots.new_empty(q.shape, dtype=q.dtype)
-        q_job, q_shape = _job(q, by[0], y, 1.0)
+    dtype = next(x.dtype for x in (k, q) if x is not None)
+    y = None if q is None else slots.new_empty(q.shape, dtype=dtype)
+    q_job, q_shape = _job(q, by[0], y, 1.0)
     k_job, k_shape = _job(k, by[1], cache.keys, cache.key_scale)
     v_job, v_shape = _job(v, by[2], cache.values, cache.value_scale)
     programs = sum(ceil_div(tokens * s[0], s[4]) for s in (q_shape, k_shape, v_shape) if s)
@@ -118,6 +122,6 @@ def rope_and_cache(
         _kernel, (programs,), slots.device,
         q_job, k_job, v_job, cos, sin, slots.contiguous(), tokens, cache.keys.shape[2],
         Q=q_shape, K=k_shape, V=v_shape, ROTARY=rotary, APART=1 if interleaved else rotary // 2,
-        BITS=cache.bits, DTYPE=DTYPES[k.dtype],
+        BITS=cache.bits, DTYPE=DTYPES[dtype],
     )  # fmt: skip
     return y
