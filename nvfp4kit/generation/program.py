@@ -10,7 +10,7 @@ import logging
 import re
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,13 +18,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, PreTrainedModel
 
 from nvfp4kit.errors import first_line
 from nvfp4kit.generation import tracing
-from nvfp4kit.generation.attention import PagedStep, StepCache
+from nvfp4kit.generation.attention import PagedStep, StepCache, kind_of_mask
 from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.fusion import fuse
 from nvfp4kit.generation.fusion.rewriter import ours
@@ -42,6 +41,7 @@ from nvfp4kit.runtime.fingerprint import (
     is_unpatched,
 )
 from nvfp4kit.runtime.fusion import join_siblings
+from nvfp4kit.runtime.masks import without_masks
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
 LONGEST = 1 << 20
@@ -117,8 +117,9 @@ class Program:
             shape, selects = (-1, 1) if states else (1, -1), self._selects_rows and not states
             inputs = {"logits_to_keep": rows} if selects else {}
             inputs["position_ids"] = positions.view(shape)
-            with attention.windows_from(self._window):
+            with without_masks(partial(kind_of_mask, reach=self.reach, device=self.device)) as ends:
                 logits = self._forward(model, ids.view(shape), cache, **inputs).logits.flatten(0, 1)
+            self.reach = min([self.reach, *ends])
             for state, (held, key) in zip(states, cache.states(), strict=True):
                 if held[key] is not state:
                     state.copy_(held[key])
@@ -130,6 +131,8 @@ class Program:
         logits, *passed = output.args[0]
         output.args = (logits,)
         attentions = trace.graph.find_nodes(op="call_function", target=ours.attention.default)
+        # Layers that share their keys and values count once.
+        attentions = [*{node.args[1:3]: node for node in attentions}.values()]
         # Whether layer i of a transformers cache holds just what the i-th attention reads.
         read = [arg for node in attentions for arg in node.args[1:3]]
         self.mirrors_cache = passed == read
@@ -151,17 +154,6 @@ class Program:
         # A graph may be replayed before a change to the model is noticed, and must find its memory.
         self._memory = [tensor.untyped_storage() for tensor in trace.constants.values()]
         self._function = tracing.to_function(trace)
-
-    def _window(self, sees: Callable[..., Tensor]) -> int | None:
-        """The sliding window, if any, with which a transformers mask function is causal."""
-        with tracing.FilledLookups(), _disable_current_modes():
-            keys = torch.arange(self.reach, device=self.device)
-            queries = keys[[self.reach // 3, -2, -1], None]
-            seen = sees(keys[:1], keys[:1], queries, keys)
-            window = int(seen[-1].sum())
-            if not torch.equal(seen, (keys <= queries) & (keys > queries - window)):
-                raise Untraceable("its mask is neither causal nor a sliding window")
-        return window if window < self.reach else None
 
     def _limit_reach(self, trace: Trace, positions: Node) -> None:
         """A model may branch on the highest position, as LongRoPE does, in Python or with `where`.

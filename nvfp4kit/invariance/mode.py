@@ -120,6 +120,11 @@ def _softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Any:
     return activation(input, "softplus") if (beta, threshold) == (1, 20) else NotImplemented
 
 
+def _complex_product(a: Tensor, b: Tensor) -> Tensor:
+    """As in Llama 4's RoPE. On a CPU torch fuses the multiplies and adds of only some elements."""
+    return torch.complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
+
+
 def _spellings(name: str) -> list[Any]:
     owners = (torch, Tensor, F, torch.special, torch.linalg)
     return [getattr(owner, name) for owner in owners if hasattr(owner, name)]
@@ -167,6 +172,10 @@ class _Mode(TorchFunctionMode):
         if _state.enabled and func is F.multi_head_attention_forward:
             with self:
                 return _multi_head_attention()(*args, **kwargs)
+        is_product = _state.enabled and func is Tensor.mul and not kwargs
+        if is_product and all(type(x) is Tensor and x.is_complex() and x.is_cpu for x in args):
+            _state.replaced = True
+            return _complex_product(*args)
         route = ROUTES.get(func) if _state.enabled else None
         if route is None or not _routable([*args, *kwargs.values()]):
             return func(*args, **kwargs)

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from nvfp4kit.invariance import modules
 from nvfp4kit.invariance.forward import InvariantForward, is_container
+from nvfp4kit.invariance.sequences import follow_own_sequences
 from nvfp4kit.models.layers import is_standard_experts
 from nvfp4kit.runtime import attention
 from nvfp4kit.runtime.linear import QuantizedLinear
@@ -43,6 +44,7 @@ def make_invariant(model: PreTrainedModel) -> None:
         attention.register()
         model.set_attn_implementation(attention.NAME)
     _number_real_tokens(model)
+    follow_own_sequences(model)
     _wrap(model)
     _warn(outside_guarantee(model))
 
@@ -89,12 +91,10 @@ def _wrap_new_children(parent: nn.Module) -> None:
 
 
 def _can_take_our_attention(model: PreTrainedModel) -> bool:
-    """Attention sinks change the softmax, and the kernel has none."""
-    sinks = any(getattr(module, "sinks", None) is not None for module in model.modules())
     # Hybrids with recurrent layers use the attention interface too, without declaring it.
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     declared = model._supports_attention_backend or "linear_attention" in layer_types
-    return declared and model._can_set_attn_implementation() and not sinks
+    return declared and model._can_set_attn_implementation()
 
 
 def _number_real_tokens(model: PreTrainedModel) -> None:
@@ -135,11 +135,6 @@ def skip_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs | {"position_ids": positions}
 
 
-def follows_length(rope: nn.Module) -> bool:
-    """Whether RoPE's frequencies follow the longest sequence of the batch."""
-    return bool(re.search("dynamic|longrope", str(getattr(rope, "rope_type", ""))))
-
-
 def outside_guarantee(model: PreTrainedModel) -> list[str]:
     """The layers whose results may depend on the batch, with layer numbers as `*`."""
     ours = model.config.get_text_config()._attn_implementation == attention.NAME
@@ -158,10 +153,10 @@ def _why_outside(module: nn.Module) -> str | None:
     kind = type(module).__name__
     forward = vars(module).get("forward")
     if _is_rope(module):
-        return "its frequencies follow the longest sequence" if follows_length(module) else None
-    if hasattr(module, "index_topk"):
-        return "sparse attention's top-k may break a tie either way"
-    if module._modules and not list(module.parameters(recurse=False)):
+        return None
+    own = {name for name, _ in module.named_parameters(recurse=False)}
+    # Attention's sinks, and the biases of its compressors, go only through ops that we cover.
+    if module._modules and own <= {"sinks", "position_bias"}:
         return None
     # The mode covers all the ops of these.
     known = "Router" in kind or kind == "ReLUSquaredActivation" or is_standard_experts(module)

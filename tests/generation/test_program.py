@@ -13,6 +13,7 @@ import nvfp4kit
 from nvfp4kit import generate
 from nvfp4kit.bench.loads import with_fp8, with_lora
 from nvfp4kit.generation import tracing
+from nvfp4kit.generation.attention import kind_of_mask
 from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.program import Program, program_of
 from tiny_models import SMALL, build, convert, save
@@ -111,7 +112,7 @@ def test_a_preempted_recurrent_request_takes_no_others_logits(load):
         torch.testing.assert_close(found.logits, wanted.logits, rtol=0, atol=1e-4)
 
 
-def test_a_model_that_numbers_its_own_tokens_gets_no_program_and_no_padding(load):
+def test_attention_temperature_follows_a_tokens_position(load):
     """Llama 4's attention temperature is 1 up to `floor_scale`."""
     changes = {"no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 96}
     assert_generates_like_forward(load("llama4_text", floor_scale=8, **changes))
@@ -140,12 +141,12 @@ def test_a_fast_step_reads_no_key_that_the_cache_has_dropped(load):
     assert torch.equal(torch.stack(fast), torch.stack(model.generate(ids, **options).logits))
 
 
-def test_a_mask_may_look_up_image_blocks_that_text_has_none_of(load):
+def test_a_mask_may_look_up_image_blocks_that_text_has_none_of():
     def work():
         sees = or_masks(causal_mask_function, blockwise_overlay(torch.full((1, 13), -1)))
-        windows.append(program._window(sees))
+        windows.append(kind_of_mask(sees, 2048, "cpu").window)
 
-    program, windows = program_of(load("llama").cpu()), []
+    windows = []
     tracing.record(work, [], [13])
     assert windows == [None]
 

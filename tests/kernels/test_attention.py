@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from nvfp4kit import NVFP4KitError
 from nvfp4kit.kernels import attention, attention_torch, prepare_mask
+from nvfp4kit.runtime.masks import Rows
+from support import relative_error
 
 OPTIONS = [{"causal": True}, {"causal": True, "window": 300, "softcap": 5.0}]
 
@@ -118,3 +120,54 @@ def test_empty_batches_and_bad_shapes(device):
         attention(q[:, :3], k, v)
     with pytest.raises(NVFP4KitError, match=r"\[3, 4\] does not fit"):
         attention(q, k, v, torch.ones(3, 4, dtype=torch.bool, device=device))
+
+
+def test_a_sink_is_a_key_with_a_fixed_score_and_no_value():
+    q, k, v = heads(1, 1, 1, 1, 2, 4)
+    found = attention_torch(q * 0, k, v, sinks=torch.tensor([2.0]).log())
+    torch.testing.assert_close(found, v.sum(2, keepdim=True) / 4)
+
+
+def test_a_chunk_sees_only_itself():
+    q, k, v = heads(2, 4, 2, 21, 21, 16)
+    chunks = zip(*(x.split(8, 2) for x in (q, k, v)), strict=True)
+    wanted = torch.cat([attention_torch(*chunk, causal=True) for chunk in chunks], 2)
+    torch.testing.assert_close(attention(q, k, v, causal=True, window=8, chunked=True), wanted)
+
+
+@pytest.mark.parametrize("shape", [(6,), (2, 700, 6)], ids=["by head", "by token"])
+def test_sinks_match_the_twin_and_decode_has_the_bits_of_prefill(shape, device_by_route):
+    q, k, v = heads(2, 6, 2, 700, 700, 64, device_by_route, torch.bfloat16)
+    sinks = 5 + 3 * torch.randn(shape, device=device_by_route).bfloat16()
+    sinks[..., :2] = sinks.new_tensor([-torch.inf, 1e4])
+    assert_matches_twin(q, k, v, causal=True, sinks=sinks)
+    whole = attention(q, k, v, causal=True, sinks=sinks)
+    assert torch.equal(whole[:, 0], attention(q, k, v, causal=True)[:, 0])
+    last = attention(q[1:, :, -1:], k[1:], v[1:], sinks=sinks[1:, -1:] if shape[1:] else sinks)
+    assert torch.equal(last, whole[1:, :, -1:])
+
+
+def test_sinks_get_gradients_and_must_fit():
+    (q, k, v), sinks = heads(1, 4, 2, 5, 5, 16), torch.randn(4, requires_grad=True)
+    found, wanted = (
+        torch.autograd.grad(attend(q, k, v, causal=True, sinks=sinks).square().sum(), sinks)
+        for attend in (attention, attention_torch)
+    )
+    torch.testing.assert_close(found, wanted)
+    with pytest.raises(NVFP4KitError, match=r"sinks of shape \[3\] do not fit"):
+        attention(q, k, v, sinks=sinks[:3])
+
+
+@pytest.mark.parametrize("width", [64, 512])
+def test_keys_after_a_window_keep_their_bits_whatever_the_cache_has_dropped(width, device):
+    q, k, v = heads(1, 4, 1, 1, 700 + 150, width, device, torch.bfloat16)
+    seen = torch.rand(1, 1, 1, 850, device=device) < 0.8
+    seen[..., :600] = False
+
+    def attend(dropped):
+        layout = Rows(None, None, 700, 700 - dropped).layout(850 - dropped, True, q.device)
+        keys, values = (layout.keys(x[:, :, dropped:]) for x in (k, v))
+        return attention(q, keys, values, layout.mask(seen[..., dropped:]))
+
+    assert torch.equal(attend(0), attend(599))
+    assert relative_error(attend(0), attention_torch(q, k, v, seen)) < 0.01

@@ -70,7 +70,8 @@ def launch_paged_attention():
         cache = new_cache(2, 8, 128, 128, torch.bfloat16, "cpu", format)
         table = torch.empty(count, 16, dtype=torch.int32)
         sequences = Sequences(table[0], table.flatten()[:count], table, tokens)
-        gpu.attention.paged_attention(halves(tokens, 32, 128), cache, sequences, 2048, 1.0, 0.0)
+        q, extras = halves(tokens, 32, 128), () if format else (halves(32), True)
+        gpu.attention.paged_attention(q, cache, sequences, 2048, 1.0, 0.0, *extras)
 
 
 def launch_attention():
@@ -105,6 +106,7 @@ def launch_fused_ops():
         gpu.rope.rope_and_cache(
             heads, heads, heads, angles, angles, cache, slots, (norm, norm, None)
         )
+    gpu.rope.rope_and_cache(x, None, None, angles, angles, cache, slots, (norm, None, None))
     gpu.sampling.sample(halves(2, 50_000), torch.empty(2, 4), torch.empty(2, dtype=torch.float64))
 
 

@@ -158,3 +158,14 @@ def test_a_quantized_cache_is_small_and_near(format, size, error):
     assert torch.equal(torch.autograd.grad(rounded.sum(), x)[0], torch.ones_like(x))
     with pytest.raises(NVFP4KitError, match="16 divides, not of 24"):
         new_cache(1, 1, 24, 24, torch.bfloat16, "cpu", format)
+
+
+@pytest.mark.parametrize("name", ["long decode", "many decodes", "mixed"])
+def test_paged_sinks_and_chunks_have_the_bits_of_attention_alone(name, device_by_route):
+    step = Step(STEPS[name], (8, 1, 64, 64), device_by_route, torch.bfloat16)
+    step.check(sinks=4 + torch.randn(8, device=device_by_route), window=128)
+    step.check(window=600, chunked=True)
+    given = step.q, step.cache, step.sequences
+    sinks = 4 + torch.randn(step.q.shape[:2], device=device_by_route)
+    twin = paged_attention_torch(*given, sinks=sinks)
+    assert relative_error(paged_attention(*given, sinks=sinks), twin) < 0.01

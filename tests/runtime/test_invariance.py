@@ -110,10 +110,6 @@ def test_a_loaded_model_compiles_as_one_graph(family, checkpoints, device):
     ("changes", "named"),
     [
         ({"hidden_act": "mish"}, r"model.layers.\*.mlp.act_fn \(MishActivation\)"),
-        (
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            "model.rotary_emb",
-        ),
     ],
 )
 def test_a_layer_outside_the_guarantee_is_named_at_load(changes, named, tmp_path):
