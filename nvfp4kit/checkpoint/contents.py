@@ -1,6 +1,7 @@
 """What a quantized checkpoint holds, from its config and headers, which must agree."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -9,11 +10,21 @@ from typing import Any, NamedTuple
 from nvfp4kit.checkpoint import quant_config
 from nvfp4kit.checkpoint.folder import Json
 from nvfp4kit.checkpoint.headers import Header
-from nvfp4kit.checkpoint.layout import Layout, Scheme
-from nvfp4kit.checkpoint.naming import natural
+from nvfp4kit.checkpoint.layout import FP8_CACHE, LayerScheme, Layout, Scheme
+from nvfp4kit.checkpoint.naming import dense_experts, natural
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS
 from nvfp4kit.errors import CheckpointError
-from nvfp4kit.formats.spec import CODES, GLOBAL_SCALE, KV_SCALES, NVFP4, QUANTIZED, SCALES, Format
+from nvfp4kit.formats.spec import (
+    CODES,
+    FP8,
+    GLOBAL_SCALE,
+    KV_SCALES,
+    NVFP4,
+    NVFP4_AWQ,
+    PRE_SCALE,
+    SCALES,
+    Format,
+)
 
 
 class StoredLayer(NamedTuple):
@@ -30,20 +41,22 @@ class Contents:
     quantization: Json
     layers: list[StoredLayer]
     others: list[str]  # the keys of no quantized layer
-    rounded: set[Format]  # the formats whose layers quantize their inputs
+    spare: list[str]  # input scales that weight-only layers have no use for
     scheme: Scheme
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
         return {layer.name: layer.shape for layer in self.layers}
 
-    def rounds_inputs(self, layer: StoredLayer) -> bool:
-        has_scale = layer.format.input_scale in layer.keys or not layer.format.needs_input_scale
-        return layer.format in self.rounded and has_scale
+    @property
+    def rounded_layers(self) -> set[str]:
+        """Those that quantize their inputs."""
+        return {name for x, names in self.scheme.groups.items() if x.inputs for name in names}
 
     def config_to_save(self) -> Json:
-        """A loaded model's `state_dict` is always in the compressed-tensors layout."""
-        if self.layout is DEFAULT_LAYOUT:
+        """A loaded model's `state_dict` is always in the compressed-tensors layout. Where that
+        config would mislead other tools, the checkpoint keeps its own."""
+        if self.layout is DEFAULT_LAYOUT or DEFAULT_LAYOUT.cannot_hold(self.scheme):
             return self.quantization
         return quant_config.make_config(self.scheme, DEFAULT_LAYOUT)
 
@@ -51,32 +64,41 @@ class Contents:
 def read_contents(name: str, quantization: Any, headers: Mapping[str, Header]) -> Contents:
     layout = quant_config.layout_of(name, quantization)
     layers, others = _sort_keys(headers)
-    by_format = {f: [layer.name for layer in layers if layer.format is f] for f in QUANTIZED}
-    packed = by_format.pop(NVFP4)
-    if not packed:
+    if all(layer.format is FP8 for layer in layers):
         raise CheckpointError(f"config.json of {name} says NVFP4, but no tensor is packed")
-    rounded = {format for format in QUANTIZED if any(layout.rounds_inputs(quantization, format))}
-    lacking = [x.name for x in layers if x.format is NVFP4 and NVFP4.input_scale not in x.keys]
-    if lacking and layout.rounds_inputs(quantization, NVFP4) == {True}:
-        raise CheckpointError(f"{name} says W4A4, but the layer {lacking[0]} has no input scale")
-    dense = [
-        key.removesuffix(".weight")
-        for key in others
-        if key.endswith(".weight") and len(headers[key].shape) == 2
-    ]
+    layers.sort(key=lambda layer: natural(layer.name))
+    rounds_inputs = layout.input_rule(quantization)
+    groups, spare = defaultdict[LayerScheme, list[str]](list), []
+    for own, format, _, keys, _ in layers:
+        rounds, static = rounds_inputs(own, format), format.input_scale in keys
+        if rounds and format.needs_input_scale and not static:
+            raise CheckpointError(f"{name} says W4A4, but the layer {own} has no input scale")
+        per_tensor = format is FP8 and math.prod(headers[keys[SCALES]].shape) == 1
+        group = LayerScheme(format, None, per_tensor)
+        if static and rounds is False:
+            spare.append(keys.pop(format.input_scale))
+        elif static or rounds:
+            group = group._replace(inputs="static" if static else "dynamic")
+        groups[group].append(own)
+    shapes = {key: headers[key].shape for key in sorted(others, key=natural)}
+    ignored = [k.removesuffix(".weight") for k, x in shapes.items() if _is_matrix(k, x)]
     head = next((layer.name for layer in layers if layer.name.endswith("lm_head")), None)
-    ignored = sorted(dense, key=natural)
     if not head and "lm_head" not in ignored:  # A tied head has no tensor of its own.
         ignored.append("lm_head")
+    kv_scales = any(key.endswith(KV_SCALES) for key in others)
     scheme = Scheme(
-        ignored=ignored,
-        wider={format: names for format, names in by_format.items() if names},
-        head=head if head in packed else None,
-        rounds_inputs=NVFP4 in rounded,
-        kv_scales=any(key.endswith(KV_SCALES) for key in others),
+        groups=dict(groups),
+        ignored=ignored + dense_experts(shapes),
+        head=head,
+        kv_cache=layout.kv_cache(quantization) or (FP8_CACHE if kv_scales else None),
+        kv_scales=kv_scales,
         record=quant_config.record_of(quantization),
     )
-    return Contents(layout, quantization, layers, others, rounded, scheme)
+    return Contents(layout, quantization, layers, others, spare, scheme)
+
+
+def _is_matrix(key: str, shape: tuple[int, ...]) -> bool:
+    return key.endswith(".weight") and len(shape) == 2
 
 
 def canonical_key(key: str) -> str:
@@ -103,7 +125,8 @@ def _sort_keys(headers: Mapping[str, Header]) -> tuple[list[StoredLayer], list[s
             layers.append(_stored_layer(name, *found, headers))
     taken = {key for layer in layers for key in layer.keys.values()}
     others = [key for key in headers if key not in taken]
-    scales = tuple(x.key_for(part) for x in LAYOUTS.values() for part in (SCALES, GLOBAL_SCALE))
+    parts = SCALES, GLOBAL_SCALE, PRE_SCALE
+    scales = tuple(x.key_for(part) for x in LAYOUTS.values() for part in parts)
     if stray := next((key for key in others if key.endswith(scales)), None):
         raise CheckpointError(f"{stray} belongs to a layer that has no {CODES}")
     return layers, others
@@ -117,6 +140,8 @@ def _signature(leaf: str, kind: str) -> str:
 def _stored_layer(
     name: str, format: Format, layout: Layout, headers: Mapping[str, Header]
 ) -> StoredLayer:
+    if format is NVFP4 and f"{name}.{PRE_SCALE}" in headers:
+        format = NVFP4_AWQ
     wanted = {p: f"{name}.{layout.key_for(p)}" for p in (*format.parts, format.input_scale)}
     keys = {part: key for part, key in wanted.items() if key in headers}
     if lacking := [part for part in format.parts if part not in keys]:

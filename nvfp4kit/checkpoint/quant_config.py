@@ -53,28 +53,55 @@ def stated_in(config: Json) -> Any:
 
 
 def quantization_of(folder: Path, config: Json) -> Any:
-    """Older ModelOpt checkpoints have it only in a file of its own."""
+    """ModelOpt's own file fills in what config.json lacks, which in older checkpoints is all."""
     found = stated_in(config)
-    if found is None and (folder / modelopt.SIDE_FILE).exists():
-        side = read_json(folder / modelopt.SIDE_FILE).get("quantization")
-        if isinstance(side, dict) and side.get("quant_algo"):
-            return side | {"quant_method": "modelopt", "ignore": side.get("exclude_modules")}
-    return found
+    if found is not None and not isinstance(_layout(found), modelopt.ModelOpt):
+        return found
+    path = folder / modelopt.SIDE_FILE
+    stated = _flat(read_json(path) if path.exists() else {}) | _flat(found or {})
+    if not stated.get("quant_algo"):
+        return found
+    return {"quant_method": "modelopt", "ignore": stated.get("exclude_modules")} | stated
+
+
+def _flat(config: Json) -> Json:
+    return config["quantization"] if isinstance(config.get("quantization"), dict) else config
+
+
+def _layout(quantization: Any) -> Layout | None:
+    """ModelOpt's configs go by several methods, such as "modelopt_fp4" or their source's "fp8"."""
+    if not isinstance(quantization, dict):
+        return None
+    method = str(quantization.get("quant_method"))
+    by_modelopt = method.startswith("modelopt") or _flat(quantization).get("quant_algo")
+    return LAYOUTS.get(method) or (LAYOUTS["modelopt"] if by_modelopt else None)
 
 
 def layout_of(name: str, quantization: Any) -> Layout:
     """Refuses a config that does not describe NVFP4."""
     if not isinstance(quantization, dict):
         raise CheckpointError(f"{name} is not quantized. Run `nvfp4kit quantize` on it first.")
-    if quantization.get("transform_config"):
-        raise CheckpointError(f"{name} needs rotations at run time, which are not supported")
-    method = quantization.get("quant_method")
-    layout = LAYOUTS.get(str(method))
+    check_rotations(name, quantization)
+    layout = _layout(quantization)
     if layout and layout.describes_nvfp4(quantization):
         return layout
     kind = quantization.get("format") or quantization.get("quant_algo")
-    found = " ".join(str(part) for part in (method, kind) if part)
+    found = " ".join(str(part) for part in (quantization.get("quant_method"), kind) if part)
     raise CheckpointError(f"{name} is stored as {found}, not as NVFP4")
+
+
+def check_rotations(name: str, quantization: Json) -> None:
+    """Refuses all but those that are folded into the weights, as SpinQuant's R1 and R2 are."""
+    transforms = quantization.get("transform_config") or {"config_groups": {}}
+    try:
+        groups = transforms["config_groups"].values()
+        places = {str(step["location"]) for group in groups for step in group["apply"]}
+    except (TypeError, KeyError, AttributeError):
+        raise CheckpointError(f"{name} has a transform_config that is not valid") from None
+    if online := places - {"weight_input", "weight_output"}:
+        raise CheckpointError(
+            f"{name} needs rotations at run time (at {min(online)}), which are not supported"
+        )
 
 
 def make_record(

@@ -16,6 +16,8 @@ from nvfp4kit.models.source import Source
 from nvfp4kit.recipe.schema import Recipe
 
 _ROUTER = re.compile(r"(^|\.)(router|gate|gating|wg|shared_experts?_gate)(\.|$)")
+# The parts of sparse attention (DeepSeek's indexer and compressor) that servers build unquantized.
+_SERVED_DENSE = re.compile(r"\.indexer\.(wk|weights_proj)$|\.compressor\.")
 
 
 def ineligible_layers(source: Source, groups: list[Group], pack_head: bool) -> dict[str, str]:
@@ -47,6 +49,8 @@ def _reason(source: Source, layer: Layer, pack_head: bool) -> str | None:
     neighbours = (name for owner in owners[-3:-1] for name, _ in owner.named_children())
     if _ROUTER.search(layer.module) and not layer.expert and any("expert" in x for x in neighbours):
         return "router"
+    if _SERVED_DENSE.search(layer.name):
+        return "run in 16 bits by servers"
     if f"{layer.module}.weight" in tied_partners(model):
         return layer.obstacle or "tied to another weight"
     return _unfit(source, layer)

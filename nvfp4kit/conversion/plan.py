@@ -1,6 +1,7 @@
 """Decides, from headers alone, what each tensor becomes."""
 
 import math
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,13 +9,13 @@ from functools import cached_property
 from itertools import product
 
 from nvfp4kit.checkpoint.layers import ONE_FLOAT, entries_of
-from nvfp4kit.checkpoint.layout import Layout, Scheme
-from nvfp4kit.checkpoint.naming import fused_as, natural
+from nvfp4kit.checkpoint.layout import FP8_CACHE, LayerScheme, Layout, Scheme
+from nvfp4kit.checkpoint.naming import dense_experts, fused_as, natural, unknown_siblings
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT
 from nvfp4kit.checkpoint.shards import Entry
 from nvfp4kit.conversion import eligibility
 from nvfp4kit.errors import CheckpointError, RecipeError
-from nvfp4kit.formats.spec import DENSE, FORMATS, KV_SCALES, NVFP4, QUANTIZED, Format
+from nvfp4kit.formats.spec import DENSE, FORMATS, KV_SCALES, NVFP4, Format
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.source import Source
 from nvfp4kit.recipe.schema import Recipe
@@ -82,17 +83,24 @@ class Plan:
 
     @cached_property
     def scheme(self) -> Scheme:
-        names = defaultdict[Format, list[str]](list)
+        names = defaultdict[LayerScheme, list[str]](list)
+        head = None
         for layer in self.source.match.linears:
             # A checkpoint may leave out the prefix that servers name its modules with.
             name = layer.module if layer.module.endswith(f".{layer.name}") else layer.name
-            names[self.layers.get(layer, DENSE)].append(name)
-        head = self.source.match.head
+            group = LayerScheme(format := self.layers.get(layer, DENSE))
+            if self.recipe.activations and format is not DENSE:
+                group = LayerScheme(format, "static" if format.needs_input_scale else "dynamic")
+            names[group].append(name)
+            head = name if layer == self.source.match.head and format is not DENSE else head
+        stacks = dense_experts({key: self.source.shards.entries[key].shape for key in self.dense})
+        ignored = names.pop(LayerScheme(DENSE), []) + stacks
         return Scheme(
-            ignored=names[DENSE],
-            wider={f: names[f] for f in QUANTIZED if f is not NVFP4 and f in names},
-            head=head.module if head and self.layers.get(head) is NVFP4 else None,
-            rounds_inputs=self.recipe.activations,
+            groups=dict(names),
+            ignored=ignored,
+            modules=module_names(self.source.match.linears),
+            head=head,
+            kv_cache=FP8_CACHE if self.kv_caches else None,
             kv_scales=bool(self.kv_caches),
         )
 
@@ -129,6 +137,11 @@ class Plan:
         return dict(costs)
 
 
+def module_names(layers: list[Layer]) -> dict[str, str]:
+    """For the layers that transformers renames on loading, its names by their stored ones."""
+    return {x.name: x.module for x in layers if x.module not in ("", x.name) and not x.expert}
+
+
 def make_plan(source: Source, recipe: Recipe, layout: Layout = DEFAULT_LAYOUT) -> Plan:
     linears, head = source.match.linears, source.match.head
     fused = defaultdict[tuple[str, str], list[Layer]](list)
@@ -151,5 +164,12 @@ def make_plan(source: Source, recipe: Recipe, layout: Layout = DEFAULT_LAYOUT) -
         raise RecipeError(
             f"the recipe asks for {recipe.bits:g} bits a weight, but the layers that it skips or "
             f"pins bring this model to {plan.mean_bits:.3f}. Allow more bits."
+        )
+    if siblings := next(unknown_siblings({x.name: x.shape[1] for x in plan.layers}), None):
+        warnings.warn(
+            f"{', '.join(siblings)} may read one input, but are not a set of fused layers that "
+            "nvfp4kit knows, so they do not share a tensor scale. A server that joins them would "
+            "compute wrongly: check its log for a warning of unequal scales, or `skip` them.",
+            stacklevel=2,
         )
     return plan

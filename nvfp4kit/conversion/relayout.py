@@ -3,6 +3,8 @@
 import math
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -16,13 +18,15 @@ from nvfp4kit.checkpoint.contents import canonical_key
 from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD
 from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.layers import ONE_FLOAT, from_parts, read_layer, read_parts
+from nvfp4kit.checkpoint.layout import Layout, Scheme
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS, write_config
 from nvfp4kit.checkpoint.shards import CPU, Entry
 from nvfp4kit.checkpoint.side_files import copy_side_files
 from nvfp4kit.checkpoint.staging import check_output, staged
 from nvfp4kit.checkpoint.writer import ShardWriter
-from nvfp4kit.errors import InputError
-from nvfp4kit.formats.spec import DENSE, GLOBAL_SCALE, KV_SCALES, NVFP4, SCALES
+from nvfp4kit.conversion.plan import module_names
+from nvfp4kit.errors import CheckpointError, InputError
+from nvfp4kit.formats.spec import DENSE, FP8, GLOBAL_SCALE, KV_SCALES, NVFP4, PRE_SCALE, SCALES
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.stacked import STACKS, stacking_order
 from nvfp4kit.reporting.progress import Progress, counter, silent
@@ -58,11 +62,14 @@ def convert(
     contents = source.contents
     dense = layout == DENSE.name
     kind = LAYOUTS.get(layout, DEFAULT_LAYOUT)
-    if barred := [format.name.upper() for format in contents.scheme.wider.keys() - kind.formats]:
+    # Its own config may say more than ours would, as of folded rotations.
+    keeps_config = kind is contents.layout is DEFAULT_LAYOUT
+    if not (dense or keeps_config) and (barred := kind.cannot_hold(contents.scheme)):
         raise InputError(
-            f"{source.name} has {barred[0]} layers, which the layout {layout} cannot hold"
+            f"{source.name} has {barred}, which the layout {layout} cannot hold. The layout "
+            f"{DENSE.name} holds any weights."
         )
-    entries, pieces, copied = _decoded(source) if dense else _packed(source)
+    entries, pieces, copied = _decoded(source) if dense else _packed(source, kind)
     entries |= {new: source.shards.entries[old] for new, old in copied.items()}
     copies = ((new, piece) for new, old in copied.items() for piece in source.shards.pieces(old))
     nbytes = sum(entry.nbytes for entry in entries.values())
@@ -81,21 +88,31 @@ def convert(
             (folder / CARD).unlink(missing_ok=True)
             if (folder / SOURCE_CARD).exists():
                 (folder / SOURCE_CARD).rename(folder / CARD)
-        scheme = None if dense else contents.scheme
-        config = contents.config_to_save() if kind is DEFAULT_LAYOUT else None
+        scheme = None if dense else _with_module_names(source)
+        config = contents.quantization if keeps_config else None
         write_config(folder, source.settings, scheme, kind, config)
     if left := source.left_behind:
         warnings.warn(f"left behind, as no part of the model: {', '.join(left)}", stacklevel=3)
     return target
 
 
-def _packed(source: Source) -> _Tensors:
+def _with_module_names(source: Source) -> Scheme:
+    with suppress(CheckpointError):  # A change of layout needs no model that transformers knows.
+        return replace(source.contents.scheme, modules=module_names(source.packed_match.layers))
+    return source.contents.scheme
+
+
+def _packed(source: Source, layout: Layout) -> _Tensors:
     contents = source.contents
     entries = {}
     for layer in contents.layers:
         for part, key in layer.keys.items():
-            is_scalar = part in (GLOBAL_SCALE, NVFP4.input_scale)
-            entries[f"{layer.name}.{part}"] = ONE_FLOAT if is_scalar else source.shards.entries[key]
+            entry = source.shards.entries[key]
+            if part in (GLOBAL_SCALE, NVFP4.input_scale):
+                entry = ONE_FLOAT
+            elif layer.format is FP8 and part in (SCALES, FP8.input_scale):
+                entry = Entry(torch.float32, layout.scale_shape(entry.numel))
+            entries[f"{layer.name}.{part}"] = entry
 
     def pieces() -> Pieces:
         for layer in contents.layers:
@@ -138,7 +155,9 @@ def _decoded(source: Source) -> _Tensors:
 
 def _exact_in_bf16(source: Source) -> bool:
     """Codes times block scales fit in BF16's mantissa, so the product is exact if the tensor scales
-    (or FP8's row scales) are powers of two."""
-    keys = (x.keys.get(GLOBAL_SCALE, x.keys[SCALES]) for x in source.contents.layers)
+    (or FP8's row scales, and AWQ's factors) are powers of two."""
+    layers = source.contents.layers
+    keys = [x.keys.get(GLOBAL_SCALE, x.keys[SCALES]) for x in layers]
+    keys += [x.keys[PRE_SCALE] for x in layers if PRE_SCALE in x.keys]
     scales = (value for key in keys for value in source.shards.read(key).unique().tolist())
     return source.dtype == torch.bfloat16 and all(math.frexp(x)[0] == 0.5 for x in scales)

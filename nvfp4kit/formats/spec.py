@@ -4,7 +4,7 @@ Keys and config arguments are those of compressed-tensors. Other layouts transla
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 BLOCK = 16
 CODES, SCALES, GLOBAL_SCALE = "weight_packed", "weight_scale", "weight_global_scale"
 KV_SCALES = "k_scale", "v_scale"
+PRE_SCALE = "pre_quant_scale"
 
 
 class Part(NamedTuple):
@@ -84,6 +85,12 @@ FP8 = Format(
     input_args=FLOAT8_ARGS | {"strategy": "token", "dynamic": True},
     serves_conv1d=False,
     serves_weight_only_experts=False,
+)
+NVFP4_AWQ = replace(  # It is read, and never chosen by a recipe.
+    NVFP4,
+    name="nvfp4_awq",
+    tensor_path="nvfp4kit.formats.awq:AWQTensor",
+    parts=NVFP4.parts | {PRE_SCALE: Part("F32", lambda n, k: (k,))},
 )
 DENSE = Format(name="dense", bits=16, squared_error=0.0)  # the source's own tensor
 

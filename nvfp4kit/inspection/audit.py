@@ -14,9 +14,10 @@ from nvfp4kit.checkpoint.contents import Contents
 from nvfp4kit.checkpoint.folder import Json
 from nvfp4kit.checkpoint.headers import SINGLE
 from nvfp4kit.checkpoint.layers import read_parts
+from nvfp4kit.checkpoint.modelopt import ModelOpt, label_of
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.errors import CheckpointError
-from nvfp4kit.formats.spec import BLOCK, KV_SCALES, NVFP4, SCALES
+from nvfp4kit.formats.spec import BLOCK, FP8, KV_SCALES, NVFP4_AWQ, PRE_SCALE, SCALES
 from nvfp4kit.models.source import Source
 
 Finding = tuple[str, str]  # what is wrong, and where
@@ -43,8 +44,8 @@ def _scales(source: Source, contents: Contents) -> Iterator[Finding]:
         parts = read_parts(source.shards, layer._replace(keys=scales), CPU)
         for problem in layer.format.tensor_type.scale_problems(parts, layer.shape):
             yield problem, layer.name
-        del parts[SCALES]
-        shared = [x.float().flatten().tolist() for x in parts.values()]
+        own = SCALES, PRE_SCALE
+        shared = [x.float().flatten().tolist() for part, x in parts.items() if part not in own]
         if not all(len(x) == 1 and 0 < x[0] < float("inf") for x in shared):
             yield "a tensor or input scale that is not one finite number above 0", layer.name
         else:
@@ -85,12 +86,19 @@ def _config(source: Source, contents: Contents) -> Iterator[Finding]:
                 yield "a group that does not describe NVFP4 in blocks of 16", name
     is_ignored = _ignore_rule(config)
     for layer in contents.layers:
-        if NVFP4.input_scale in layer.keys and not scheme.rounds_inputs:
-            yield "input scales in a weight-only checkpoint", layer.name
+        if layer.format is not FP8 and layer.layout is not contents.layout:
+            yield "keys of another layout than the config's, which `convert` mends", layer.name
+        if layer.format is NVFP4_AWQ:
+            yield f"AWQ's {PRE_SCALE}, which vLLM does not apply", layer.name
+        if isinstance(contents.layout, ModelOpt):
+            label = label_of(config, layer.name)
+            if layer.format.name.upper().partition("_")[0] not in label:
+                yield "layers that the config does not declare in their format", layer.name
         if is_ignored(layer.name):
             yield "quantized layers that the config says to ignore", layer.name
-    declared = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo")
-    if scheme.kv_scales and not declared:
+    for key in contents.spare:
+        yield "input scales in weight-only layers", key
+    if scheme.kv_scales and not contents.layout.kv_cache(config):
         yield "KV-cache scales that the config does not declare", "kv_cache_scheme"
     if scheme.head and source.settings.get("tie_word_embeddings"):
         yield "a packed head that the config ties to the embedding", scheme.head
@@ -111,7 +119,8 @@ def _against_model(source: Source, contents: Contents) -> Iterator[Finding]:
         yield "config.json does not fit the tensors", str(error)
         return
     groups = contents.quantization.get("config_groups")
-    if not groups or "'Linear'" in str(groups):
+    listed = "quantized_layers" in contents.quantization
+    if not listed and (not groups or "'Linear'" in str(groups)):
         is_ignored = _ignore_rule(contents.quantization)
         head = source.skeleton.get_output_embeddings()
         for layer in match.layers:
@@ -127,7 +136,7 @@ def _ignore_rule(config: Json) -> Callable[[str], bool]:
     listed = config.get("ignore")
     names = set(map(str, listed)) if isinstance(listed, list) else set()
     regexes = [name.removeprefix("re:") for name in names if name.startswith("re:")]
-    globs = [name for name in names if "*" in name]
+    globs = [name for name in names if "*" in name or "[" in name]
 
     def is_ignored(name: str) -> bool:
         if name in names or any(fnmatchcase(name, glob) for glob in globs):

@@ -13,7 +13,7 @@ from nvfp4kit.checkpoint.folder import CONFIG, Json, locate, read_json
 from nvfp4kit.checkpoint.headers import read_headers
 from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.quant_config import quantization_of
-from nvfp4kit.formats.spec import FP8, NVFP4
+from nvfp4kit.formats.spec import FP8
 
 
 class DenseTensors(BaseModel):
@@ -72,7 +72,7 @@ def inspect(checkpoint: StrPath, *, revision: str | None = None, check: bool = F
         source_revision=str(record.get("source_revision") or "") or None,
         rounds_activations=contents.scheme.rounds_inputs,
         kv_cache_scales=contents.scheme.kv_scales,
-        nvfp4_layers=counts[NVFP4],
+        nvfp4_layers=counts.total() - counts[FP8],
         fp8_layers=counts[FP8],
         bits_per_weight=round(8 * nbytes / max(weights, 1), 3),
         quantized_bytes=nbytes,
