@@ -12,6 +12,7 @@ from nvfp4kit.checkpoint.layers import read_layer
 from nvfp4kit.errors import InputError
 from nvfp4kit.evaluation.scores import LayerScore
 from nvfp4kit.evaluation.windows import Window
+from nvfp4kit.formats.spec import PRE_SCALE
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.source import Source
 from nvfp4kit.reporting.progress import Progress, counter
@@ -28,6 +29,7 @@ def score_layers(
 ) -> list[LayerScore]:  # fmt: skip
     """On the start of a few windows, spread over the text."""
     contents = checkpoint.contents
+    rounded = contents.rounded_layers if quantize_activations else set()
     stored = {layer.name: layer for layer in contents.layers}
     by_place = {
         _place(x): stored[x.name] for x in checkpoint.packed_match.layers if x.name in stored
@@ -43,8 +45,9 @@ def score_layers(
         weight, scale = read_layer(checkpoint.shards, pairs[layer], device)
         decoded = weight.dequantize()
         rows, columns = _smoothing(decoded, model.read(layer).float())
-        if quantize_activations and contents.rounds_inputs(pairs[layer]):
-            x = (linear_type(weight.format).round_inputs(x / columns, scale) * columns).to(dtype)
+        if pairs[layer].name in rounded:
+            seen = columns / getattr(weight, PRE_SCALE, 1)
+            x = (linear_type(weight.format).round_inputs(x / seen, scale) * seen).to(dtype)
         return F.linear(x, (decoded / rows / columns).to(dtype))
 
     full = [x.ids[:-1][:LENGTH] for x in windows if len(x.ids) == len(windows[0].ids)]

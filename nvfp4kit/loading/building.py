@@ -18,7 +18,7 @@ from nvfp4kit.checkpoint.contents import canonical_key
 from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.checkpoint.layers import Quantized
 from nvfp4kit.errors import CheckpointError, first_line
-from nvfp4kit.formats.spec import KV_SCALES, NVFP4, Format
+from nvfp4kit.formats.spec import KV_SCALES, NVFP4
 from nvfp4kit.generation.steps import add_fast_steps
 from nvfp4kit.invariance.model import make_invariant
 from nvfp4kit.kernels.devices import choose_dtype
@@ -117,9 +117,9 @@ def build(
     weights: Mapping[str, Quantized],
     dense: Mapping[str, Tensor],
     dtype: torch.dtype | str | None,
-    rounded: Container[Format] = (),
+    rounded: Container[str] = (),
 ) -> PreTrainedModel:
-    """`weights` is by layer and `dense` by key. Layers whose format is in `rounded` round
+    """`weights` is by layer and `dense` by key. The layers named in `rounded` round
     their inputs. Only `finish` makes the model ready to run."""
     chosen = choose_dtype(source.dtype if dtype is None or dtype == "auto" else dtype)
 
@@ -128,8 +128,7 @@ def build(
 
     def fill(layer: Layer, module: QuantizedLinear) -> None:
         weight, scale = weights[layer.name]
-        can_round = scale is not None or not weight.format.needs_input_scale
-        module.set_weight(weight, scale, weight.format in rounded and can_round)
+        module.set_weight(weight, scale, layer.name in rounded)
 
     shapes = {name: quantized.weight.shape for name, quantized in weights.items()}
     match = match_quantized(source.skeleton, source.shards.entries, shapes, list(dense))

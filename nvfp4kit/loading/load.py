@@ -105,7 +105,7 @@ def load_source(
             dict(chain.from_iterable(map(dict.items, weights))),
             dict(zip(contents.others, dense, strict=True)),
             dtype,
-            contents.rounded if quantize_activations else set(),
+            contents.rounded_layers if quantize_activations else set(),
         )
     model.config.quantization_config = contents.config_to_save()
     if device.type == "cuda":

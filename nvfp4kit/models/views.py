@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from nvfp4kit.checkpoint.quant_config import stated_in
+from nvfp4kit.checkpoint.quant_config import check_rotations, stated_in
 from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.formats.spec import CODES, FP8, KV_SCALES, SCALES
@@ -123,8 +123,7 @@ def _decoded(source: Source, shards: Shards) -> Shards:
         )
     if not narrow:
         return shards
-    if config.get("transform_config"):
-        raise CheckpointError(f"{source.name} needs rotations at run time, which are not supported")
+    check_rotations(source.name, config)
     derived = {}
     hidden = {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
     for key in narrow:

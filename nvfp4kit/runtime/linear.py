@@ -16,7 +16,7 @@ from nvfp4kit.checkpoint.layers import from_parts
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.base import QuantizedTensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
-from nvfp4kit.formats.spec import FP8, NVFP4, Format
+from nvfp4kit.formats.spec import FP8, NVFP4, NVFP4_AWQ, PRE_SCALE, Format
 from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.quantize import Method, quantize_tensor
 from nvfp4kit.runtime.fingerprint import snapshot, still_equal
@@ -257,6 +257,20 @@ class FP8Linear(QuantizedLinear):
     matmul = staticmethod(kernels.fp8_matmul)
 
 
+class AWQLinear(QuantizedLinear):
+    """`nn.Linear` with an NVFP4 weight, whose input is scaled by channel before it is rounded."""
+
+    round_inputs = staticmethod(kernels.round_to_nvfp4)  # type: ignore[assignment]
+
+    def rounded(self, x: Tensor) -> Tensor:
+        factors: Any = self._buffers[PRE_SCALE]
+        return super().rounded(x * factors.to(x.dtype))
+
+    @staticmethod
+    def matmul(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        return kernels.nvfp4_matmul(x, weight.unscaled, bias)
+
+
 _methods = attrgetter("__call__", "forward", "matmul", "rounded", "round_inputs", "packed_weight")
 _OWN_METHODS = _methods(NVFP4Linear), _methods(FP8Linear)
 
@@ -267,7 +281,8 @@ def has_own_code() -> bool:
 
 
 def linear_type(format: Format) -> type[QuantizedLinear]:
-    return {NVFP4: NVFP4Linear, FP8: FP8Linear}.get(format, QuantizedLinear)
+    kinds = {NVFP4: NVFP4Linear, FP8: FP8Linear, NVFP4_AWQ: AWQLinear}
+    return kinds.get(format, QuantizedLinear)
 
 
 def end_to_end(layers: Sequence[NVFP4Linear], name: str) -> Tensor:
