@@ -8,22 +8,22 @@ CPU time is the one to read on a busy machine.
 """
 
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE, Popen
 
 import psutil
 
 
 def until_output(*arguments: str) -> tuple[float, float]:
     start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE) as child:
+    with Popen([sys.executable, *arguments], stdout=PIPE, stderr=PIPE) as child:
         if not child.stdout.read(1):
-            sys.exit(f"{arguments} printed nothing")
+            sys.exit(f"{arguments} printed nothing: {child.stderr.read().decode()}")
         times = time.perf_counter() - start, sum(psutil.Process(child.pid).cpu_times()[:4])
-        child.stdout.read()
+        child.communicate()
     return times
 
 

@@ -82,6 +82,10 @@ def paragraph(text: str) -> None:
     click.echo(harmless(textwrap.fill(text, 100)))
 
 
+def note(text: str) -> None:
+    click.secho(_CONTROLS.sub("\ufffd", text), err=True, dim=True)
+
+
 def show_json(result: "BaseModel") -> None:
     click.echo(result.model_dump_json(indent=2))
 

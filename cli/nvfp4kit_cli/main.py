@@ -8,6 +8,7 @@ import click
 
 from nvfp4kit.errors import NVFP4KitError, first_line
 from nvfp4kit_cli.commands.bench import bench
+from nvfp4kit_cli.commands.chat import chat
 from nvfp4kit_cli.commands.compare import compare
 from nvfp4kit_cli.commands.convert import convert
 from nvfp4kit_cli.commands.evaluate import evaluate
@@ -44,5 +45,7 @@ def main() -> None:
     """Compress models to NVFP4 and run them, still packed, on batch-invariant kernels."""
 
 
-for command in (quantize, evaluate, compare, recipes, generate, verify, inspect, convert, bench):
+for command in (
+    quantize, evaluate, compare, recipes, generate, chat, verify, inspect, convert, bench,
+):  # fmt: skip
     main.add_command(command)

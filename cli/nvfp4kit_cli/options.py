@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import click
@@ -44,25 +44,25 @@ weight_only = click.option(
 )
 
 
-def scoring(command: Command) -> Command:
-    """What to score on, and how."""
-    for option in reversed([
-        click.option(
-            "--data", type=PATH, metavar="FILE",
-            help="Text, JSONL, Parquet or wikitext2.  [default: a built-in sample]",
-        ),
-        click.option(
-            "--window", type=int, metavar="N", help="Tokens in a window.  [default: 1024]"
-        ),
-        click.option("--windows", type=int, metavar="N", help="Score only the first N windows."),
-        click.option("--stride", type=int, metavar="N", help="Slide the window by N tokens."),
-        click.option(
-            "--tasks", multiple=True, metavar="NAME|FILE,...",
-            help="Also run these tasks of lm-evaluation-harness.",
-        ),
-    ]):  # fmt: skip
-        command = option(command)
-    return command
+def together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, add: add(inner), reversed(decorators), command)
+
+
+scoring = together(  # what to score on, and how
+    click.option(
+        "--data", type=PATH, metavar="FILE",
+        help="Text, JSONL, Parquet or wikitext2.  [default: a built-in sample]",
+    ),
+    click.option(
+        "--window", type=int, metavar="N", help="Tokens in a window.  [default: 1024]"
+    ),
+    click.option("--windows", type=int, metavar="N", help="Score only the first N windows."),
+    click.option("--stride", type=int, metavar="N", help="Slide the window by N tokens."),
+    click.option(
+        "--tasks", multiple=True, metavar="NAME|FILE,...",
+        help="Also run these tasks of lm-evaluation-harness.",
+    ),
+)  # fmt: skip
 
 
 def complete_recipe(_: click.Context, __: click.Parameter, typed: str) -> list[CompletionItem]:

@@ -29,7 +29,7 @@ def test_no_help_page_imports_torch():
     printed = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
-    assert printed.stdout.count("Usage:") == 14
+    assert printed.stdout.count("Usage:") == 15
     assert printed.stdout.endswith("False\n")
 
 

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
+import shlex
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -93,8 +95,8 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def run(*args, status=0):
-    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+def run(*args, status=0, **options):
+    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
     assert result.exit_code == status, result.output
     return result
 
@@ -177,3 +179,16 @@ def test_a_model_that_cannot_be_had_gets_the_reason_and_the_way_out(hub, packed,
     assert "The hub is down (HTTP 500). Try again" in error("org/new")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert re.search("not in the cache .* HF_HUB_OFFLINE is set. Unset it", error("org/new"))
+
+
+def test_the_manuals_examples_run(hub, source):
+    hub.push("HuggingFaceTB/SmolLM2-135M-Instruct", source)
+    page = (Path(__file__).parents[2] / "docs/cli.md").read_text("utf-8")
+    Path("requests.jsonl").write_text(*re.findall(r"```jsonl\n(.*?)```", page, re.S))
+    for line in "".join(re.findall(r"```bash\n(.*?)```", page, re.S)).splitlines():
+        echo, _, command = line.rpartition(" | ")
+        run(*shlex.split(command)[1:], input=shlex.split(echo)[1] if echo else "")
+    assert [json.loads(x)["id"] for x in Path("results.jsonl").read_text().splitlines()] == [
+        "a",
+        "b",
+    ]

@@ -1,72 +1,80 @@
 import json
+import sys
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import click
 
-from nvfp4kit_cli import display, options
+import nvfp4kit
+from nvfp4kit.data.files import decode
+from nvfp4kit.reporting.progress import silent
+from nvfp4kit_cli import display, options, session
+
+MOST_PROMPT_BYTES = 8 << 20  # Tokenizing takes about a hundred times as much memory.
 
 
 @click.command()
 @click.argument("checkpoint", type=options.PATH)
-@click.argument("prompt")
-@options.revision
-@click.option("--max-new-tokens", type=int, default=128, show_default=True, metavar="N")
+@click.argument("prompt", required=False)
 @click.option("--chat", is_flag=True, help="Send PROMPT through the model's chat template.")
 @click.option(
-    "--temperature",
-    type=float,
-    help="Above 0, sample.  [default: 1 with --top-k or --top-p, else greedy]",
+    "--requests", type=options.PATH, metavar="FILE", help="Run a JSONL file of requests, or -."
 )
-@click.option("--top-k", type=int, metavar="K", help="Sample from the K likeliest tokens.")
-@click.option(
-    "--top-p", type=float, metavar="P", help="Sample from the likeliest that add up to P."
-)
-@click.option(
-    "--min-p", type=float, metavar="P", help="Leave out tokens under P times the likeliest."
-)
-@click.option("--repetition-penalty", type=float, default=1.0, metavar="X", help="1 is none.")
-@click.option("--stop", multiple=True, metavar="TEXT", help="Stop at TEXT. Repeat it for several.")
-@click.option("--draft", metavar="ngram|CHECKPOINT", help="Decode speculatively, to the same text.")
-@click.option("--seed", type=int, default=0, show_default=True)
-@options.weight_only
-@options.kv_cache
-@options.device
-@options.dtype()
+@options.output(help="The JSONL file of their results. A run that was stopped goes on.")
+@options.overwrite
+@session.generating(max_new_tokens=128)
 @options.as_json
 def generate(
-    checkpoint: str,
-    prompt: str,
-    revision: str | None,
-    device: str | None,
-    dtype: str | None,
-    quantize_activations: bool,
-    kv_cache: Any,
-    as_json: bool,
-    **settings: Any,
+    prompt: str | None, requests: str | None, output: str | None, overwrite: bool,
+    system: str | None, images: tuple[str, ...], as_json: bool, **settings: Any,
+) -> None:  # fmt: skip
+    """Continue PROMPT with CHECKPOINT, and stream the text. A PROMPT of - is standard input."""
+    if (prompt is None) == (requests is None):
+        raise click.UsageError("Give either a PROMPT or --requests FILE.")
+    if requests is None and (output or overwrite):
+        raise click.UsageError("-o and --overwrite are for the results of --requests.")
+    if requests is not None and (images or system):
+        raise click.UsageError("With --requests, put `images` and `system` in the requests.")
+    loader = session.Loader.taken_from(settings)
+    if requests is not None:
+        from nvfp4kit_cli.batch import run_requests
+
+        return run_requests(loader, requests, output, overwrite, settings)
+    assert prompt is not None
+    if prompt == "-":
+        # `echo` and editors end a text with a newline, which the same text as an argument lacks.
+        text = decode(sys.stdin.buffer, "standard input", MOST_PROMPT_BYTES)
+        prompt = text.removesuffix("\n")
+    if system or images:
+        chat = [*session.opening(system), session.message(prompt, list(map(Path, images)))]
+        return _continue(loader, chat, settings, as_json)
+    _continue(loader, prompt, settings, as_json)
+
+
+def _continue(
+    loader: session.Loader, prompt: Any, settings: session.Settings, as_json: bool
 ) -> None:
-    """Continue PROMPT with CHECKPOINT, and stream the text."""
-    import nvfp4kit
+    with (
+        session.starting_up() as started,
+        display.progress_bar() if as_json else nullcontext(silent) as bar,
+    ):
 
-    model = nvfp4kit.load(
-        checkpoint,
-        device,
-        dtype,
-        revision=revision,
-        quantize_activations=quantize_activations,
-        kv_cache=kv_cache,
-    )
-    if settings["draft"] not in (None, "ngram"):
-        settings["draft"] = nvfp4kit.load(settings["draft"], device, dtype)
-    if as_json:
-        with display.progress_bar() as progress:
-            found = nvfp4kit.generate(model, prompt, progress=progress, **settings)
-        click.echo(
-            json.dumps({key: getattr(found, key) for key in ("text", "tokens", "finish_reason")})
+        def progress(stage: str, done: int, total: int) -> None:
+            if done:
+                started()
+            bar(stage, done, total)
+
+        model, draft = loader.load()
+        stream = None if as_json else lambda _, text: session.show_text(text)
+        found = nvfp4kit.generate(
+            model, prompt, draft=draft, stream=stream, progress=progress, **settings
         )
-    else:
-        nvfp4kit.generate(model, prompt, stream=_show, **settings)
-        click.echo()
-
-
-def _show(_: int, text: str) -> None:
-    click.echo(display.harmless(text), nl=False, color=True)
+    keys = "text", "tokens", "finish_reason"
+    click.echo(json.dumps({key: getattr(found, key) for key in keys}) if as_json else "")
+    notes = [] if as_json else [session.why_it_stopped(model, found, settings)]
+    is_plain = isinstance(prompt, str) and not settings["chat"]
+    if is_plain and not found.text.strip() and session.has_chat_template(model):
+        notes.append("The model has a chat template, so it may need --chat.")
+    if notes:
+        display.note(" ".join(notes))
