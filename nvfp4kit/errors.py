@@ -8,6 +8,12 @@ class NVFP4KitError(Exception):
 class InputError(NVFP4KitError, ValueError):
     """An argument, tensor or text cannot be used."""
 
+    prompt: int | None = None  # the index of the one that `generate` refused
+
+
+class PromptTooLong(InputError):
+    """A prompt leaves no room in the model's context."""
+
 
 class CalibrationError(InputError):
     """A model cannot be calibrated, though it may still be quantized without data."""

@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.arguments import check_arguments
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import InputError, PromptTooLong
 from nvfp4kit.generation import engine
-from nvfp4kit.generation.requests import MOST_NEW_TOKENS, Request, Settings
+from nvfp4kit.generation.requests import MOST_NEW_TOKENS, Completion, Request, Settings
 from nvfp4kit.generation.text import (
     Prompt,
     TextStream,
@@ -70,6 +70,7 @@ def generate(
     max_cache_bytes: int | None = None,
     reuse_cache: bool = False,
     stream: Callable[[int, str], Any] | None = None,
+    on_finish: Callable[[int, Completion], Any] | None = None,
     progress: Progress = silent,
 ) -> Any:
     """Continue one prompt, giving a Completion, or a list of prompts, giving a list of them.
@@ -87,7 +88,8 @@ def generate(
     `draft`, `max_batch_size` and `max_cache_bytes` change the speed and the memory, never a result.
     With `reuse_cache`, a prompt that begins as an earlier such call's prompt and answer did is not
     read again. Call `free_cache` first if weights have been written through `.data` since.
-    `stream` is called with a completion's index and each new piece of its text.
+    `stream` is called with a completion's index and each new piece of its text, and may raise
+    StopIteration to end it there. `on_finish` is called with the index and the whole completion.
     """
     _check_engine_options(model, draft, max_batch_size, max_cache_bytes)
     given, single = split_prompts(prompts)
@@ -110,27 +112,37 @@ def generate(
     stop_ids: dict[str, frozenset[int]] = {}
     held = 0
     for index, (prompt, own) in enumerate(zip(given, each, strict=True)):
-        ids, images = encode(
-            prompt, tokenizer, own.pop("chat"), vocabulary, lambda: processor or processor_of(model)
-        )
-        if images and (held := held + images.nbytes) > HELD_IMAGE_BYTES:
-            images.release()
-        if len(ids) >= limit:
-            raise InputError(f"a prompt of {len(ids)} tokens leaves no room in the model's {limit}")
-        if own["max_new_tokens"] <= MOST_NEW_TOKENS:
-            own["max_new_tokens"] = min(own["max_new_tokens"], limit - len(ids))
-        if (stops := repr(own["stop_tokens"])) not in stop_ids:
-            stop_ids[stops] = _stop_ids(model, tokenizer, own["stop_tokens"])
-        own["stop_tokens"] = stop_ids[stops]
-        seeds, group = _seeds(own.pop("seed"), own.pop("n")), by_adapter[own.pop("adapter")]
-        if own["temperature"] is None:
-            own["temperature"] = float(any(own[x] is not None for x in ("top_k", "top_p", "min_p")))
-        settings = Settings(**{name: value for name, value in own.items() if value is not None})
+        with _about_prompt(index):
+            ids, images = encode(
+                prompt,
+                tokenizer,
+                own.pop("chat"),
+                vocabulary,
+                lambda: processor or processor_of(model),
+            )
+            if images and (held := held + images.nbytes) > HELD_IMAGE_BYTES:
+                images.release()
+            if len(ids) >= limit:
+                raise PromptTooLong(
+                    f"a prompt of {len(ids)} tokens leaves no room in the model's {limit}"
+                )
+            if own["max_new_tokens"] <= MOST_NEW_TOKENS:
+                own["max_new_tokens"] = min(own["max_new_tokens"], limit - len(ids))
+            if (stops := repr(own["stop_tokens"])) not in stop_ids:
+                stop_ids[stops] = _stop_ids(model, tokenizer, own["stop_tokens"])
+            own["stop_tokens"] = stop_ids[stops]
+            seeds, group = _seeds(own.pop("seed"), own.pop("n")), by_adapter[own.pop("adapter")]
+            if own["temperature"] is None:
+                own["temperature"] = float(
+                    any(own[x] is not None for x in ("top_k", "top_p", "min_p"))
+                )
+            settings = Settings(**{name: value for name, value in own.items() if value is not None})
         counts.append(len(seeds))
         for entropy in seeds:
             text = None if tokenizer is None else TextStream(tokenizer, ids)
             show = stream and partial(stream, len(requests))
             requests.append(Request(index, ids.tolist(), settings, entropy, text, show, images))
+            requests[-1].on_finish = on_finish and partial(on_finish, len(requests) - 1)
             group.append(requests[-1])
     has_adapters = hasattr(model, "disable_adapter")
     known = {None, NO_ADAPTER, *model.peft_config} if has_adapters else {None}
@@ -144,6 +156,15 @@ def generate(
     done = (request.completion for request in requests)
     results = list(done) if n is None else [list(islice(done, count)) for count in counts]
     return results[0] if single else results
+
+
+@contextmanager
+def _about_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.prompt = index
+        raise
 
 
 def _generates(model: Any) -> bool:

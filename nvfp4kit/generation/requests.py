@@ -81,6 +81,7 @@ class Request:
         # The first token whose logits no step has been asked for. They are those of the one before.
         self.wanted = 1 if settings.prompt_logprobs else len(prompt)
         self.finished = False
+        self.on_finish: Callable[[Completion], Any] | None = None
         self.completion = Completion(
             logprobs=[] if settings.logprobs else None,
             top_logprobs=[] if settings.top_logprobs else None,
@@ -128,7 +129,10 @@ class Request:
                 piece, self._held = text[:cut], text[cut:]
         self.completion.text += piece
         if piece and self._stream:
-            self._stream(piece)
+            try:
+                self._stream(piece)
+            except StopIteration:
+                self.completion.finish_reason, self._text = "stop", None
 
     def _finish(self) -> None:
         self.finished = True
@@ -136,3 +140,5 @@ class Request:
             self._write(self._text.flush(), last=True)
         if self._logits:
             self.completion.logits, self._logits = torch.stack(self._logits), []
+        if self.on_finish:
+            self.on_finish(self.completion)
