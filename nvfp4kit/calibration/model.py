@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
+from weakref import proxy
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +21,9 @@ from nvfp4kit.errors import CalibrationError, NVFP4KitError, first_line
 from nvfp4kit.kernels.devices import total_bytes
 from nvfp4kit.loading.offload import Linear, load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
-from nvfp4kit.models.layers import Group, Layer, ancestors
+from nvfp4kit.models.layers import Group, Layer, ancestors, owner_of
 from nvfp4kit.models.source import Source
-from nvfp4kit.runtime.moe import Experts
+from nvfp4kit.runtime.moe import Experts, sparse_block
 
 # Runs a block of MoE experts, given the tokens, their top-k experts and the routing weights.
 MoE = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
@@ -46,6 +47,10 @@ class OffloadedModel:
         layers = [layer for group in self.groups for layer in group.layers]
         with self._failures_named():
             self.model = load_offloaded(source, layers, self._linear, dtype, device)
+        for name in self.experts.values():
+            block = owner_of(self.model, name)
+            if forward := sparse_block(block):
+                block.forward = partial(forward, proxy(block))
 
     def regroup(self, groups: list[Group]) -> None:
         """Take the same groups, with the formats that they have now."""

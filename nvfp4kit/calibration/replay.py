@@ -17,10 +17,9 @@ from torch import Tensor, nn
 
 from nvfp4kit.calibration.model import OffloadedModel, matmul
 from nvfp4kit.formats.spec import Format
-from nvfp4kit.kernels.moe import combine
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.runtime.linear import linear_type
-from nvfp4kit.runtime.moe import Experts
+from nvfp4kit.runtime.moe import Experts, mix
 
 # An expert sees at least this many tokens for each of its inputs. Those that the router did not
 # send it count for BORROWED_WEIGHT of an average one.
@@ -129,23 +128,29 @@ class _Batch(greenlet):
     def moe(self, module: Experts, x: Tensor, choices: Tensor, routing: Tensor) -> Tensor:
         """Both models follow the source's choice of experts, which keeps their tokens in pairs."""
         count = len(x) // 2
-        x = x.view(2, count, x.shape[-1])
         choices, routing = choices[:count], routing[:count]
         weights = self._token_weights(self._model.experts[module])[:, None] * routing.abs()
         least = min(int(EXPERT_TOKENS * x.shape[-1] * self._share) + 1, count)
-        outputs = x.new_zeros(2, choices.numel(), x.shape[-1])
-        for number in range(module.num_experts):
-            (places,) = (choices.flatten() == number).nonzero(as_tuple=True)
-            lacking = max(least - len(places), 0)
-            spare = torch.arange(lacking, device=x.device) * count // max(lacking, 1)
-            tokens = torch.cat([places // choices.shape[1], spare])
-            filler = (BORROWED_WEIGHT * weights.mean()).expand(lacking)
-            own = torch.cat([weights.flatten()[places], filler])
-            self._routed = own, self._first[tokens], lacking
-            y = module.expert(number, x[:, tokens].flatten(0, 1))
-            outputs[:, places] = y.view(2, len(tokens), -1)[:, : len(places)]
-        self._routed = None
-        return combine(outputs.flatten(0, 1), routing.repeat(2, 1))
+        top_k = choices.shape[1]
+
+        def outputs(rows: Tensor, _: Tensor) -> Tensor:
+            rows = rows.view(2, -1, rows.shape[-1])  # for each token, or for each pair
+            found = rows.new_zeros(2, choices.numel(), rows.shape[-1])
+            for number in range(module.num_experts):
+                (places,) = (choices.flatten() == number).nonzero(as_tuple=True)
+                lacking = max(least - len(places), 0)
+                spare = torch.arange(lacking, device=x.device) * count // max(lacking, 1)
+                pairs = torch.cat([places, spare * top_k])
+                filler = (BORROWED_WEIGHT * weights.mean()).expand(lacking)
+                own = torch.cat([weights.flatten()[places], filler])
+                self._routed = own, self._first[pairs // top_k], lacking
+                taken = rows[:, pairs // (choices.numel() // rows.shape[1])]
+                y = module.expert(number, taken.flatten(0, 1))
+                found[:, places] = y.view(2, len(pairs), -1)[:, : len(places)]
+            self._routed = None
+            return found.flatten(0, 1)
+
+        return mix(module, module.form, outputs, x, choices.repeat(2, 1), routing.repeat(2, 1))
 
 
 class WeightedRows(NamedTuple):

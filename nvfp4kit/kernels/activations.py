@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.ops import as_rows, backward_of, body, check, library_op, like_input
 
 TWINS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -19,6 +20,14 @@ TWINS: dict[str, Callable[[Tensor], Tensor]] = {
     "softplus": F.softplus,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "sqrt_softplus": lambda x: F.softplus(x).sqrt(),
+}
+# For CPUs. torch's erf, unlike its gelu, runs a tail through its vector code.
+_FROM_TORCH: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": lambda x: (x * 0.5**0.5).erf_().add_(1).mul_(x).mul_(0.5),
+    "relu2": TWINS["relu2"],
+    "sqrt_softplus": lambda x: _run(x, None, "softplus").sqrt_(),
 }
 
 
@@ -33,10 +42,8 @@ def gated_activation_torch(gate: Tensor, up: Tensor, name: str) -> Tensor:
 def _run(x: Tensor, up: Tensor | None, name: str) -> Tensor:
     if not x.numel():
         return like_input(x)
-    if x.is_cpu and name == "gelu":
-        # torch's erf, unlike its gelu, runs a tail through its vector code.
-        wide = x.float().contiguous()
-        y = (wide * 0.5**0.5).erf_().add_(1).mul_(wide).mul_(0.5).to(x.dtype)
+    if x.is_cpu and name in _FROM_TORCH:
+        y = _FROM_TORCH[name](x.float().contiguous()).to(x.dtype)
         return y if up is None else y.mul_(up)
     if up is None:
         return (
@@ -60,6 +67,12 @@ def activation(x: Tensor, name: str) -> Tensor:
     """The function of that name in `TWINS`, batch-invariant."""
     check(name, x)
     return _activation(x, name)
+
+
+def activation_of_rows(x: Tensor | SplitSum, name: str) -> Tensor:
+    if isinstance(x, Tensor):
+        return _run(x, None, name)
+    return body("activations", x.parts).activation(x, None, name)
 
 
 def gated_activation(gate: Tensor, up: Tensor, name: str) -> Tensor:

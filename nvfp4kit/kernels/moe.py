@@ -1,9 +1,10 @@
-"""MoE: top-k routing, the grouped GEMM, and the weighted sum. All can be held in a CUDA graph.
+"""MoE: the grouped GEMM with its activation, and the weighted sum. Both can be held in a graph.
 
 A pair is one token with one of its chosen experts. Its row of a product is summed over K in one
 order, whichever pairs share its tile.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,94 +12,143 @@ from torch import Tensor
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
-from nvfp4kit.kernels.dense import matmul
-from nvfp4kit.kernels.gemm import joined_matmul
+from nvfp4kit.kernels.activations import activation, activation_torch, gated_activation
+from nvfp4kit.kernels.cpu_graph import recorded_calls
+from nvfp4kit.kernels.dense import Epilogue, SplitSum, matmul
 from nvfp4kit.kernels.ops import backward_of, body, check, library_op
-from nvfp4kit.kernels.probabilities import softmax
-from nvfp4kit.kernels.reduce import row_sum
 
 
 class Stack(NamedTuple):
-    """The tiles of weights [n, K] end to end. Each equal part of one has a tensor scale."""
+    """One weight [n, K] for each expert: in NVFP4, in FP8 or dense."""
 
-    code_tiles: Tensor
-    scale_tiles: Tensor
-    global_scales: Tensor  # [experts, parts]
+    values: Tensor  # NVFP4 code tiles end to end, or [experts, n, K]
+    scale_tiles: Tensor | None = None  # of NVFP4
+    # [experts, parts], one for each equal run of rows. NVFP4 divides by it and FP8 multiplies.
+    scales: Tensor | None = None
+    bias: Tensor | None = None  # [experts, parts, n / parts], with any strides
+
+    @property
+    def experts(self) -> int:
+        return len(self.values if self.scales is None else self.scales)
 
     @property
     def outputs(self) -> int:
-        return 16 * len(self.code_tiles) // len(self.global_scales)
+        tiled = self.scale_tiles is not None
+        return 16 * len(self.values) // self.experts if tiled else self.values.shape[1]
 
-    def parts(self, expert: int) -> list[NVFP4Tensor]:
-        count = self.global_scales.shape[1]
-        groups, k = self.outputs // 16 // count, self.code_tiles.shape[1] // 2
-        places = (
-            slice(at * groups, (at + 1) * groups)
-            for at in range(expert * count, (expert + 1) * count)
-        )
-        return [
-            NVFP4Tensor(self.code_tiles[own], self.scale_tiles[own], scale, (16 * groups, k))
-            for own, scale in zip(places, self.global_scales[expert, :, None], strict=True)
-        ]
+    def dense(self, expert: int) -> Tensor:
+        """One expert's weight in FP32."""
+        if self.scales is None:
+            return self.values[expert].float()
+        n = self.outputs
+        scales = self.scales[expert].float().repeat_interleave(n // self.scales.shape[1])[:, None]
+        if self.scale_tiles is None:
+            return self.values[expert].float() * scales
+        own, k = slice(expert * n // 16, (expert + 1) * n // 16), self.values.shape[1] // 2
+        return NVFP4Tensor(self.values[own], self.scale_tiles[own], scales, (n, k)).dequantize()
 
 
-def _by_expert(x: Tensor, choices: Tensor, width: int, multiply: Any) -> Tensor:
+class Gate(NamedTuple):
+    """What follows an expert's first product: `act(y)`, or a GLU of its halves, gate and up:
+
+        act(min(gate, limit)) * (clamp(up, -limit, limit) + shift)
+
+    With an `alpha`, act(x) is Swish: x * sigmoid(alpha * x).
+    """
+
+    name: str = ""  # of an activation, if any
+    glu: bool = False
+    limit: float = 0.0  # or none
+    alpha: float = 0.0
+    shift: float = 0.0
+
+    def __call__(self, y: Tensor, act: Callable[[Tensor, str], Tensor] = activation) -> Tensor:
+        if not self.glu:
+            return act(y, self.name) if self.name else y
+        gate, up = y.chunk(2, -1)
+        if self.limit:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        up = up + self.shift if self.shift else up
+        if self.alpha:
+            return gate * act(gate * self.alpha, "sigmoid") * up
+        fused = act is activation
+        return gated_activation(gate, up, self.name) if fused else act(gate, self.name) * up
+
+    def twin(self, y: Tensor) -> Tensor:
+        return self(y, activation_torch)
+
+
+NO_GATE = Gate()
+
+
+def pairs_by_expert(choices: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each expert that was chosen, with the numbers of its pairs."""
     picked, order = choices.flatten().sort(stable=True)
     experts, counts = picked.unique_consecutive(return_counts=True)
-    rows = x[order // (len(order) // len(x))].split(counts.tolist())
-    y = x.new_empty(len(order), width)
-    y[order] = torch.cat([multiply(*pair) for pair in zip(rows, experts.tolist(), strict=True)])
-    return y
+    return zip(experts.tolist(), order.split(counts.tolist()), strict=True)
 
 
-def _dense(stack: Stack, expert: int, dtype: torch.dtype) -> Tensor:
-    return torch.cat([part.dequantize(dtype) for part in stack.parts(expert)])
+def grouped_matmul_torch(x: Tensor, stack: Stack, choices: Tensor, gate: Gate = NO_GATE) -> Tensor:
+    y, repeats = x.new_empty(choices.numel(), stack.outputs), choices.numel() // max(len(x), 1)
+    for expert, pairs in pairs_by_expert(choices):
+        bias = 0 if stack.bias is None else stack.bias[expert].flatten().float()
+        y[pairs] = (x[pairs // repeats].float() @ stack.dense(expert).T + bias).to(x.dtype)
+    return gate.twin(y)
 
 
-def grouped_matmul_torch(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:
-    def multiply(rows: Tensor, expert: int) -> Tensor:
-        return (rows.float() @ _dense(stack, expert, torch.float32).T).to(x.dtype)
+def _backward(needed: Any, gradients: Any, x: Tensor, choices: Tensor, *rest: Any) -> Any:
+    stack, gate, (gradient,) = Stack(*rest[:4]), Gate(*rest[4:]), gradients
+    if gate.name:
+        (gradient,) = torch.func.vjp(gate.twin, grouped_matmul(x, stack, choices))[1](gradient)
+    repeats = choices.numel() // max(len(x), 1)
+    to_pairs = x.new_empty(choices.numel(), x.shape[1])
+    to_values = torch.zeros_like(stack.values) if needed[2] else None
+    to_bias = torch.zeros_like(stack.bias) if stack.bias is not None and needed[5] else None
+    for expert, pairs in pairs_by_expert(choices):
+        own = gradient[pairs]
+        to_pairs[pairs] = matmul(own, stack.dense(expert).to(x.dtype))
+        if to_values is not None:
+            to_values[expert] = matmul(own.T, x[pairs // repeats])
+        if to_bias is not None:
+            to_bias[expert] = own.sum(0).view(to_bias.shape[1:])
+    to_x = to_pairs.view(len(x), repeats, x.shape[1]).sum(1)
+    return to_x, None, to_values, None, None, to_bias, *(None for _ in gate)
 
-    return _by_expert(x, choices, stack.outputs, multiply)
+
+def _fake(x: Tensor, choices: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(choices.numel(), Stack(*rest[:4]).outputs // (1 + Gate(*rest[4:]).glu))
 
 
-def _backward(needed: Any, gradients: Any, x: Tensor, choices: Tensor, *parts: Tensor) -> Any:
-    def multiply(rows: Tensor, expert: int) -> Tensor:
-        return matmul(rows, _dense(Stack(*parts), expert, x.dtype))
-
-    pairs = _by_expert(gradients[0], choices, x.shape[1], multiply)
-    return pairs.view(len(x), -1, x.shape[1]).sum(1), None, None, None, None
-
-
-@library_op(
-    lambda x, choices, *parts: x.new_empty(choices.numel(), Stack(*parts).outputs), _backward
-)
+@library_op(_fake, _backward)
 def _grouped_matmul(
-    x: Tensor, choices: Tensor, code_tiles: Tensor, scale_tiles: Tensor, global_scales: Tensor
-) -> Tensor:
-    stack = Stack(code_tiles, scale_tiles, global_scales)
-    if (code_tiles.shape, scale_tiles.shape) != tile_shapes(16 * len(code_tiles), x.shape[1]):
-        raise InputError(f"x of shape {list(x.shape)} does not fit these experts")
+    x: Tensor, choices: Tensor, values: Tensor, scale_tiles: Tensor | None, scales: Tensor | None,
+    bias: Tensor | None, name: str, glu: bool, limit: float, alpha: float, shift: float,
+) -> Tensor:  # fmt: skip
+    stack, gate = Stack(values, scale_tiles, scales, bias), Gate(name, glu, limit, alpha, shift)
+    if scale_tiles is None:
+        fits = values.shape[2] == x.shape[1] and (scales is not None or values.dtype == x.dtype)
+    else:
+        fits = (values.shape, scale_tiles.shape) == tile_shapes(16 * len(values), x.shape[1])
+    if not fits:
+        raise InputError(f"{x.dtype} of shape {list(x.shape)} does not fit these experts")
     if not choices.numel():
-        return x.new_empty(0, stack.outputs)
+        return _fake(x, choices, *stack, *gate)
+    choices = choices.contiguous().long()
     if x.is_cuda:
-        return body("moe", x).grouped_matmul(x, stack, choices.flatten().contiguous())
-
-    def multiply(rows: Tensor, expert: int) -> Tensor:
-        return torch.cat([joined_matmul(rows, w, None, 0) for w in stack.parts(expert)], 1)
-
-    if not 0 <= choices.min() <= choices.max() < len(global_scales):
-        raise InputError(f"there are only {len(global_scales)} experts to choose from")
-    return _by_expert(x, choices, stack.outputs, multiply)
+        return body("moe", x).grouped_matmul(x, stack, choices, gate)
+    # A graph cannot look at values. The kernels clamp a choice, so they never read astray.
+    if recorded_calls.get() is None and not 0 <= choices.min() <= choices.max() < stack.experts:
+        raise InputError(f"there are only {stack.experts} experts to choose from")
+    return gate(body("matmul", x).grouped_matmul(x, stack, choices))
 
 
-def grouped_matmul(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:
-    """[pairs, n]: each pair's row times its expert's weight. `choices` is [tokens, k], and x has a
-    row for each token or for each pair."""
+def grouped_matmul(x: Tensor, stack: Stack, choices: Tensor, gate: Gate = NO_GATE) -> Tensor:
+    """For each pair, `gate` of its row times its expert's weight, plus the bias. `choices` is
+    [tokens, k], and x has a row for each token or for each pair."""
     check("grouped_matmul", x, choices, *stack)
     if x.ndim != 2 or choices.ndim != 2 or len(x) not in (len(choices), choices.numel()):
         raise InputError(f"x of shape {list(x.shape)} does not fit choices {list(choices.shape)}")
-    return _grouped_matmul(x, choices, *stack)
+    return _grouped_matmul(x, choices, *stack, *gate)
 
 
 def combine_torch(outputs: Tensor, weights: Tensor) -> Tensor:
@@ -110,37 +160,21 @@ def combine_torch(outputs: Tensor, weights: Tensor) -> Tensor:
 def combine(outputs: Tensor, weights: Tensor) -> Tensor:
     """Each token adds its experts' outputs [pairs, n] in its own order of choice."""
     if outputs.is_cuda and outputs.numel():
-        return body("moe", outputs).combine(outputs.contiguous(), weights.contiguous())
+        return body("moe", outputs).combine(outputs, weights)
     return combine_torch(outputs, weights)
 
 
-def route_torch(logits: Tensor, k: int, normalized: bool) -> tuple[Tensor, Tensor]:
-    choices = logits.sort(dim=1, descending=True, stable=True).indices[:, :k].contiguous()
-    return _shares(logits, choices, normalized), choices
+def combine_with(shared: Tensor | SplitSum, outputs: Tensor, weights: Tensor) -> Tensor:
+    """`combine(outputs, weights) + shared`, in one GPU kernel."""
+    if outputs.is_cuda:
+        return body("moe", outputs).combine(outputs, weights, shared)
+    return combine_torch(outputs, weights) + shared  # type: ignore[operator]
 
 
-def _shares(logits: Tensor, choices: Tensor, normalized: bool) -> Tensor:
-    shares = softmax(logits.float()).gather(1, choices)
-    return shares / row_sum(shares)[:, None] if normalized else shares
-
-
-def _fake_route(logits: Tensor, k: int, _: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    shares = logits.new_empty(len(logits), k, dtype=dtype)
-    return shares, torch.empty_like(shares, dtype=torch.long)
-
-
-@library_op(_fake_route, None)
-def _route(logits: Tensor, k: int, normalized: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    if logits.is_cuda and len(logits):
-        return body("moe", logits).route(logits.contiguous(), k, normalized, dtype)
-    shares, choices = route_torch(logits, k, normalized)
-    return shares.to(dtype), choices
-
-
-def route(logits: Tensor, k: int, normalized: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The routing weights of each row's top-k experts, and their indices. The first wins a tie."""
-    shares, choices = _route(logits.detach(), k, normalized, dtype)
-    if logits.requires_grad:
-        again = _shares(logits, choices, normalized).to(dtype)
-        shares = shares + (again - again.detach())
-    return shares, choices
+def combined_matmul(x: Tensor, stack: Stack, choices: Tensor, weights: Tensor) -> Tensor | SplitSum:
+    """`combine` of `grouped_matmul`. For few tokens a GPU leaves the sum to the next kernel."""
+    if x.is_cuda and len(choices) <= 16:
+        given = choices.contiguous().long(), NO_GATE, weights.contiguous()
+        parts = body("moe", x).grouped_matmul(x, stack, *given)
+        return SplitSum(parts, Epilogue(None, None, None), x.dtype)
+    return combine(grouped_matmul(x, stack, choices), weights)

@@ -18,13 +18,13 @@ from nvfp4kit.checkpoint.contents import canonical_key
 from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.checkpoint.layers import Quantized
 from nvfp4kit.errors import CheckpointError, first_line
-from nvfp4kit.formats.spec import KV_SCALES, NVFP4
+from nvfp4kit.formats.spec import KV_SCALES
 from nvfp4kit.generation.steps import add_fast_steps
 from nvfp4kit.invariance.model import make_invariant
 from nvfp4kit.kernels.devices import choose_dtype
 from nvfp4kit.models.layers import Layer, Match, match_quantized, owner_of
 from nvfp4kit.models.source import Source
-from nvfp4kit.models.stacked import stacking_order
+from nvfp4kit.models.stacked import restack
 from nvfp4kit.runtime.fusion import join_siblings
 from nvfp4kit.runtime.linear import QuantizedLinear, linear_type
 from nvfp4kit.runtime.moe import Experts, NVFP4Experts
@@ -37,7 +37,7 @@ class LoadPlan(QuantizationConfigMixin):
     layers: list[Layer]
     make: Callable[[Layer, Tensor | None], nn.Module]  # without its weight, given the bias
     fill: Callable[[Layer, Any], None] = lambda layer, module: None  # gives it the weight
-    grouped: Container[str] = ()  # the blocks of experts that are all in NVFP4
+    experts: type[Experts] = Experts
     quant_method: str = "nvfp4kit"
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -70,8 +70,7 @@ class NVFP4Quantizer(HfQuantizer):
                 model.set_submodule(layer.module, plan.make(layer, bias))
                 model.all_tied_weights_keys.pop(f"{layer.module}.weight", None)
         for path, names in roles.items():
-            kind = NVFP4Experts if path in plan.grouped else Experts
-            model.set_submodule(path, kind([], names, model.get_submodule(path).act_fn))
+            model.set_submodule(path, plan.experts(model.get_submodule(path), names))
             # A block's own initializer may look for the stacked weights.
             owner_of(model, path)._is_hf_initialized = True
 
@@ -132,15 +131,15 @@ def build(
 
     shapes = {name: quantized.weight.shape for name, quantized in weights.items()}
     match = match_quantized(source.skeleton, source.shards.entries, shapes, list(dense))
-    layers = [layer for layer in match.layers if layer.name in shapes]
-    wider = {layer.module for layer in layers if weights[layer.name].weight.format is not NVFP4}
-    plan = LoadPlan(layers=layers, make=make, fill=fill, grouped={x.module for x in layers} - wider)
+    layers = [layer for layer in match.layers if layer.name in shapes and layer.module]
+    plan = LoadPlan(layers=layers, make=make, fill=fill, experts=NVFP4Experts)
     model = from_pretrained(source, match, plan, dense, chosen)
-    owners = {layer.name.rpartition(".")[0]: layer.module.rpartition(".")[0] for layer in layers}
+    # Layers tell where a stored name lies in the model, under whatever renaming.
+    owners = {x.name.rpartition(".")[0]: x.module.rpartition(".")[0] for x in match.layers}
     for key, scale in dense.items():
         owner, _, leaf = canonical_key(key).rpartition(".")
-        if leaf in KV_SCALES:  # Only `save_pretrained` reads these.
-            model.get_submodule(owners.get(owner, owner)).register_buffer(leaf, scale)
+        if leaf in KV_SCALES and owners.get(owner):  # Only `save_pretrained` reads these.
+            model.get_submodule(owners[owner]).register_buffer(leaf, scale)
     return model
 
 
@@ -156,11 +155,11 @@ def _dense_state(source: Source, match: Match, dense: Mapping[str, Tensor]) -> d
     """Those of the tensors that the model has, with experts stacked if transformers cannot."""
     state = {key: x for key, x in dense.items() if key in match.targets}
     stacks = defaultdict(list)
-    loose = [x for x in match.layers if x.key in state and x.expert and not x.expert.merged]
-    for layer in sorted(loose, key=stacking_order):
-        stacks[match.targets[layer.key]].append(state.pop(layer.key))
-    shapes = {name: source.skeleton.get_parameter(name).shape for name in stacks}
-    return state | {name: torch.cat(parts).view(shapes[name]) for name, parts in stacks.items()}
+    for part, suffix in (("weight", ""), ("bias", "_bias")):
+        keys = {x: f"{x.name}.{part}" for x in match.layers if f"{x.name}.{part}" in state}
+        for name, own in restack(source.skeleton, keys, lambda x: state.pop(keys[x])):  # noqa: B023
+            stacks[name + suffix].append(own)
+    return state | {name: torch.stack(parts) for name, parts in stacks.items()}
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Matches a checkpoint's weights to the model's modules, by type and shape and not by family."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, rename_source_key
+from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from nvfp4kit.checkpoint.contents import canonical_key
@@ -18,6 +18,7 @@ from nvfp4kit.checkpoint.shards import Entry, Shards
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.formats.spec import KV_SCALES, Format
 from nvfp4kit.models.direct_reads import read_directly
+from nvfp4kit.models.experts import form_of
 
 _EXPERT = re.compile(r".*\.(\d+)\.(\w+)\.weight")
 ROLES = {
@@ -116,6 +117,11 @@ class Renamer:
         self.expected = model.state_dict()
         self._prefix = model.base_model_prefix
 
+    def targets(self, keys: Iterable[str]) -> dict[str, tuple[str | None, list[Any]]]:
+        """Each key's `target`. The keys go in transformers' order, since a rule that renames fc0 to
+        fc1 and fc1 to fc2 applies only once it has seen an fc0."""
+        return {key: self.target(key) for key in sorted(keys, key=dot_natural_key)}
+
     def target(self, key: str) -> tuple[str | None, list[Any]]:
         """The parameter or buffer, if any, and the operations that lead to it."""
         for renamings, converters in ((self._renamings, self._converters), ([], [])):
@@ -137,15 +143,16 @@ def match_layers(
     """
     renamer = Renamer(model)
     layers, targets = [], {}
-    reshaped = False
+    reshaped, places = False, renamer.targets(entries)
     for key, entry in entries.items():
-        target, operations = renamer.target(key)
+        target, operations = places[key]
         converted = bool(operations)
         expert = _expert_named(key)
         if expert and not target:
             # The family's own checkpoints are stacked, so transformers has no rule for this one.
-            stack = "down_proj" if expert.role == "down" else "gate_up_proj"
-            target = renamer.target(f"{key.rsplit('.', 3)[0]}.{stack}")[0]
+            leaves = [f"{expert.role}_proj"] + ["gate_up_proj"] * (expert.role != "down")
+            found = (renamer.target(f"{key.rsplit('.', 3)[0]}.{leaf}")[0] for leaf in leaves)
+            target = next(filter(None, found), None)
             converted = bool(target)
             expert = expert._replace(merged=False)
         shape = entry.shape
@@ -160,6 +167,9 @@ def match_layers(
                 )
         if layer := _layer(model, key, shape, target, converted, expert):
             layers.append(layer)
+            bias = f"{layer.name}.bias"
+            if layer.expert and bias in entries and f"{target}_bias" in renamer.expected:
+                targets[bias] = f"{target}_bias"
         reshaped |= converted and not (layer and layer.expert)
     # A tensor that transformers splits on loading fills more parameters than it names.
     if not reshaped:
@@ -178,10 +188,12 @@ def match_quantized(
     shapes: Mapping[str, tuple[int, int]],
     dense: list[str],
 ) -> Match:
-    """For the quantized layers with these shapes and the `dense` keys. All must be able to run."""
+    """For the quantized layers with these shapes and the `dense` keys. All must be able to run,
+    but for those that the model has no place for, such as an MTP head."""
     packed = {f"{name}.weight": Entry(torch.uint8, shape) for name, shape in shapes.items()}
     match = match_layers(model, {key: entries[key] for key in dense} | packed, packed)
     by_name = {layer.name: layer for layer in match.layers}
+    shapes = {name: shape for name, shape in shapes.items() if f"{name}.weight" in match.targets}
     for name in shapes:
         obstacle = by_name[name].obstacle if name in by_name else "not a linear layer"
         if obstacle:
@@ -229,10 +241,9 @@ def _layer(
     module = model.get_submodule(path)
     if isinstance(module, nn.Embedding):
         return None
-    if converted and expert and is_standard_experts(module):
-        count, hidden, inner = module.down_proj.shape
-        wanted = (hidden, inner) if expert.role == "down" else (inner, hidden)
-        if shape != wanted or expert.number >= count:
+    if converted and expert and (form := form_of(module)):
+        fits = expert.role in form.roles and shape == form.shape(expert.role)
+        if not fits or expert.number >= form.experts:
             raise CheckpointError(f"{key} of shape {list(shape)} does not fit config.json")
         return Layer(name, path, shape, expert=expert)
     if converted:
@@ -246,11 +257,8 @@ def _layer(
 
 
 def is_standard_experts(module: nn.Module) -> bool:
-    """transformers' usual block of experts: gated (SwiGLU or the like), and with no biases."""
-    standard = {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
-    gate = getattr(getattr(module, "_apply_gate", None), "__name__", "")
-    plain = getattr(module, "is_concatenated", True) and not getattr(module, "is_transposed", False)
-    return standard and plain and gate == "_default_apply_gate"
+    """Whether it is a block of experts that our kernels run."""
+    return form_of(module) is not None
 
 
 def _check_complete(model: PreTrainedModel, present: set[str], layers: list[Layer]) -> None:
@@ -263,7 +271,8 @@ def _check_complete(model: PreTrainedModel, present: set[str], layers: list[Laye
             raise CheckpointError(f"config.json implies a tensor {name}, but no shard has it")
     stored = {(layer.module, layer.expert[:2]) for layer in layers if layer.expert}
     for path in sorted({path for path, _ in stored}):
-        for number in range(len(model.get_submodule(path).down_proj)):
-            for role in ("gate", "up", "down"):
+        form: Any = form_of(model.get_submodule(path))
+        for number in range(form.experts):
+            for role in form.roles:
                 if (path, (number, role)) not in stored:
                     raise CheckpointError(f"expert {number} of {path} has no {role} weight")

@@ -1,43 +1,110 @@
-"""Mixture-of-experts (MoE) layers on our kernels: packed experts, dense ones, and routers."""
+"""Mixture-of-experts (MoE) layers on our kernels: quantized experts and dense ones."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from itertools import chain
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import chain, product
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from nvfp4kit import kernels
-from nvfp4kit.kernels.activations import gated_activation
+from nvfp4kit.kernels.activations import TWINS
 from nvfp4kit.kernels.dense import autocast
-from nvfp4kit.kernels.moe import Stack, combine, grouped_matmul, route
-from nvfp4kit.models.layers import is_standard_experts
-from nvfp4kit.runtime.fingerprint import (
-    has_global_hooks,
-    has_own_forward,
-    is_hooked,
-)
-from nvfp4kit.runtime.linear import NVFP4Linear, Seal, end_to_end, has_own_code
+from nvfp4kit.kernels.moe import NO_GATE, Gate, Stack, combine, grouped_matmul, pairs_by_expert
+from nvfp4kit.models.experts import Form, form_of
+from nvfp4kit.runtime.fingerprint import has_global_hooks, has_own_forward, is_hooked
+from nvfp4kit.runtime.linear import FP8Linear, NVFP4Linear, Seal, end_to_end, has_own_code
+from nvfp4kit.runtime.routers import fused_router
+
+# Takes rows, one for each token or for each pair, and the choices. Gives each pair's output.
+Outputs = Callable[[Tensor, Tensor], Tensor]
+
+
+def mix(
+    experts: Any, form: Form, outputs: Outputs, x: Tensor, choices: Tensor | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """The forward pass of a block of experts, around their `outputs`."""
+    if choices is None or weights is None:  # Each expert takes an equal run of the rows.
+        x = x.reshape(-1, form.hidden)
+        own = torch.arange(len(x), device=x.device) // (len(x) // form.experts)
+        return outputs(x, own[:, None]).to(x.dtype)
+    if form.weighs_inputs:
+        x, weights = (x[:, None] * weights[..., None]).flatten(0, 1), torch.ones_like(weights)
+    y = outputs(x, choices)
+    if getattr(experts, "has_post_expert_norm", False):
+        y = form.kind._apply_post_expert_norm(experts, y, choices.flatten())  # type: ignore[attr-defined]
+    return combine(y, weights).to(x.dtype)
+
+
+def _biases(experts: nn.Module, form: Form, apart: bool) -> list[Any]:
+    """Of both stacks, as `Stack` takes them. With `apart`, the gate's comes before up's."""
+    held: Any = experts._parameters
+    first, down = (held.get(f"{name}_bias") for name in form.stacks)
+    if first is not None:
+        first = first.unflatten(1, (-1, 2)).mT if apart and form.interleaved else first[:, None]
+    return [first, down if down is None else down[:, None]]
+
+
+def _activated(experts: nn.Module, form: Form, y: Tensor) -> Tensor:
+    """The model's own activation, of a product that has gate before up."""
+    return form.activate(experts, form.joined(list(y.chunk(2, 1)), 1) if form.interleaved else y)
+
+
+def _fused_gate(experts: nn.Module, form: Form) -> Gate:
+    """The `Gate` that computes the experts' activation as it is now, or NO_GATE."""
+    act = getattr(experts, "act_fn", None)
+    if isinstance(act, nn.Module):
+        name: Any = getattr(act, "name", None)
+        if name not in TWINS or is_hooked(act) or not has_own_forward(act):
+            return NO_GATE
+        act = TWINS[name]
+    settings = [
+        x for x in vars(experts).items() if x[1] is None or type(x[1]) in (bool, int, float)
+    ]
+    return _probe_gate(form, form.activate, act, tuple(settings))
+
+
+@lru_cache(maxsize=256)
+def _probe_gate(form: Form, activate: Any, act: Any, settings: tuple[Any, ...]) -> Gate:
+    """A limit and Swish's alpha are among the module's own settings."""
+    steps = torch.linspace(-3, 10, 27, dtype=torch.float64, device="cpu").exp()
+    line = torch.cat([-steps, steps])
+    parts = list(torch.cartesian_prod(line, line).split(1, 1)) if form.gated else [line[:, None]]
+    parts = [part.view(-1, 2) for part in parts]
+    numbers = [0.0, *{float(x) for _, x in settings if x and 0 < x < 1000}]
+    gates = [Gate(name, form.gated, limit) for limit, name in product(numbers, TWINS)]
+    gates += [Gate("silu", True, *rest) for rest in product(numbers, numbers, (0.0, 1.0))]
+    with suppress(AttributeError, TypeError, RuntimeError, IndexError):  # It needs more than this.
+        wanted = activate(
+            SimpleNamespace(**dict(settings) | {"act_fn": act}), form.joined(parts, 1)
+        )
+        for gate in gates:
+            found = gate.twin(torch.cat(parts, 1)).to(wanted.dtype)
+            if gate.glu == form.gated and found.allclose(wanted, 1e-5, 1e-7):
+                return gate
+    return NO_GATE
 
 
 class Experts(nn.Module):
-    """Each expert is a gated MLP of any layers, under their stored names. They run one by one."""
+    """Each expert is an MLP of any layers, under their stored names. They run one by one."""
 
-    def __init__(
-        self,
-        experts: Sequence[Mapping[str, nn.Module]],
-        names: Mapping[str, str],
-        act_fn: nn.Module,
-    ) -> None:
-        """`names` gives the keys of each expert's "gate", "up" and "down" layer."""
+    def __init__(self, original: nn.Module, names: Mapping[str, str]) -> None:
+        """It keeps all of transformers' module but the stacked weights: biases, the activation
+        and its settings. `names` gives the keys of each expert's "gate", "up" and "down" layer."""
         super().__init__()
+        vars(self).update(vars(original))
+        self.form: Form = form_of(original)  # type: ignore[assignment]
+        held = original._parameters.items()
+        self._parameters = {name: x for name, x in held if name not in self.form.stacks}
+        self._modules = dict(original._modules)
+        self._others = tuple(self._modules)
         self.num_experts = 0
-        self.act_fn = act_fn
-        self._names = [names[role] for role in ("gate", "up", "down")]
-        for layers in experts:
-            self.append(layers)
+        self._names = [names[role] for role in self.form.roles]
 
     def append(self, layers: Mapping[str, nn.Module]) -> None:
         self.add_module(str(self.num_experts), nn.ModuleDict(layers))
@@ -48,53 +115,86 @@ class Experts(nn.Module):
         return [held._modules[name] for name in self._names]
 
     def expert(self, number: int, x: Tensor) -> Tensor:
-        gate, up, down = self._layers(number)
-        return down(self.act_fn(gate(x)) * up(x)).to(x.dtype)
+        *firsts, down = self._layers(number)
+        biases = (b if b is None else b[number].flatten() for b in _biases(self, self.form, True))
+        y = _plus(torch.cat([layer(x) for layer in firsts], 1), next(biases))
+        return _plus(down(_activated(self, self.form, y)), next(biases)).to(x.dtype)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return _one_by_one(self.expert, self.num_experts, hidden_states, top_k_index, top_k_weights)
+    def _one_by_one(self, x: Tensor, choices: Tensor) -> Tensor:
+        if not (chosen := dict(pairs_by_expert(choices))):
+            return x
+        repeats = choices.numel() // len(x)
+        outputs = [self.expert(number, x[pairs // repeats]) for number, pairs in chosen.items()]
+        return torch.cat(outputs)[torch.cat(list(chosen.values())).argsort()]
+
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        return mix(self, self.form, self._one_by_one, hidden_states, top_k_index, top_k_weights)
 
 
-def _one_by_one(
-    expert: Callable[[int, Tensor], Tensor], count: int, x: Tensor, choices: Tensor, weights: Tensor
-) -> Tensor:
-    picked, order = choices.flatten().sort(stable=True)
-    counts = torch.bincount(picked, minlength=count).tolist()
-    routed = x[order // choices.shape[1]].split(counts)
-    outputs = [expert(number, rows) if len(rows) else rows for number, rows in enumerate(routed)]
-    return combine(torch.cat(outputs)[order.argsort()], weights)
+def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.to(y.dtype)
 
 
 class _Step(NamedTuple):
     stack: Stack
-    input_scales: Tensor | None  # [experts, parts], if inputs are rounded
+    rounds_inputs: bool
+    input_scales: Tensor | None  # [experts, parts], or one if they are all equal
 
-    def __call__(self, x: Tensor, choices: Tensor) -> Tensor:
-        if self.input_scales is not None:
+    def __call__(self, x: Tensor, choices: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
+        x = self._rounded(x, choices) if self.rounds_inputs else x
+        return grouped_matmul(x, self.stack._replace(bias=bias), choices, gate)
+
+    def _rounded(self, x: Tensor, choices: Tensor) -> Tensor:
+        scales: Any = self.input_scales
+        if by_expert := scales is not None and scales.ndim == 2:
             x = x.repeat_interleave(choices.numel() // max(len(x), 1), 0)
-            x = kernels.round_to_nvfp4(x, self.input_scales[:, 0][choices.flatten()])
-        return grouped_matmul(x, self.stack, choices)
+            scales = scales[:, :1][choices.flatten()]
+        if self.stack.scale_tiles is not None:
+            return kernels.round_to_nvfp4(x, scales)
+        if by_expert:
+            return (kernels.round_to_fp8(x / scales, scales.new_ones(1)) * scales).to(x.dtype)
+        return kernels.round_to_fp8(x, scales)
 
 
-def _stacked(experts: list[list[NVFP4Linear]]) -> _Step:
-    layers, shape = [layer for expert in experts for layer in expert], (len(experts), -1)
-    scales = end_to_end(layers, "global_scale").view(shape)
-    stack = Stack(end_to_end(layers, "code_tiles"), end_to_end(layers, "scale_tiles"), scales)
-    rounds = layers[0].rounds_inputs
-    return _Step(stack, end_to_end(layers, "input_global_scale").view(shape) if rounds else None)
+def _stacked(experts: list[list[Any]]) -> _Step:
+    layers, count = list(chain.from_iterable(experts)), len(experts)
 
+    def scales(name: str) -> Tensor:
+        for layer in layers:
+            if not layer._buffers[name].ndim:
+                layer._buffers[name] = layer._buffers[name][None]
+        return end_to_end(layers, name).view(count, -1)
 
-def _is_silu(act_fn: nn.Module) -> bool:
-    named = getattr(act_fn, "name", "") == "silu"
-    return named and has_own_forward(act_fn) and not is_hooked(act_fn)
+    if type(layers[0]) is NVFP4Linear:
+        tiles = end_to_end(layers, "code_tiles"), end_to_end(layers, "scale_tiles")
+        stack = Stack(*tiles, scales("global_scale"))
+    else:
+        stack = Stack(
+            end_to_end(layers, "values").unflatten(0, (count, -1)), None, scales("scales")
+        )
+    name, rounds = layers[0]._type.format.input_scale, layers[0].rounds_inputs
+    if not rounds or layers[0]._buffers[name] is None:
+        return _Step(stack, rounds, None)
+    inputs = scales(name)
+    return _Step(stack, rounds, inputs[0, :1] if len(inputs.unique()) == 1 else inputs)
 
 
 def _stackable(experts: list[list[Any]]) -> bool:
+    """Whether the layers are plain ones of ours, and alike in each of the two products."""
     layers = list(chain.from_iterable(experts))
-    return (
-        all(type(x) is NVFP4Linear and x.bias is None and not is_hooked(x) for x in layers)
-        and len({layer.rounds_inputs for layer in layers}) == 1
-        and len({tuple(layer.out_features for layer in expert) for expert in experts}) == 1
+    if any(type(x) not in (NVFP4Linear, FP8Linear) or is_hooked(x) for x in layers):
+        return False
+
+    def traits(layer: Any) -> tuple[Any, ...]:
+        held = ((x.numel(), x.dtype) for x in layer._buffers.values() if x is not None)
+        return type(layer), layer.rounds_inputs, layer.out_features, *held
+
+    products = (x for expert in experts for x in expert[:-1]), (x[-1] for x in experts)
+    return all(x.bias is None for x in layers) and all(
+        len(set(map(traits, own))) == 1 for own in products
     )
 
 
@@ -102,29 +202,32 @@ def _tensors(steps: Sequence[_Step]) -> list[Tensor]:
     return [x for step in steps for x in (*step.stack, step.input_scales) if x is not None]
 
 
-def _addresses(steps: Sequence[_Step]) -> list[int]:
-    return [x.data_ptr() for x in _tensors(steps)]
+def _places(steps: Sequence[_Step]) -> list[Any]:
+    return [*((x.data_ptr(), x.shape) for x in _tensors(steps)), *(x.rounds_inputs for x in steps)]
 
 
 class NVFP4Experts(Experts):
-    """Two grouped matmuls serve all experts. Each expert's NVFP4Linear holds a view of their
-    weights. If one is replaced or hooked, as by an adapter, the experts run one by one instead."""
+    """Two grouped matmuls serve all experts, in NVFP4 or FP8. Each expert's layer holds a view of
+    their weights. If one is replaced or hooked, as by an adapter, the experts run one by one."""
 
     _steps: tuple[_Step, _Step] | None = None
     _seal: Seal | None = None
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         compiling = torch.compiler.is_compiling() and self._seal is not None
-        run = self.grouped if compiling or self.is_grouped() else super().forward
-        return run(hidden_states, top_k_index, top_k_weights)
+        outputs = self._grouped if compiling or self.is_grouped() else self._one_by_one
+        return mix(self, self.form, outputs, hidden_states, top_k_index, top_k_weights)
 
-    def grouped(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """The forward pass, for a caller that has asked `is_grouped`."""
+    def _grouped(self, x: Tensor, choices: Tensor) -> Tensor:
         first, second = self._steps  # type: ignore[misc]
-        gate, up = first(autocast(x), choices).chunk(2, 1)
-        fused = not torch.compiler.is_compiling() and _is_silu(self.act_fn)
-        inner = gated_activation(gate, up, "silu") if fused else self.act_fn(gate) * up
-        return combine(second(inner, choices), weights).to(x.dtype)
+        biases = _biases(self, self.form, True)
+        gate = NO_GATE if torch.compiler.is_compiling() else _fused_gate(self, self.form)
+        y = first(autocast(x), choices, biases[0], gate)
+        y = y if gate.name else _activated(self, self.form, y)
+        return second(y, choices, biases[1], NO_GATE)
 
     def is_grouped(self) -> bool:
         """Whether the grouped matmuls stand for the layers as they are. It may stack them."""
@@ -136,12 +239,12 @@ class NVFP4Experts(Experts):
         experts = [self._layers(number) for number in range(self.num_experts)]
         if not (usual and _stackable(experts)):
             return False
-        steps = _stacked([x[:2] for x in experts]), _stacked([x[2:] for x in experts])
-        if self._steps is None or _addresses(steps) != _addresses(self._steps):
+        steps = _stacked([x[:-1] for x in experts]), _stacked([x[-1:] for x in experts])
+        if self._steps is None or _places(steps) != _places(self._steps):
             self._steps = steps
         del steps  # Its views would count in the marks.
         scales = self._steps[0].input_scales
-        if scales is not None and not torch.equal(scales[:, 0], scales[:, 1]):
+        if scales is not None and not torch.equal(scales[..., 0], scales[..., -1]):
             return False
         tables = [module._modules for module in (self, *self.children())]
         self._seal = Seal(chain.from_iterable(experts), tables, self._marks())
@@ -150,17 +253,17 @@ class NVFP4Experts(Experts):
     def _marks(self) -> list[Any]:
         """These change with a write to the input scales, and when a layer's tensor leaves its
         stack, which lowers the count of that memory's users."""
-        stacks = _tensors(self._steps or ())
-        users = [torch._C._storage_Use_Count(x.untyped_storage()._cdata) for x in stacks]
-        return [users, self._steps and self._steps[0].input_scales]
+        steps = self._steps or ()
+        users = [torch._C._storage_Use_Count(x.untyped_storage()._cdata) for x in _tensors(steps)]
+        return [users, [step.input_scales for step in steps]]
 
     def state_summary(self) -> list[Any] | None:
         """All that a Fingerprint needs in place of the layers, if they are grouped."""
         if not self.is_grouped():
             return None
         own = {name: x for name, x in vars(self).items() if name != "_seal"}
-        act_fn = self.act_fn  # a module, or a plain function
-        return [own, getattr(type(act_fn), "forward", None), getattr(act_fn, "__dict__", None)]
+        others = (x for name in self._others for x in getattr(self, name).modules())
+        return [own, self.form.activate, *([type(x).forward, vars(x)] for x in others)]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The stacks would keep the weights on the device that they leave.
@@ -169,61 +272,63 @@ class NVFP4Experts(Experts):
 
 
 def kernel_forward(module: nn.Module) -> Callable[..., Any] | None:
-    """A batch-invariant `forward`, if the module is a usual router or block of dense experts."""
-    if not has_own_forward(module):
+    """A batch-invariant `forward`, if the module is a router or dense experts that we know, or an
+    MoE block that would run every expert on every token."""
+    if isinstance(module, Experts) or not has_own_forward(module):
         return None
-    if hasattr(module, "gate_up_proj") and is_standard_experts(module):
-        return _dense_experts
-    return _fused_router(module) if "Router" in type(module).__name__ else None
+    if form := form_of(module):
+        return partial(_dense_experts, form)
+    return fused_router(module) if "Router" in type(module).__name__ else sparse_block(module)
 
 
 def _dense_experts(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    def mlp(chosen: int | Tensor, x: Tensor) -> Tensor:
-        inner = kernels.matmul(autocast(x), autocast(experts.gate_up_proj[chosen]).mT)
-        down = autocast(experts.down_proj[chosen])
-        return kernels.matmul(experts._apply_gate(inner), down.mT).to(x.dtype)
+    form: Form, experts: Any, hidden_states: Tensor, top_k_index: Tensor | None = None,
+    top_k_weights: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    weights = (autocast(getattr(experts, name)) for name in form.stacks)
+    first, second = (
+        Stack(w.mT if form.transposed else w, bias=bias)
+        for w, bias in zip(weights, _biases(experts, form, False), strict=True)
+    )
+    unfused = form.interleaved or torch.compiler.is_compiling()
+    gate = NO_GATE if unfused else _fused_gate(experts, form)
 
-    count = len(experts.down_proj)
-    if hidden_states.is_cpu or top_k_index.numel() > count:
-        return _one_by_one(mlp, count, hidden_states, top_k_index, top_k_weights)
-    # For a few tokens, gathering their experts' weights gives the same bits without a GPU sync.
-    rows = hidden_states.repeat_interleave(top_k_index.shape[1], 0)
-    return combine(mlp(top_k_index.flatten(), rows[:, None])[:, 0], top_k_weights)
+    def outputs(x: Tensor, choices: Tensor) -> Tensor:
+        y = grouped_matmul(x.to(first.values.dtype), first, choices, gate)
+        return grouped_matmul(y if gate.name else form.activate(experts, y), second, choices)
+
+    return mix(experts, form, outputs, hidden_states, top_k_index, top_k_weights)
 
 
-def _route(normalized: bool, wide: bool, router: Any, hidden_states: Tensor) -> tuple[Tensor, ...]:
-    logits = kernels.linear(hidden_states.reshape(-1, router.weight.shape[1]), router.weight)
-    return logits, *route(logits, router.top_k, normalized, torch.float32 if wide else logits.dtype)
+def _chosen_only(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    x = hidden_states.flatten(0, -2)
+    scores, logits = block.router(x)
+    weights, choices = scores.topk(block.top_k)
+    return block.experts(x, choices, weights) + block.shared_expert(x), logits
 
 
 @torch.no_grad()
-@torch.autocast("cpu", enabled=False)
-def _fused_router(router: Any) -> Callable[..., Any] | None:
-    """One kernel for softmax, top-k and normalization, if a probe shows that it does just that."""
-    tensors = {name for name, _ in (*router.named_parameters(), *router.named_buffers())}
-    if tensors != {"weight"} or not hasattr(router, "top_k"):
+def sparse_block(block: Any) -> Callable[..., Any] | None:
+    """A `forward` that runs only the chosen experts, if a probe with stand-in children shows that
+    the block gives the others zeros. They have no biases, so they would put out zeros."""
+    if block._modules.keys() != {"experts", "router", "shared_expert"}:
         return None
-    generator, width = torch.Generator().manual_seed(0), router.weight.shape[1]
-    random = partial(torch.randn, generator=generator, device="cpu", dtype=torch.float32)
-    x, weight = random(32, width), random(router.weight.shape) / width**0.5
-
-    def probe(dtype: torch.dtype) -> Any:
-        twin = copy.copy(router)
-        twin._parameters = router._parameters | {"weight": weight.to(dtype)}
-        return type(router).forward(twin, x.to(dtype))
-
-    try:
-        found, shares, choices = probe(torch.float32)
-        wide = probe(torch.bfloat16)[1].dtype != torch.bfloat16
-    except (TypeError, ValueError):  # It takes or gives other things.
+    form = form_of(block.experts)
+    if not (form and form.weighs_inputs and hasattr(block, "top_k")):
         return None
-    logits = x @ weight.T
-    wanted, picked = logits.softmax(1).topk(router.top_k)
-    same_logits = found.shape == logits.shape and found.allclose(logits, 1e-4, 1e-4)
-    if same_logits and torch.equal(choices, picked):
-        for normalized in (False, True):
-            if shares.allclose(wanted / wanted.sum(1, keepdim=True) if normalized else wanted):
-                return partial(_route, normalized, wide)
+    generator, twin = torch.Generator().manual_seed(0), copy.copy(block)
+    x, scores, factors = (
+        torch.rand(shape, generator=generator, device="cpu", dtype=torch.float32)
+        for shape in ((2, form.hidden), (2, form.experts), (form.experts, 1, 1))
+    )
+    twin._modules = {
+        "experts": lambda rows: (rows.view(form.experts, 2, -1) * factors).sin().flatten(0, 1),
+        "router": lambda _: (scores, factors),
+        "shared_expert": torch.cos,
+    }
+    wanted = (x * scores.T[..., None] * factors).sin().sum(0) + x.cos()
+    with suppress(TypeError, ValueError, RuntimeError):  # It takes or gives other things.
+        found, logits = type(block).forward(twin, x[None])
+        if logits is factors and found.allclose(wanted, 1e-4):
+            return _chosen_only
     return None

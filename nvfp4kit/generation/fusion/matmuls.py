@@ -24,10 +24,11 @@ from nvfp4kit.generation.fusion.rewriter import (
     sliced_columns,
     source,
 )
-from nvfp4kit.kernels.activations import gated_activation
+from nvfp4kit.kernels.activations import activation_of_rows, gated_activation
 from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.gemm import can_join, glu_matmul, joined_matmul
 from nvfp4kit.kernels.lora import add_lora
+from nvfp4kit.kernels.moe import combine_with
 
 
 def quantized(rewriter: Rewriter, node: Any) -> Node | None:
@@ -124,7 +125,12 @@ def split_heads(rewriter: Rewriter, node: Any) -> Node | None:
 
 
 def glu(rewriter: Rewriter, node: Node) -> Node | None:
-    """A gated activation of the two halves of one matmul, in that matmul's epilogue."""
+    """A gated activation of the two halves of one matmul, in that matmul's epilogue. A plain one
+    takes the matmul's own rows, so that it can add split-K parts."""
+    args = match(node, ours.activation.default)
+    if args and match(product := source(args[0]), _quantized_matmul):
+        rows = rewriter.call(node, shape_of(product), activation_of_rows, product, args[1])
+        return rewriter.reshape(rows, shape_of(node))
     args = match(node, gated_activation)
     gate, up = map(_product_columns, args[:2]) if args else (None, None)
     if not (gate and up) or gate != (up[0], 0) or shape_of(up[0])[1] != 2 * up[1]:
@@ -135,8 +141,9 @@ def glu(rewriter: Rewriter, node: Node) -> Node | None:
 
 def defer_sums(rewriter: Rewriter, node: Node) -> Node | None:
     """Leave the parts of a split-K matmul for its only readers to add as they load them."""
+    readers = _heads, fused_norms, combine_with, activation_of_rows
     if not match(node, _quantized_matmul) or not all(
-        user.target in (_heads, fused_norms) and node not in user.args[1:] for user in node.users
+        user.target in readers and node not in user.args[1:] for user in node.users
     ):
         return None
     return rewriter.call(node, shape_of(node), _quantized_matmul, *node.args, True)

@@ -1,10 +1,12 @@
-"""y = x @ w for a dense or a packed w.
+"""y = x @ w for a dense or a packed w, or for each row with the w of its own expert.
 
 With a dense w each output sums DEPTH terms at a time from zero, and adds those sums in order;
 packed.py has the order for a packed one. Many rows share a panel of w that is widened or decoded
 once, and one row takes the same steps straight from w.
 """
 
+import numba
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +36,7 @@ from nvfp4kit.kernels.cpu.threads import (
     scratch,
     share,
 )
+from nvfp4kit.kernels.moe import Stack
 
 # A job takes at most BAND rows of x. Its sums, and DEPTH columns of those rows, stay in L2.
 NARROW_SPAN = GROUPS * LANES
@@ -41,14 +44,45 @@ BAND, SPAN = 192, 8 * NARROW_SPAN
 
 
 @helper
-def _gather_rows(a: int, x: int, stride: int, rows: int, k: int, kind: int) -> None:
+def _bands(choices: int, batch: int, m: int, is_packed: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in order of their expert, and each band's item, first place in that order and
+    height. Without `choices`, each item of the batch has m rows of its own."""
+    counts, order = np.zeros(batch + 1, np.int64), np.empty(m, np.int64)
+    picked = numba.carray(simd.as_pointer(choices), m, np.int64)
+    for row in range(m):
+        order[row] = row
+        if choices:
+            counts[min(max(picked[row], 0), batch - 1) + 1] += 1
+    bands, count = np.empty((2 * batch + (m if choices else m * batch) // BAND, 3), np.int64), 0
+    for item in range(batch):
+        first, rows = (counts[item], counts[item + 1]) if choices else (0, m)
+        counts[item + 1] += first
+        # Two rows are quicker one by one than through a decoded panel.
+        band = 1 if is_packed and rows <= 2 else padded_rows(-(-rows // max(-(-rows // BAND), 1)))
+        for top in range(0, rows, max(band, 1)):
+            bands[count, 0], bands[count, 1] = item, first + top
+            bands[count, 2] = min(band, rows - top)
+            count += 1
+    for row in range(m if choices else 0):
+        expert = min(max(picked[row], 0), batch - 1)
+        order[counts[expert]] = row
+        counts[expert] += 1
+    return order, bands[:count]
+
+
+@helper
+def _gather_rows(
+    a: int, x: int, stride: int, order: np.ndarray, repeats: int, k: int, kind: int
+) -> None:
     """Rows of x as floats [K / DEPTH, padded rows, DEPTH], or as one plain row."""
+    rows = len(order)
     height = 1 if rows == 1 else padded_rows(rows)
     for row in range(height):
+        line = x + order[min(row, rows - 1)] // repeats * stride * itemsize(kind)
         for at in range(0, k, LANES):
             value = simd.vector(0.0)
             if row < rows:
-                value = simd.load(x + row * stride * itemsize(kind), at, k, kind, 0.0)
+                value = simd.load(line, at, k, kind, 0.0)
             simd.put(a, (at // DEPTH * height + row) * DEPTH + at % DEPTH, value)
 
 
@@ -107,30 +141,30 @@ def _dense_span(
 def _product(
     task: int, tasks: int, x: int, w: int, scales: int, factors: int, bias: int, y: int,
     batch: int, m: int, n: int, k: int, x_batch: int, x_row: int, w_batch: int, k_stride: int,
-    n_stride: int, kind: int, bias_kind: int,
+    n_stride: int, kind: int, bias_kind: int, choices: int, repeats: int, parts: int,
 ) -> int:  # fmt: skip
-    """`factors` is a packed w's tensor scale. Without block `scales`, it marks an FP8 w's own."""
-    w_kind = FP8 if factors else kind
-    # Two rows are quicker one by one than through a decoded panel.
-    size, bands = itemsize(kind), m if scales and m == 2 else -(-m // BAND)
-    room = padded_rows(-(-m // bands))
-    band = 1 if bands == m else room
+    """`factors` has a packed w's tensor scales, for `parts` equal runs of outputs. Without block
+    `scales`, it marks an FP8 w's own. With `choices` the batch is of experts, each with its own
+    factors and bias, and a row of x serves `repeats` of the m rows of y."""
+    w_kind, size = FP8 if factors else kind, itemsize(kind)
+    order, bands = _bands(choices, batch, m, scales != 0)
+    most = 1
+    for band in range(len(bands)):
+        most = max(most, bands[band, 2])
+    room = padded_rows(most)
     # Few rows are limited by memory, which is fastest when few rows of w stream at once.
-    span = NARROW_SPAN if m <= 24 and n_stride != 1 else SPAN
+    span = NARROW_SPAN if most <= 24 and n_stride != 1 else SPAN
     units, pitch = -(-n // NARROW_SPAN), (span + LANES) * 4
     a_floats, c_floats = room * -(-k // DEPTH) * DEPTH, room * pitch // 4
     owner, a = scratch(a_floats + c_floats + PANEL_FLOATS)
     c, panel = a + a_floats * 4, a + (a_floats + c_floats) * 4
-    factor = 1 / simd.element(factors, 0, FP32) if scales else 1.0
-    job, last = share(task, tasks, batch * bands * units)
+    job, last = share(task, tasks, len(bands) * units)
     while job < last:
-        item, top = job // units // bands, job // units % bands * band
-        rows, taken = min(band, m - top), min(units - job % units, last - job)
+        item, top, rows = bands[job // units, 0], bands[job // units, 1], bands[job // units, 2]
+        expert, taken = item if choices else 0, min(units - job % units, last - job)
         begin, end = job % units * NARROW_SPAN, min((job % units + taken) * NARROW_SPAN, n)
         job += taken
-        if rows <= 0:
-            continue
-        _gather_rows(a, x + (item * x_batch + top * x_row) * size, x_row, rows, k, kind)
+        _gather_rows(a, x + item * x_batch * size, x_row, order[top : top + rows], repeats, k, kind)
         if rows == 1 and scales:
             packed.prepare_row(a, k // 16)
         for left in range(begin, end, span):
@@ -140,7 +174,8 @@ def _product(
             ):
                 simd.put(c, at, 0.0)
             if scales:
-                group, code_stride, scale_stride = left // 16, k * 8, -(-k // 32) * 32
+                group = (expert * n + left) // 16
+                code_stride, scale_stride = k * 8, -(-k // 32) * 32
                 codes, steps = w + group * code_stride, scales + group * scale_stride
                 weight = (codes, steps, code_stride, scale_stride)
                 _packed_span(c, pitch, a, rows, panel, weight, width, k)
@@ -148,17 +183,26 @@ def _product(
                 corner = w + (item * w_batch + left * n_stride) * itemsize(w_kind)
                 weight = (corner, k_stride, n_stride, w_kind)
                 _dense_span(c, pitch, a, rows, panel, weight, width, k)
-            for row in range(rows):
-                line = y + (item * m + top + row) * n * size
-                for at in range(0, width, LANES):
-                    value = simd.get(c + row * pitch, at) * factor
-                    if factors and not scales:
-                        value *= simd.load(factors, left + at, n, FP32, 0.0)
+            for at in range(left, left + width, LANES):
+                factor = simd.vector(1.0)
+                if scales:
+                    own = expert * parts + at * parts // n
+                    factor = simd.vector(1 / simd.element(factors, own, FP32))
+                elif factors:
+                    factor = simd.load(factors + expert * n * 4, at, n, FP32, 0.0)
+                for row in range(rows):
+                    value = simd.get(c + row * pitch, at - left) * factor
                     if bias:
-                        value += simd.load(bias, left + at, n, bias_kind, 0.0)
-                    simd.store(line, left + at, n, kind, value)
+                        biases = bias + expert * n * itemsize(bias_kind)
+                        value += simd.load(biases, at, n, bias_kind, 0.0)
+                    line = (item - expert) * m + order[top + row]
+                    simd.store(y + line * n * size, at, n, kind, value)
     release(owner)
     return 1
+
+
+def _kind(bias: Tensor | None) -> int:
+    return 0 if bias is None else KINDS[bias.dtype]
 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scales: Tensor | None = None) -> Tensor:
@@ -170,7 +214,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, scales: Tensor | None = No
     _product(
         batch * (m + 3) * n * k // 16, a.data_ptr(), b.data_ptr(), 0, address(scales),
         address(bias), y.data_ptr(), batch, m, n, k, *a.stride()[:2], *b.stride(), KINDS[a.dtype],
-        0 if bias is None else KINDS[bias.dtype],
+        _kind(bias), 0, 1, 1,
     )  # fmt: skip
     return y
 
@@ -185,6 +229,23 @@ def quantized_matmul(x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | 
     _product(
         (m + 3) * n * k // 16, x.data_ptr(), weight.code_tiles.data_ptr(),
         weight.scale_tiles.data_ptr(), weight.global_scale.data_ptr(), address(bias), y.data_ptr(),
-        1, m, n, k, 0, pitch, 0, 0, 0, KINDS[x.dtype], 0 if bias is None else KINDS[bias.dtype],
+        1, m, n, k, 0, pitch, 0, 0, 0, KINDS[x.dtype], _kind(bias), 0, 1, 1,
+    )  # fmt: skip
+    return y
+
+
+def grouped_matmul(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:
+    (w, tiles, scales, bias), n, pairs = stack, stack.outputs, choices.numel()
+    x, y, k = x.contiguous(), output(x, (pairs, n)), x.shape[1]
+    bias = bias if bias is None else bias.contiguous()
+    if tiles is None:
+        w = w if 1 in w.stride()[1:] else w.contiguous()
+        if scales is not None:
+            scales = scales.float().repeat_interleave(n // scales.shape[1], 1)
+    _product(
+        4 * pairs * n * k // 16, x.data_ptr(), w.data_ptr(), address(tiles), address(scales),
+        address(bias), y.data_ptr(), stack.experts, pairs, n, k, 0, k,
+        *(w.mT.stride() if tiles is None else (0, 0, 0)), KINDS[x.dtype], _kind(bias),
+        choices.data_ptr(), pairs // len(x), 1 if scales is None else scales.shape[1],
     )  # fmt: skip
     return y

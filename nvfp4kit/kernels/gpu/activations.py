@@ -18,8 +18,11 @@ def activate(gate: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
         y = x * 0.5 * (1.0 + tl.erf(x * 0.7071067811865476))
     elif NAME == "gelu_tanh":
         y = x * 0.5 * (1.0 + libdevice.tanh(tl.fma(x * x * x, 0.044715, x) * 0.7978845608028654))
-    elif NAME == "softplus":
+    elif NAME == "relu2":
+        y = tl.where(x < 0, 0.0, x * x)
+    elif NAME == "softplus" or NAME == "sqrt_softplus":
         y = tl.maximum(x, 0.0) + libdevice.log1p(tl.exp(-tl.abs(x)))
+        y = y if NAME == "softplus" else tl.sqrt_rn(y)
     else:
         y = (x if NAME == "silu" else 1.0) / (1.0 + tl.exp(-x))
     return y.to(gate.dtype)

@@ -15,12 +15,12 @@ from nvfp4kit.kernels.dense import Epilogue, SplitSum
 from nvfp4kit.kernels.gpu.decode import widen_fp8
 from nvfp4kit.kernels.gpu.launch import await_inputs, card, drain_tensor_cores, launch
 from nvfp4kit.kernels.gpu.split_k import NO_EPILOGUE, finish, operand, read, summed
-from nvfp4kit.kernels.gpu.tiles import STEP, Tile, dense_part, dense_tile
+from nvfp4kit.kernels.gpu.tiles import DENSE_PART, STEP, Tile, dense_tile, splits_dense
 from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 
 @triton.jit
-def _sum_part(
+def sum_part(
     left: tl.tuple, right: tl.tuple, first: tl.tensor, end: tl.tensor, DTYPE: tl.constexpr,
     PARTS: tl.constexpr, DRAIN: tl.constexpr, BK: tl.constexpr, ARCH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -67,9 +67,9 @@ def _kernel(
         total = tl.zeros((BN, BM), tl.float32)
         for start in range(0, K, part):
             stop = tl.minimum(start + part, K)
-            total += _sum_part(left, right, start, stop, DTYPE, PARTS, DRAIN, BK, ARCH)
+            total += sum_part(left, right, start, stop, DTYPE, PARTS, DRAIN, BK, ARCH)
     else:
-        total = _sum_part(left, right, tl.cast(first, tl.int32), end, DTYPE, PARTS, DRAIN, BK, ARCH)
+        total = sum_part(left, right, tl.cast(first, tl.int32), end, DTYPE, PARTS, DRAIN, BK, ARCH)
     total = finish(total, columns, columns < N, epilogue)
     out, live = Y + (batch * M + rows) * y_stride + columns, (rows < M) & (columns < N)
     if scaling is not None:
@@ -133,22 +133,27 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     return y
 
 
-def _deferred_linear(x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | SplitSum:
+def split_linear(x: Tensor, b: Tensor) -> Tensor:
+    """The FP32 parts [parts, M, N] of x @ b."""
     m, (k, n) = len(x), b.shape
-    if (part := dense_part(n, k)) == k:
-        return matmul(x[None], b[None], bias)[0]
-    parts = x.new_empty((ceil_div(k, part), m, n), dtype=torch.float32)
+    parts = x.new_empty((ceil_div(k, DENSE_PART), m, n), dtype=torch.float32)
     if b.dtype == torch.float32:
         rows = min(ceil_div(m, 32), 16)
         launch(
             _fp32_parts, (len(parts) * ceil_div(n, 16) * ceil_div(m, rows),), x.device,
-            x, b, parts, m, n, k, rows, x.stride(), b.stride(), PART=part,
+            x, b, parts, m, n, k, rows, x.stride(), b.stride(), PART=DENSE_PART,
         )  # fmt: skip
     elif m <= 64:
-        _launch(x, b, NO_EPILOGUE, parts, part, Tile(16, 64, 4, 4, True), 64)
+        _launch(x, b, NO_EPILOGUE, parts, DENSE_PART, Tile(16, 64, 4, 4, True), 64)
     else:
-        _launch(x, b, NO_EPILOGUE, parts, part, Tile(64, 64, 4, 4, True), 32)
-    return SplitSum(parts, Epilogue(None, None, bias), b.dtype)
+        _launch(x, b, NO_EPILOGUE, parts, DENSE_PART, Tile(64, 64, 4, 4, True), 32)
+    return parts
+
+
+def _deferred_linear(x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | SplitSum:
+    if splits_dense(*b.shape[::-1]):
+        return SplitSum(split_linear(x, b), Epilogue(None, None, bias), b.dtype)
+    return matmul(x[None], b[None], bias)[0]
 
 
 def linear(x: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from nvfp4kit.kernels.gpu.launch import Card
 from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 STEP = 128  # columns of K
+DENSE_PART = 512  # the same, in each part of a dense sum that is split
 
 
 class Tile(NamedTuple):
@@ -85,10 +86,10 @@ def fp8_stages(tile: Tile) -> int:
     return min(tile.stages, room // ((2 * tile.rows + tile.columns) * STEP))
 
 
-def dense_part(n: int, k: int) -> int:
-    """The columns of K in each part of a dense weight's sum. Few outputs, as in a LoRA adapter or
-    a router, would leave one or two programs to walk all of K."""
-    return 512 if n <= 256 and k > 1024 else k
+def splits_dense(n: int, k: int) -> bool:
+    """Whether a dense weight takes split-K. Few outputs, as in a LoRA adapter, would leave one or
+    two programs to walk all of K."""
+    return n <= 256 and k > 1024
 
 
 def portable_tile(m: int, parts: int, wide_input: bool) -> Tile:
