@@ -16,6 +16,7 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "qwen3-32b": ("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, False),
     "llama-70b": ("llama", 80, 8192, 28672, 64, 8, 128, 128256, False),
     "qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, False),
+    "gpt-oss-20b": ("gpt_oss", 24, 2880, 2880, 64, 8, 64, 201088, False),
     "gemma-3-1b": ("gemma3_text", 26, 1152, 6912, 4, 1, 256, 262144, True),
     "gemma-3-12b": ("gemma3_text", 48, 3840, 15360, 16, 8, 256, 262208, True),
     "phi-4-mini": ("phi3", 32, 3072, 8192, 24, 8, 128, 200064, True),
@@ -25,6 +26,7 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "nemotron-3-nano": ("nemotron_h", 52, 2688, 1856, 32, 2, 128, 131072, False),
 }
 _OTHER_SETTINGS: dict[str, dict[str, Any]] = {
+    "gpt-oss-20b": {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128},
     "gemma-3-1b": {"sliding_window": 512},
     "gemma-3-12b": {"sliding_window": 1024},
     "phi-4-mini": {"partial_rotary_factor": 0.75},

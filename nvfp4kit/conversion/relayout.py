@@ -27,8 +27,9 @@ from nvfp4kit.checkpoint.writer import ShardWriter
 from nvfp4kit.conversion.plan import module_names
 from nvfp4kit.errors import CheckpointError, InputError
 from nvfp4kit.formats.spec import DENSE, FP8, GLOBAL_SCALE, KV_SCALES, NVFP4, PRE_SCALE, SCALES
+from nvfp4kit.models.layers import Layer
 from nvfp4kit.models.source import Source
-from nvfp4kit.models.stacked import STACKS, stacking_order
+from nvfp4kit.models.stacked import restack, stack_name
 from nvfp4kit.reporting.progress import Progress, counter, silent
 
 Pieces = Iterator[tuple[str, Tensor]]
@@ -128,28 +129,37 @@ def _packed(source: Source, layout: Layout) -> _Tensors:
 def _decoded(source: Source) -> _Tensors:
     contents = source.contents
     by_name = {layer.name: layer for layer in contents.layers}
-    layers = sorted(
-        (x for x in source.packed_match.layers if x.name in by_name), key=stacking_order
-    )
+    model, match = source.skeleton, source.packed_match
+    layers = [x for x in match.layers if x.name in by_name or stack_name(model, x)]
     dtype = torch.bfloat16 if _exact_in_bf16(source) else torch.float32
-    entries, keys = {}, {}
+    entries = {}
     for layer in layers:
-        key = layer.key
-        shape = layer.shape[::-1] if layer.transposed else layer.shape
-        if layer.expert and not layer.expert.merged:  # transformers would not read it on its own
-            leaf = next(leaf for leaf, roles in STACKS.items() if layer.expert.role in roles)
-            key = f"{layer.module}.{leaf}"
-            shape = tuple(source.skeleton.get_parameter(key).shape)
-        keys[layer.name] = key
-        entries[key] = Entry(dtype, shape)
+        if stack := stack_name(model, layer):
+            entries[stack] = Entry(dtype, tuple(model.get_parameter(stack).shape))
+        else:
+            entries[layer.key] = Entry(
+                dtype, layer.shape[::-1] if layer.transposed else layer.shape
+            )
+    # An expert's own bias joins a stack too.
+    biases = {x: key for x in layers if x.expert and (key := f"{x.name}.bias") in match.targets}
+    for key in biases.values():
+        stack = match.targets[key]
+        entries[stack] = source.shards.entries[key]._replace(shape=model.get_parameter(stack).shape)
+
+    def decode(layer: Layer) -> Tensor:
+        if layer.name not in by_name:  # a dense expert, which only has to join its stack
+            return layer.read(source.shards, CPU).to(dtype)
+        decoded = read_layer(source.shards, by_name[layer.name], CPU).weight.dequantize(dtype)
+        return decoded.T if layer.transposed else decoded
 
     def pieces() -> Pieces:
-        for layer in layers:
-            weight = read_layer(source.shards, by_name[layer.name], CPU).weight
-            decoded = weight.dequantize(dtype)
-            yield keys[layer.name], decoded.T if layer.transposed else decoded
+        yield from ((layer.key, decode(layer)) for layer in layers if layer.key in entries)
+        yield from restack(model, layers, decode)
+        for stack, bias in restack(model, biases, lambda x: source.shards.read(biases[x])):
+            yield f"{stack}_bias", bias
 
-    copied = {key: key for key in contents.others if not key.endswith(KV_SCALES)}
+    joined = {*biases.values(), *(layer.key for layer in layers)}
+    copied = {x: x for x in contents.others if not x.endswith(KV_SCALES) and x not in joined}
     return _Tensors(entries, pieces(), copied)
 
 

@@ -8,6 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 
+from nvfp4kit.kernels.routing import Routing
 from support import random_weight
 
 pytest.importorskip("triton", reason="Triton is only published for Linux")
@@ -18,7 +19,7 @@ from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.grids import E2M1
 from nvfp4kit.formats.spec import FP8, NVFP4
 from nvfp4kit.kernels import gpu
-from nvfp4kit.kernels.moe import Stack
+from nvfp4kit.kernels.moe import Gate, Stack
 from nvfp4kit.kernels.norms import Norm
 from nvfp4kit.kernels.paged import Sequences, new_cache
 from offline_gpu import SHARED_KB, compiling_for
@@ -52,8 +53,13 @@ def launch_packed_matmuls():
     gpu.gemm.quantized_matmul(halves(1, 16), random_weight(12288, 16), None, 12288, glu="silu")
     gpu.gemm.quantized_matmul(halves(4096, 16), random_weight(12288, 16), None, 12288)
     stack = Stack(weight.code_tiles, weight.scale_tiles, torch.ones(8, 2))
-    for pairs in (2, 1024):
-        gpu.moe.grouped_matmul(halves(pairs, 1024), stack, torch.zeros(pairs, dtype=torch.long))
+    fp8 = Stack(torch.empty(8, 64, 1024, dtype=torch.float8_e4m3fn), None, torch.ones(8, 64))
+    swish, choices = Gate("silu", True, 7.0, 1.702, 1.0), torch.zeros(512, 2, dtype=torch.long)
+    gpu.moe.grouped_matmul(
+        halves(512, 1024), stack._replace(bias=halves(8, 2, 256)), choices, swish
+    )
+    gpu.moe.grouped_matmul(halves(512, 1024), fp8, choices, Gate("relu2"))
+    gpu.moe.grouped_matmul(halves(2, 1024), stack, choices[:1], Gate(), halves(1, 2))
 
 
 def launch_dense_matmuls():
@@ -91,8 +97,10 @@ def launch_row_kernels():
         gpu.softmax.softmax(x, log=True)
     gpu.mixing.token_mixing(short[None], short[0], short[0], 1e-7)
     gpu.divergence.divergence(short, short, short)
-    weights, _ = gpu.moe.route(short, 2, True, torch.float32)
-    gpu.moe.combine(halves(128, 64), weights)
+    outputs = short, torch.empty(64, 2), torch.empty(64, 2, dtype=torch.long)
+    for routing in (Routing(2), Routing(2, "sqrt_softplus", True, 2.5, 4, 2)):
+        gpu.routing.route(short, short, short[0], short[0], routing, outputs)
+    gpu.moe.combine(halves(128, 64), outputs[1], halves(64, 64))
 
 
 def launch_fused_ops():

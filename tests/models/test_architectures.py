@@ -34,15 +34,14 @@ SIZES = {
 }
 DECODERS = """apertus arcee bloom cohere cohere2 deepseek_v3 ernie4_5 exaone4 falcon gemma gemma2
 gemma3_text glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gptj granite granitemoe llama mamba mistral
-mixtral mpt nemotron olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next smollm3
-stablelm starcoder2""".split()  # noqa: SIM905
+gpt_oss llama4_text mixtral mpt nemotron olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe
+qwen3_next smollm3 stablelm starcoder2""".split()  # noqa: SIM905
 OTHERS = {
     "bert": "BertForMaskedLM", "roberta": "RobertaModel", "distilbert": "DistilBertModel",
     "modernbert": "ModernBertModel", "vit": "ViTForImageClassification",
     "t5": "T5ForConditionalGeneration", "bart": "BartForConditionalGeneration",
     "whisper": "WhisperForConditionalGeneration",
 }  # fmt: skip
-REFUSED = {"gpt_oss": "GptOssExperts is not a plain", "llama4_text": "Llama4TextExperts is not"}
 IDS = torch.arange(2, 26).view(2, 12)
 
 
@@ -127,13 +126,6 @@ def test_an_encoder_is_not_calibrated(tmp_path):
         convert(tmp_path / "source", tmp_path / "out", recipe="calibrated")
 
 
-@pytest.mark.parametrize("kind", REFUSED)
-def test_it_is_refused_with_the_reason(kind, tmp_path):
-    saved(kind, tmp_path / "source")
-    with pytest.raises(NVFP4KitError, match=REFUSED[kind]):
-        convert(tmp_path / "source", tmp_path / "out")
-
-
 def test_the_docs_list_them_all():
     page = (Path(__file__).parents[2] / "docs" / "support.md").read_text(encoding="utf-8")
-    assert {*DECODERS, *OTHERS, *REFUSED} <= set(re.findall(r"`(\w+)`", page))
+    assert {*DECODERS, *OTHERS} <= set(re.findall(r"`(\w+)`", page))

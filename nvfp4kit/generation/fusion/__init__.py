@@ -10,7 +10,7 @@ from functools import partial
 from torch.fx import Node
 
 from nvfp4kit.generation.attention import CacheLayer
-from nvfp4kit.generation.fusion import attention, matmuls, norms
+from nvfp4kit.generation.fusion import attention, matmuls, moe, norms
 from nvfp4kit.generation.fusion.rewriter import Rewriter, merge_repeats, simplify
 from nvfp4kit.generation.tracing import Trace
 
@@ -28,10 +28,13 @@ def fuse(trace: Trace, cache: Node, prune: Callable[[], None]) -> list[CacheLaye
     rewriter.apply(matmuls.gated)
     rewriter.apply(norms.add_norm)
     rewriter.apply(norms.norm_add)
+    rewriter.apply(moe.shared_expert)
     rewriter.apply(simplify)
     rewriter.apply(matmuls.split_heads)
     rewriter.apply(matmuls.glu)
+    rewriter.apply(simplify)
     prune()
     rewriter.apply(matmuls.defer_sums)
+    rewriter.apply(moe.defer_combine)
     prune()
     return layers
