@@ -3,6 +3,8 @@
 import math
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -14,10 +16,17 @@ from nvfp4kit.checkpoint.hub import at_revision, is_hub_id
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.errors import CheckpointError, InputError, OutputError
+from nvfp4kit.evaluation.answers import Answers
 from nvfp4kit.evaluation.reference import Reference
 from nvfp4kit.evaluation.scores import Memory, Scores
 from nvfp4kit.evaluation.tasks import TaskNames, Tasks
-from nvfp4kit.evaluation.tokens import TokenScores, mean_and_error, quantile, score_tokens
+from nvfp4kit.evaluation.tokens import (
+    TokenScores,
+    by_position,
+    mean_and_error,
+    quantile,
+    score_tokens,
+)
 from nvfp4kit.evaluation.windows import Window, bos_placement, checked_length, token_windows
 from nvfp4kit.invariance.model import no_invariance_warning
 from nvfp4kit.kernels.devices import choose_device, choose_dtype, dtype_name, on_device
@@ -39,6 +48,8 @@ def evaluate(
     windows: int | None = None,
     stride: int | None = None,
     layers: bool = False,
+    answers: int | None = None,
+    prompts: StrPath | None = None,
     tasks: TaskNames = (),
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str = torch.float32,
@@ -53,7 +64,8 @@ def evaluate(
     the reference's. The text is cut into windows of `window` tokens (1,024, or the model's limit
     if that is less), which slide if there is a `stride`. The first `windows` are scored.
     `layers` adds each layer's error and sensitivity, and `tasks` runs those of
-    lm-evaluation-harness on both models.
+    lm-evaluation-harness on both models. `answers` compares that many greedy answers with the
+    reference's: to pieces of the text, or to the requests in the file `prompts`.
     """
     text = read_text(data)
     if is_hub_id(checkpoint):
@@ -62,10 +74,13 @@ def evaluate(
     reference = _reference_of(source, reference, revision)
     if layers and reference is None:
         raise InputError("scoring each layer needs the original model as the reference")
+    if (answers is not None or prompts is not None) and reference is None:
+        raise InputError("comparing answers needs the original model as the reference")
     original = None if reference is None else open_dense(reference)
     scorer = Scorer(
         source, original, text, window=window, windows=windows, stride=stride, layers=layers,
-        tasks=tasks, device=device, dtype=dtype, kv_cache=kv_cache,
+        tasks=tasks, device=device, dtype=dtype, kv_cache=kv_cache, answers=answers,
+        prompts=prompts,
     )  # fmt: skip
     return scorer.score_once(source, quantize_activations, progress)
 
@@ -88,6 +103,15 @@ def evaluate_sources(
     return scorer.score_once(checkpoint, True, progress)
 
 
+@contextmanager
+def _scratch_store() -> Iterator[Store]:
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Store(Path(scratch), durable=False)
+    except OSError as error:
+        raise OutputError(f"cannot keep the reference's results: {error}") from error
+
+
 class Scorer:
     """One text, cut for one model, against which any number of its checkpoints are scored."""
 
@@ -96,6 +120,7 @@ class Scorer:
         windows: int | None = None, stride: int | None = None, layers: bool = False,
         tasks: TaskNames = (), device: torch.device | str | int | None = None,
         dtype: torch.dtype | str = torch.float32, kv_cache: str | None = None,
+        answers: int | None = None, prompts: StrPath | None = None,
     ) -> None:  # fmt: skip
         self._kv_cache = kv_cache
         self._text, self._most, self._stride, self._layers = text, windows, stride, layers
@@ -108,6 +133,9 @@ class Scorer:
         self.counts = [window.scored for window in self.windows]
         self._reference = Reference(original, self.device) if original else None
         self._tasks = Tasks(tasks) if tasks else None
+        self._answers = None
+        if answers is not None or prompts is not None:
+            self._answers = Answers(answers, prompts, self.windows, self._model, self.tokenizer)
 
     def _tokenize(self, source: Source) -> tuple[PreTrainedTokenizerBase, list[Window]]:
         if not is_causal(source.skeleton):
@@ -135,12 +163,8 @@ class Scorer:
 
     def score_once(self, source: Source, quantize_activations: bool, progress: Progress) -> Scores:
         self.check(source)
-        try:
-            with tempfile.TemporaryDirectory() as scratch:
-                store = Store(Path(scratch), durable=False)
-                return self.score(source, quantize_activations, store, progress)[0]
-        except OSError as error:
-            raise OutputError(f"cannot keep the reference's results: {error}") from error
+        with _scratch_store() as store:
+            return self.score(source, quantize_activations, store, progress)[0]
 
     def score(
         self, source: Source, quantize_activations: bool, store: Store, progress: Progress
@@ -161,7 +185,13 @@ class Scorer:
             scores = self._summary(source, model, tokens)
             if self._tasks:
                 scores.tasks = self._tasks.run(model, self.tokenizer)
+            written = self._answers.write(model, progress) if self._answers else []
             del model
+            if self._answers and reference:
+                with _scratch_store() as states:
+                    scores.shared_tokens = self._answers.compare(
+                        written, reference, states, progress
+                    )
             if self._tasks and scores.tasks and reference:
                 self._tasks.add_reference(scores.tasks, reference.model, self.tokenizer, store)
             if self._layers and reference:
@@ -203,6 +233,7 @@ class Scorer:
             scores.reference_perplexity = math.exp(reference_loss)
             scores.kl, scores.kl_error = kl, kl_error
             scores.kl_median, scores.kl_p99 = quantile(tokens.kl, 0.5), quantile(tokens.kl, 0.99)
+            scores.kl_by_position = by_position(tokens.kl, self.windows)
             scores.kl_max = tokens.kl.max().item()
             scores.kl_first_token = tokens.first_kl.max().item()
             scores.top1_agreement = tokens.top1_agrees.double().mean().item()

@@ -61,7 +61,7 @@ class Reference:
 
     def __init__(self, source: Source, device: torch.device) -> None:
         self.source = source
-        self._device = device
+        self.device = device
         self._fp32_bytes = sum(4 * entry.numel for entry in source.shards.entries.values())
         head = source.match.head
         self._head_layer = head if head and not head.obstacle else None
@@ -69,10 +69,10 @@ class Reference:
 
     @property
     def _fits(self) -> bool:
-        return self._fp32_bytes < 0.6 * min(free_bytes(self._device), free_bytes(CPU))
+        return self._fp32_bytes < 0.6 * min(free_bytes(self.device), free_bytes(CPU))
 
     def _from_disk(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, layer.read(self.source.shards, self._device).float(), bias)
+        return F.linear(x, layer.read(self.source.shards, self.device).float(), bias)
 
     def _load(self, streamed: bool) -> PreTrainedModel:
         """If it is `streamed`, the blocks' linear layers hold no weights."""
@@ -84,7 +84,7 @@ class Reference:
             and not (layer.obstacle or f"{layer.module}.weight" in tied)
             and any(part.isdigit() for part in layer.module.split("."))
         ]
-        return load_offloaded(self.source, layers, self._from_disk, torch.float32, self._device)
+        return load_offloaded(self.source, layers, self._from_disk, torch.float32, self.device)
 
     def model(self) -> PreTrainedModel:
         """For many small batches, so it is held whole if it fits."""
@@ -97,11 +97,11 @@ class Reference:
         advance(len(windows) - len(lacking))
         if self._head and not lacking:
             return
-        large = self._device.type == "cpu" and self._fp32_bytes > MOST_HELD_BYTES
+        large = self.device.type == "cpu" and self._fp32_bytes > MOST_HELD_BYTES
         streamed = large or not (lacking and self._fits)
         model = self._load(streamed)
         numbers = iter(lacking)
-        tokens = BATCH_TOKENS[self._device.type] * (_STREAMED_BATCHES if streamed else 1)
+        tokens = BATCH_TOKENS[self.device.type] * (_STREAMED_BATCHES if streamed else 1)
         for batch in batches([windows[number] for number in lacking], tokens):
             with _FastOnCPU():
                 found = head_inputs(model, batch)
@@ -120,7 +120,7 @@ class Reference:
         assert head
         weight = None
         if self._head_layer:
-            stored = self._head_layer.read(self.source.shards, self._device)
+            stored = self._head_layer.read(self.source.shards, self.device)
             theirs = getattr(other, "weight", None)
             weight = theirs if _is_fp32_copy(theirs, stored) else stored.float()
 

@@ -38,6 +38,37 @@ class TaskScore(BaseModel):
     reference_value: float | None = None
 
 
+class PositionScore(BaseModel):
+    """Of the predictions that are made from positions `first` to `last` of a window."""
+
+    first: int
+    last: int
+    tokens: int
+    kl: float
+    error: float | None
+
+
+class SharedTokens(BaseModel):
+    """The tokens that a greedy answer shares with the reference's before the two part."""
+
+    prompts: str | None  # the name of their file, or None for pieces of the scored text
+    most: int  # tokens in an answer
+    mean: float
+    error: float | None
+    median: float
+    identical: float  # the share of answers that never part
+    each: list[int]
+
+    @property
+    def in_words(self) -> str:
+        prompts = f"the prompts of {self.prompts}" if self.prompts else "pieces of the text"
+        return (
+            f"Greedy answers share {figure(self.mean, 1, self.error)} tokens with FP32's before "
+            f"they part (median {self.median:g}), and {self.identical:.0%} never part. That is "
+            f"over {len(self.each):,} answer(s) of up to {self.most} tokens, to {prompts}."
+        )
+
+
 class Scores(BaseModel):
     """Means over scored tokens. Figures that need a reference are None without one."""
 
@@ -67,6 +98,8 @@ class Scores(BaseModel):
     # The worst, over windows, of the prediction from position 0, where massive activations arise.
     kl_first_token: float | None = None
     top1_agreement: float | None = None
+    kl_by_position: list[PositionScore] | None = None
+    shared_tokens: SharedTokens | None = None
     memory: Memory | None = None
     layers: list[LayerScore] | None = None
     tasks: list[TaskScore] | None = None
@@ -77,6 +110,14 @@ class Scores(BaseModel):
         tail = (figure(value, 3) for value in (self.kl_p99, self.kl_max, self.kl_first_token))
         mean = figure(self.kl, 4, self.kl_error)
         return [mean, figure(self.kl_median, 4), *tail, f"{self.top1_agreement:.1%}"]
+
+    @property
+    def position_table(self) -> Rows:
+        rows = [
+            [f"{x.first:,} to {x.last:,}", f"{x.tokens:,}", figure(x.kl, 4, x.error)]
+            for x in self.kl_by_position or ()
+        ]
+        return [["Position", "Tokens", "KL from FP32"], *rows]
 
     def layer_table(self, most: int) -> Rows:
         """The most sensitive layers."""

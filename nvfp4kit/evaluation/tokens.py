@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import psutil
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.evaluation.reference import BATCH_TOKENS, Reference, head_inputs
+from nvfp4kit.evaluation.scores import PositionScore
 from nvfp4kit.evaluation.windows import Window, batches
 from nvfp4kit.kernels.divergence import divergence
 from nvfp4kit.models.head import Head
@@ -87,6 +89,23 @@ def mean_and_error(values: Tensor, counts: list[int]) -> tuple[float, float | No
         return mean, None
     sums = torch.segment_reduce(values - mean, "sum", lengths=torch.tensor(counts))
     return mean, sums.norm().item() * math.sqrt(n / (n - 1)) / len(values)
+
+
+def by_position(kl: Tensor, windows: list[Window]) -> list[PositionScore]:
+    """In ranges that end at 16, 64, 256 and then at each power of two."""
+    ends = [len(window.ids) - 1 for window in windows]
+    positions = [torch.arange(n - w.scored, n) for n, w in zip(ends, windows, strict=True)]
+    flat, found = torch.cat(positions), []
+    owners = torch.arange(len(windows)).repeat_interleave(torch.tensor(list(map(len, positions))))
+    for first, end in pairwise([0, 16, 64, *(256 << n for n in range(max(ends).bit_length()))]):
+        inside = (first <= flat) & (flat < end)
+        if counts := owners[inside].unique(return_counts=True)[1].tolist():
+            mean, error = mean_and_error(kl[inside], counts)
+            last = min(end, max(ends)) - 1
+            found.append(
+                PositionScore(first=first, last=last, tokens=sum(counts), kl=mean, error=error)
+            )
+    return found
 
 
 def differ(a: Tensor, b: Tensor, counts: list[int]) -> bool:

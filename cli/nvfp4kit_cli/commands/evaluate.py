@@ -23,6 +23,14 @@ WORST_LAYERS = 20
 )
 @options.scoring
 @click.option("--layers", is_flag=True, help="Add each layer's error and sensitivity.")
+@click.option(
+    "--answers", type=int, metavar="N",
+    help="Count the tokens that N greedy answers share with the original's before they part.",
+)  # fmt: skip
+@click.option(
+    "--prompts", type=options.PATH, metavar="FILE",
+    help="JSONL requests to answer.  [default: pieces of the text]",
+)  # fmt: skip
 @options.weight_only
 @options.kv_cache
 @options.device
@@ -41,6 +49,12 @@ def _show(scores: "Scores") -> None:
     from nvfp4kit.evaluation.scores import task_table
 
     display.show_scores(scores)
+    if len(scores.kl_by_position or ()) > 1:
+        click.echo()
+        display.table(scores.position_table)
+    if scores.shared_tokens:
+        click.echo()
+        display.paragraph(scores.shared_tokens.in_words)
     if scores.memory:
         disk, resident, peak = map(markup.size, scores.memory.model_dump().values())
         click.echo(f"\nMemory: {disk} on disk, {resident} resident, {peak} at the peak of scoring.")
