@@ -9,7 +9,8 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 
-from nvfp4kit.invariance.mode import call_in_mode, call_outside_mode
+from nvfp4kit.invariance.mode import call_in_mode, call_outside_mode, uncovered_on
+from nvfp4kit.invariance.warning import describe, warn_outside
 from nvfp4kit.runtime.fingerprint import snapshot, still_equal
 from nvfp4kit.runtime.moe import kernel_forward
 
@@ -25,21 +26,22 @@ class InvariantForward:
 
     def __init__(
         self, module: nn.Module, on_change: Callable[[nn.Module], None],
-        override: Callable[..., Any] | None = None,
+        override: Callable[..., Any] | None = None, name: str = "",
     ) -> None:  # fmt: skip
-        """`override` is a `forward` that the instance had already."""
+        """`override` is a `forward` that the instance had already. `name` is for warnings."""
         # A cycle would keep a dropped model's memory until the next garbage collection.
         self.module: Callable[[], Any] = ref(module)
-        self.on_change, self.override = on_change, override
+        self.on_change, self.override, self.name = on_change, override, name
         self.kernel: Callable[..., Any] | None = None  # does the work of the class's forward
         self._class_forward: Any = None
         self._snapshot: Any = None
         self._watched: list[Any] = []
         self._needs_mode: dict[bool, bool] = {}  # by whether the input is a single token
+        self.calls: dict[bool, set[str]] = {}  # the ops that the mode has noted, in the same way
 
     def __reduce__(self) -> tuple[Any, ...]:
         """In a copy or a pickle of the module, this belongs to the new module."""
-        return type(self), (self.module(), self.on_change, self.override)
+        return type(self), (self.module(), self.on_change, self.override, self.name)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -52,7 +54,7 @@ class InvariantForward:
         module = self.module()
         self.on_change(module)
         self.kernel = None if self.override else call_outside_mode(kernel_forward, module)
-        self._needs_mode = {}
+        self._needs_mode, self.calls = {}, {}
         self._class_forward = type(module).forward
         self._watched = _containers(module)
         state = vars(module)
@@ -85,10 +87,30 @@ class InvariantForward:
             if torch._C._len_torch_function_stack():
                 return call_outside_mode(run, *given, **kwargs)
             return run(*given, **kwargs)
-        output, replaced = call_in_mode(run, *given, **kwargs)
-        # A leaf is there to compute, whatever one call of it shows.
-        self._needs_mode.setdefault(decoding, replaced or not (self.kernel or module._modules))
+        output, calls = call_in_mode(run, *given, **kwargs)
+        if not calls <= self.calls.setdefault(decoding, set()):
+            known = self.uncovered()
+            self.calls[decoding] |= calls
+            if (found := self.uncovered()) and found != known:
+                warn_outside([found])
+        if decoding not in self._needs_mode:
+            self._needs_mode[decoding] = bool(calls) or self._may_compute(module)
         return output
+
+    def watch_again(self) -> None:
+        """After a run whose few tokens may not have reached every branch."""
+        self._needs_mode = {decoding: True for decoding, x in self._needs_mode.items() if x}
+
+    def _may_compute(self, module: nn.Module) -> bool:
+        """Whatever one call of it shows: a leaf is there for that, and a multimodal model has
+        code that only images reach."""
+        is_multimodal = hasattr(module, "get_image_features")
+        return is_multimodal or not (self.kernel or module._modules)
+
+    def uncovered(self) -> str | None:
+        """A description of the module, if it has called ops that the mode does not cover."""
+        names = ", ".join(sorted(filter(uncovered_on, set().union(*self.calls.values()))))
+        return describe(self.name, self.module(), f"calls {names}") if names else None
 
 
 def is_container(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """`set_batch_invariant_mode`: sends torch's own reductions through our kernels, for any model."""
 
+import re
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from nvfp4kit import kernels
+from nvfp4kit.invariance.composites import COMPOSITES
 from nvfp4kit.kernels.activations import activation
 from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.ops import FLOATS
@@ -21,7 +23,7 @@ from nvfp4kit.kernels.ops import FLOATS
 class _State(threading.local):
     enabled = False
     automatic = False  # whether `call_in_mode` switched it on, and not the user
-    replaced = False  # whether a call has gone to a kernel
+    calls: set[str] | None = None  # the ops that were replaced, and those that needed to be
 
 
 _state = _State()
@@ -145,6 +147,7 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
     **{name: partial(_activation, name) for name in ("sigmoid", "silu", "gelu")},
 }
 ROUTES = {function: route for name, route in _BY_NAME.items() for function in _spellings(name)}
+_COMPOSED = {function: route for name, route in COMPOSITES.items() for function in _spellings(name)}
 
 
 @cache
@@ -166,31 +169,57 @@ def _routable(values: list[Any]) -> bool:
     )
 
 
+@cache
+def uncovered_on(name: str) -> tuple[str, ...]:
+    """The devices on which torch's op of this name, which we lack, may follow the batch."""
+    summing = (
+        r"conv_transpose\dd|_?grouped_mm|tensordot|dot|inner|mv|addmv|addbmm|bilinear|cdist|prod|"
+        r"cosine_similarity|(var|std)_mean|nan(sum|mean)|instance_norm|logcumsumexp|lstm|gru|"
+        r"rnn_\w+|fft_\w+|linalg_(inv|solve|svd|qr|eig|cholesky|matrix)\w*"
+    )
+    others = {"cpu": "mish|sinh|cosh|glu|sigmoid_", "cuda": "cumsum|cumprod"}
+    return tuple(device for device, own in others.items() if re.fullmatch(f"{summing}|{own}", name))
+
+
+def _note(name: str) -> None:
+    if _state.calls is not None:
+        _state.calls.add(name)
+
+
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _state.enabled and func is F.multi_head_attention_forward:
+        if not _state.enabled:
+            return func(*args, **kwargs)
+        if func is F.multi_head_attention_forward:
             with self:
                 return _multi_head_attention()(*args, **kwargs)
-        is_product = _state.enabled and func is Tensor.mul and not kwargs
+        is_product = func is Tensor.mul and not kwargs
         if is_product and all(type(x) is Tensor and x.is_complex() and x.is_cpu for x in args):
-            _state.replaced = True
+            _note("mul")
             return _complex_product(*args)
-        route = ROUTES.get(func) if _state.enabled else None
+        route, name = ROUTES.get(func) or _COMPOSED.get(func), getattr(func, "__name__", "")
         if route is None or not _routable([*args, *kwargs.values()]):
+            x = args[0] if (devices := uncovered_on(name)) and args else None
+            if isinstance(x, Tensor) and x.is_floating_point() and x.device.type in devices:
+                _note(name)
             return func(*args, **kwargs)
         if not all(issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # A packed weight dequantizes itself, and calls again.
-        out = kwargs.get("out")
-        # Under an outer mode, the torch calls that a kernel's own code makes must stay torch's.
-        try:
-            _state.enabled = False
-            y = route(*args, **{name: value for name, value in kwargs.items() if name != "out"})
-        finally:
-            _state.enabled = True
+        out, options = kwargs.get("out"), {key: x for key, x in kwargs.items() if key != "out"}
+        if func in _COMPOSED:
+            with self:
+                y = route(*args, **options)
+        else:
+            # Under an outer mode, the torch calls that a kernel's own code makes must stay torch's.
+            try:
+                _state.enabled = False
+                y = route(*args, **options)
+            finally:
+                _state.enabled = True
         if y is NotImplemented:
             return func(*args, **kwargs)
-        _state.replaced = True
+        _note(name)
         return y if out is None else out.resize_(y.shape).copy_(y)
 
 
@@ -198,9 +227,9 @@ class _Mode(TorchFunctionMode):
 def set_batch_invariant_mode(enabled: bool = True) -> Iterator[None]:
     """Within the block, and in this thread, torch's reductions are batch-invariant.
 
-    That covers softmax, log_softmax, layer_norm, rms_norm, mean, sum, linear, matrix products,
-    scaled_dot_product_attention, sigmoid, silu, gelu and softplus, on FP32, BF16 and FP16. Blocks
-    nest, and `enabled=False` turns the mode off for its own.
+    That covers softmax, norms, sums and means, matrix products and einsum, convolutions, pooling,
+    attention and the common activations, on FP32, BF16 and FP16. Blocks nest, and `enabled=False`
+    turns the mode off for its own.
     """
     before = _state.enabled
     try:
@@ -211,17 +240,20 @@ def set_batch_invariant_mode(enabled: bool = True) -> Iterator[None]:
         _state.enabled = before
 
 
-def call_in_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
-    """Its result, and whether the mode replaced any op, leaving out nested calls of this kind."""
-    automatic, replaced = _state.automatic, _state.replaced
+def call_in_mode(
+    function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> tuple[Any, set[str]]:
+    """Its result, and the names of the ops that the mode replaced or found uncovered. Those of
+    nested calls of this kind are left out."""
+    automatic, outer, calls = _state.automatic, _state.calls, set[str]()
     try:
         _state.automatic = automatic or not _state.enabled
-        _state.replaced = False
+        _state.calls = calls
         with set_batch_invariant_mode():
-            return function(*args, **kwargs), _state.replaced
+            return function(*args, **kwargs), calls
     finally:
         _state.automatic = automatic
-        _state.replaced = replaced
+        _state.calls = outer
 
 
 def call_outside_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

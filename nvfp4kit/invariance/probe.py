@@ -1,0 +1,140 @@
+"""Finds the layers whose results depend on padding or on the cache, by running the model.
+
+One batch holds the same tokens twice: padded in its first row, and with more after them in its
+second. A decoder then takes one step, in which the first row reaches a token that the second had
+in its prompt.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+TOKENS, PADDING = 4, 3
+_CACHE_NAMES = "cache", "cache_params", "past_key_values"
+
+
+class Probe(NamedTuple):
+    """FP32 outputs for the same tokens, which an invariant model gives the same bits."""
+
+    padded: Tensor
+    plain: Tensor
+
+    @property
+    def agrees(self) -> bool:
+        return _same(self.padded, self.plain)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a.nan_to_num(), b.nan_to_num())
+
+
+def is_decoder(model: PreTrainedModel) -> bool:
+    """With or without its head."""
+    causal = model.can_generate() or any(getattr(m, "is_causal", 0) for m in model.modules())
+    return causal and not model.config.is_encoder_decoder
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def run(model: PreTrainedModel) -> Probe | None:
+    """None if the model does not run on text alone."""
+    # Its code may fail in any way on inputs that it was not made for.
+    with _evaluating(model), suppress(Exception):
+        return _run_decoder(model) if is_decoder(model) else _run_encoder(model)
+    return None
+
+
+def _batch(model: PreTrainedModel) -> tuple[Tensor, Tensor]:
+    """Special tokens lie at the ends of a vocabulary, so these come from its middle."""
+    config = model.config.get_text_config()
+    tokens = torch.arange(TOKENS + PADDING, device=model.device) + config.vocab_size // 3
+    mask = torch.stack([tokens >= tokens[PADDING], tokens >= 0])
+    ids = torch.stack([tokens.roll(PADDING), tokens])
+    pad = getattr(config, "pad_token_id", None) or 0
+    return ids.where(mask, pad if 0 <= pad < config.vocab_size else 0), mask.long()
+
+
+def _run_decoder(model: PreTrainedModel) -> Probe:
+    ids, mask = _batch(model)
+    output = model(input_ids=ids, attention_mask=mask, use_cache=True, return_dict=True)
+    padded, plain = output[0][0, PADDING:], output[0][1]
+    taken = inspect.signature(model.forward).parameters
+    name = next((name for name in _CACHE_NAMES if name in taken), _CACHE_NAMES[-1])
+    if (cache := next(filter(None, map(output.get, _CACHE_NAMES)), None)) is not None:
+        inputs = {"attention_mask": torch.cat([mask, mask[:, -1:]], 1), name: cache}
+        step = model(input_ids=ids[[1, 1], TOKENS, None], use_cache=True, **inputs)
+        padded = torch.cat([padded, step[0][0]])
+    return Probe(padded.float(), plain[: len(padded)].float())
+
+
+def _run_encoder(model: PreTrainedModel) -> Probe:
+    """Its padding goes on the right, and later tokens would change earlier ones."""
+    ids, mask = (x.flip(1) for x in _batch(model))
+    outputs = []
+    for cut in (slice(None), (slice(1), slice(TOKENS))):
+        inputs = {"input_ids": ids[cut], "attention_mask": mask[cut]}
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = inputs["input_ids"][:, :TOKENS]
+        outputs.append(model(**inputs)[0][0, :TOKENS].float())
+    return Probe(*outputs)
+
+
+def culprits(model: PreTrainedModel) -> list[str]:
+    """The modules in whose own code the two rows part. Each difference is put right where it is
+    found, so that what follows is judged on equal inputs."""
+    found, plain = [], dict[tuple[str, bool], list[Tensor]]()
+
+    def compare(name: str, is_output: bool, value: Any) -> Any:
+        x = value[0] if type(value) is tuple and value else value
+        if not (isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 2 and len(x) == 2):
+            return None
+        waiting = plain.setdefault((name, is_output), [])  # A module may be called several times.
+        if x.shape[1] == TOKENS + PADDING:
+            own, wanted = slice(PADDING, None), x[1, :TOKENS]
+            waiting.append(x[1, TOKENS : TOKENS + 1].clone())
+        elif x.shape[1] == 1 and waiting and waiting[0].shape == x.shape[1:]:
+            own, wanted = slice(None), waiting.pop(0)
+        else:
+            return None
+        if _same(x[0, own], wanted):
+            return None
+        found.append(name if is_output else _caller(model, name))
+        x = x.clone()
+        x[0, own] = wanted
+        return (x, *value[1:]) if isinstance(value, tuple) else x
+
+    def before(name: str, _: nn.Module, args: Any) -> Any:
+        return compare(name, False, args)
+
+    def after(name: str, _: nn.Module, __: Any, output: Any) -> Any:
+        return compare(name, True, output)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules() if is_decoder(model) else ():
+            hooks.enter_context(module.register_forward_pre_hook(partial(before, name)))
+            hooks.enter_context(module.register_forward_hook(partial(after, name)))
+        run(model)
+    return list(dict.fromkeys(found)) or [""]
+
+
+def _caller(model: nn.Module, name: str) -> str:
+    parent = name.rpartition(".")[0]
+    is_list = isinstance(model.get_submodule(parent), nn.ModuleList | nn.ModuleDict)
+    return _caller(model, parent) if is_list else parent
