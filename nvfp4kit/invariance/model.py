@@ -22,7 +22,7 @@ _INVARIANT = (
     modules.RMSNorm, modules.Activation, nn.Embedding, nn.Dropout, nn.Identity, nn.ReLU, nn.Tanh,
 )  # fmt: skip
 _PRODUCTS = {"matmul", "bmm", "baddbmm"}
-_probed: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+_probed: WeakKeyDictionary[nn.Module, tuple[list[object], list[str]]] = WeakKeyDictionary()
 
 
 def make_invariant(model: PreTrainedModel) -> None:
@@ -84,11 +84,12 @@ def _wrap_new_children(parent: nn.Module) -> None:
 
 def outside_guarantee(model: PreTrainedModel) -> list[str]:
     """The layers whose results may depend on the batch, as far as running the model has shown."""
-    if model not in _probed:
+    layout = [model.config.get_text_config()._attn_implementation, *map(type, model.modules())]
+    if model not in _probed or _probed[model][0] != layout:
         with no_invariance_warning():
-            _probed[model] = _probe(model)
+            _probed[model] = layout, _probe(model)
     uncovered = filter(None, (forward.uncovered() for forward in _forwards(model).values()))
-    return list(dict.fromkeys([*uncovered, *_probed[model]]))
+    return list(dict.fromkeys([*uncovered, *_probed[model][1]]))
 
 
 def _forwards(model: nn.Module) -> dict[str, InvariantForward]:

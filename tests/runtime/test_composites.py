@@ -77,7 +77,7 @@ def test_any_convolution_matches_torchs(kernel, groups, outputs, stride, dilatio
 @pytest.mark.parametrize(
     "case",
     ["ij,jk 23 34", "bhqd,bhkd->bhqk 2134 2564", "...d,ed->...e 234 54", "i,j->ij 2 3", "ij->j 23",
-     "...ij,...jk 5123 434", "ii->i 33", "ij,ij-> 23 23", "ab,bc,cd->da 23 34 45", "ij,kl->l 23 45"],
+     "...ij,...jk 5123 434", "ii->i 33", "ij,ij-> 23 23", "ab,bc,cd->da 23 34 45", "i,kl->l 2 45"],
 )  # fmt: skip
 def test_any_einsum_matches_torchs(case):
     equation, *shapes = case.split()
