@@ -85,3 +85,20 @@ def test_a_file_that_was_cut_off_is_refused(name, message, tmp_path):
 def test_a_table_without_text_is_refused_by_its_row(tmp_path):
     with pytest.raises(InputError, match="row 1 needs `text`"):
         read_text(save(tmp_path / "a.parquet", [{"words": "x"}]))
+
+
+def test_a_null_text_is_an_empty_one(tmp_path):
+    records = [{"text": None}, {"text": "x"}]
+    assert read_text(save(tmp_path / "a.parquet", records)).documents == ["x"]
+
+
+@pytest.mark.parametrize("role", ["user.", "asistant", "\uff55\uff53\uff45\uff52"])
+def test_a_misspelt_role_is_refused(role, tmp_path):
+    with pytest.raises(InputError, match=r"message 2, has the role .* Did you mean"):
+        read_text(save(tmp_path / "a.jsonl", [{"messages": [CHAT[0], CHAT[1] | {"role": role}]}]))
+
+
+def test_broken_json_is_quoted(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "x"}\n```')
+    with pytest.raises(InputError, match=r"line 2 is not valid JSON: .* near '```'"):
+        read_text(tmp_path / "a.jsonl")

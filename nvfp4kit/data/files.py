@@ -86,7 +86,8 @@ def _parsed(text: str, place: str) -> Any:
         raise InputError(f"{place} is not valid JSON: it is nested too deeply") from error
     except json.JSONDecodeError as error:
         place += f", line {error.lineno}" if "\n" in text else ""
-        raise InputError(f"{place} is not valid JSON: {error.msg}") from error
+        near = text[max(error.pos - 12, 0) : error.pos + 20]
+        raise InputError(f"{place} is not valid JSON: {error.msg}, near {near!r}") from error
     except ValueError as error:
         raise InputError(f"{place} is not valid JSON: {first_line(error)}") from error
 

@@ -1,7 +1,10 @@
 """The layouts that data sets keep text and chats in, each to a string or a list of messages."""
 
+import difflib
 import json
 import reprlib
+import unicodedata
+from functools import lru_cache
 from typing import Any
 
 from nvfp4kit.errors import InputError
@@ -50,8 +53,17 @@ def as_message(turn: Any, place: str) -> Message:
     if not isinstance(role, str):
         raise InputError(f"{place} needs a `role`")
     role = role.strip().lower()
+    if near := _misspelt(role):  # A template would print it as it is, or drop the message.
+        raise InputError(f"{place} has the role {role!r}. Did you mean {near!r}?")
     content = fields.pop("content", fields.pop("value", "" if fields.get("tool_calls") else None))
     return fields | {"role": _ROLES.get(role, role), "content": content}
+
+
+@lru_cache(maxsize=256)
+def _misspelt(role: str) -> str | None:
+    plain = unicodedata.normalize("NFKC", role[:32])
+    near = difflib.get_close_matches(plain, ("system", "user", "assistant", "human"), 1, 0.85)
+    return near[0] if near and near[0] != role and not role[-1].isdigit() else None
 
 
 def document_of(record: Any, place: str) -> Document:
@@ -65,6 +77,8 @@ def document_of(record: Any, place: str) -> Document:
         document = fields["text"]
     elif pair and not turns:
         document = _exchange(fields, pair, place)
+    elif isinstance(record, dict) and record.get("text", "") is None and not turns:
+        document = ""  # as a table writes an empty text
     else:
         raise InputError(
             f"{place} needs `text`, a list of `messages`, or `prompt` and `completion`"
