@@ -1,14 +1,13 @@
 """Linear layers that hold quantized weights. They keep no dense copy."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partialmethod, wraps
+from functools import wraps
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from nvfp4kit import kernels
 from nvfp4kit.arguments import check_arguments
@@ -20,6 +19,7 @@ from nvfp4kit.formats.spec import FP8, NVFP4, NVFP4_AWQ, PRE_SCALE, Format
 from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.quantize import Method, quantize_tensor
 from nvfp4kit.runtime.fingerprint import snapshot, still_equal
+from nvfp4kit.runtime.weight import PackedWeight, weight_of
 
 
 def absent_weight(dtype: torch.dtype, device: torch.device | str) -> Tensor:
@@ -27,50 +27,6 @@ def absent_weight(dtype: torch.dtype, device: torch.device | str) -> Tensor:
     weight = torch.empty(0, 0, dtype=dtype, device=device)
     weight._is_hf_initialized = True  # type: ignore[attr-defined]
     return weight
-
-
-class _Readable:
-    """Serves a model's code that computes with `layer.weight`, on any of its paths."""
-
-    plain: type
-    dense: Any  # the method that dequantizes it to the model's type
-    _READS = frozenset({
-        "T", "mT", "t", "transpose", "permute", "view", "reshape", "unsqueeze", "contiguous",
-        "float", "half", "bfloat16", "type", "type_as", "split", "chunk", "size",
-    })  # fmt: skip
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        in_place = name.endswith("_") and not name.endswith("__")
-        if in_place and not (args and isinstance(args[0], Tensor)):
-            raise InputError(f"a packed weight cannot be changed in place, as by {name}")
-        args, kwargs = tree_map_only(_Readable, lambda weight: weight.dense(), (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._READS:
-            raise AttributeError(f"a packed weight has no {name!r}. Use its `dequantize()`.")
-        return getattr(self.dense(), name)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.dense()[index]
-
-    def __matmul__(self, other: Tensor) -> Tensor:
-        return self.dense().to(other.dtype) @ other
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        casts = any(isinstance(x, torch.dtype | Tensor) for x in (*args, *kwargs.values()))
-        return (self.dense() if casts else super()).to(*args, **kwargs)  # type: ignore[union-attr]
-
-    def __reduce__(self) -> Any:
-        return self.plain, tuple(vars(self).values())
-
-
-@cache
-def _readable_type(plain: Any, dtype: torch.dtype) -> type:
-    members = {"plain": plain, "dense": partialmethod(plain.dequantize, dtype)}
-    return type(plain.__name__, (_Readable, plain), members)
 
 
 class Seal:
@@ -99,13 +55,12 @@ def _breaking_seal(method: Callable[..., Any]) -> Any:
     return call
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(nn.Linear):
     """`nn.Linear` with a weight in any format, which it dequantizes for each call. Its subclasses
     have kernels instead. Its `state_dict` is in the compressed-tensors layout."""
 
-    in_features: int
-    out_features: int
-    bias: Tensor | None
+    bias: Any
+    transposed = False  # whether it stands for a Conv1D, whose dense weight is [inputs, outputs]
     _dtype: torch.dtype
     _type: Any
     _fields: dict[str, Any]
@@ -122,7 +77,7 @@ class QuantizedLinear(nn.Module):
         dtype: torch.dtype = torch.float32,
     ) -> None:  # fmt: skip
         """Given only a shape, it waits for `set_weight`. `dtype` is that of the model around it."""
-        super().__init__()
+        nn.Module.__init__(self)
         shape = weight if isinstance(weight, tuple) else weight.shape
         # Plain attributes skip nn.Module's checks, which add up over thousands of experts.
         vars(self).update(out_features=shape[0], in_features=shape[1], _dtype=dtype, bias=None)
@@ -134,15 +89,16 @@ class QuantizedLinear(nn.Module):
     def set_weight(
         self, weight: QuantizedTensor, input_scale: Tensor | None, rounds_inputs: bool
     ) -> None:
-        self._take(weight)
+        self.take(weight)
         self._buffers[weight.format.input_scale] = input_scale
         self.rounds_inputs = rounds_inputs
 
-    def _take(self, weight: QuantizedTensor) -> None:
+    def take(self, weight: QuantizedTensor) -> None:
         """Hold its tensors as buffers: in place, where this layer has them already."""
+        weight = weight.layer.packed_weight() if isinstance(weight, PackedWeight) else weight
         fields = {name: x for name, x in vars(weight).items() if not isinstance(x, Tensor)}
         names = tuple(name for name in vars(weight) if name not in fields)
-        vars(self).update(_type=getattr(weight, "plain", type(weight)), _fields=fields, _held=names)
+        vars(self).update(_type=type(weight), _fields=fields, _held=names)
         for name in names:
             held = self._buffers.get(name)
             given = getattr(weight, name)
@@ -159,10 +115,13 @@ class QuantizedLinear(nn.Module):
         """The packed weight. Torch's functions take it as the dense one, dequantized each time."""
         if not self._held:
             return absent_weight(self._dtype, "cpu")
-        weight = self.packed_weight()
         if torch.compiler.is_compiling():
-            return weight
-        return _readable_type(self._type, self._dtype)(**vars(weight))
+            return self.packed_weight()
+        return weight_of(self, self._dtype)
+
+    @weight.setter
+    def weight(self, value: Any) -> None:
+        self.weight.data = value
 
     @staticmethod
     def round_inputs(x: Tensor, scale: Tensor | None) -> Tensor:
@@ -218,7 +177,7 @@ class QuantizedLinear(nn.Module):
         if weight.shape != (shape := (self.out_features, self.in_features)):
             error_messages.append(f"{prefix}weight is {weight.shape}, not {shape}")
             return
-        self._take(weight)
+        self.take(weight)
 
 
 class NVFP4Linear(QuantizedLinear):
