@@ -69,6 +69,12 @@ def is_document(path: Path) -> bool:
     return bool(_DOCUMENT.fullmatch(path.name))
 
 
+def is_tokenizer_file(path: Path) -> bool:
+    """Those of two tokenizers must not be mixed in one folder."""
+    of_others = re.search(r"generation|processor|sentence_|modules|audio_", path.name)
+    return path.name == TEMPLATES or bool(_MODEL_FILE.fullmatch(path.name) and not of_others)
+
+
 def side_files(folder: Path) -> list[Path]:
     """All that belongs to the model besides its weights and config.json."""
     found = {*_named_by_configs(folder), *(folder / TEMPLATES).glob("[!.]*.jinja")}

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -27,6 +27,8 @@ from nvfp4kit.models.source import Source
 from nvfp4kit.models.views import open_dense
 from nvfp4kit.recipe.schema import Recipe, read_recipe
 from nvfp4kit.reporting.progress import Progress, silent
+
+_T = TypeVar("_T")
 
 
 class _Run(NamedTuple):
@@ -74,10 +76,7 @@ def quantize(
     Under torchrun or accelerate launch every process must make the same call, and they divide the
     work. With `distributed=False` this process works alone.
     """
-    text = None if calibration is None else os.fspath(calibration)
-    recipe = read_recipe(recipe).changed(
-        calibration=text, calibration_rows=calibration_rows, bits=bits
-    )
+    recipe = recipe_with(recipe, calibration, calibration_rows, bits)
     if layout not in LAYOUTS:
         raise InputError(f"the layout must be {' or '.join(LAYOUTS)}, not {layout!r}")
     name = split_revision(str(model))[0] if is_hub_id(model) else model
@@ -95,20 +94,34 @@ def quantize(
             recipe, output, Path(output).expanduser().resolve(), overwrite, dry_run, evaluate,
             device, processes, progress, announce,
         )  # fmt: skip
-        reason = None
-        try:
-            report = _convert(make_plan(source, recipe, LAYOUTS[layout]), run)
-        except CalibrationError as error:
-            if not recipe.may_skip_calibration:
-                raise CalibrationError(f"{error}. The recipe fast needs no calibration.") from error
-            reason = str(error)
-            warnings.warn(f"using the recipe fast, because {reason}", stacklevel=3)
-        if reason:  # Outside the handler, whose traceback holds on to the failed attempt's memory.
-            report = _convert(make_plan(source, recipe.without_text(), LAYOUTS[layout]), run)
+        report, reason = or_uncalibrated(
+            recipe, lambda chosen: _convert(make_plan(source, chosen, LAYOUTS[layout]), run)
+        )
+        if reason:
             report.not_calibrated = reason
     if evaluate and report.written and processes.is_main:
         _score(report, source, run)
     return report
+
+
+def recipe_with(
+    recipe: Recipe | StrPath, calibration: StrPath | None, rows: int | None, bits: float | None
+) -> Recipe:
+    text = None if calibration is None else os.fspath(calibration)
+    return read_recipe(recipe).changed(calibration=text, calibration_rows=rows, bits=bits)
+
+
+def or_uncalibrated(recipe: Recipe, convert: Callable[[Recipe], _T]) -> tuple[_T, str | None]:
+    """The result of `convert`, and why it had to do without text, if it did."""
+    try:
+        return convert(recipe), None
+    except CalibrationError as error:
+        if not recipe.may_skip_calibration:
+            raise CalibrationError(f"{error}. The recipe fast needs no calibration.") from error
+        reason = str(error)
+    # Outside the handler, whose traceback holds on to the failed attempt's memory.
+    warnings.warn(f"using the recipe fast, because {reason}", stacklevel=4)
+    return convert(recipe.without_text()), reason
 
 
 def _convert(plan: Plan, run: _Run) -> Report:

@@ -1,10 +1,12 @@
 """Lays the weights of q/k/v and of gate/up end to end, so that a step can multiply them as one."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
+from nvfp4kit.checkpoint.naming import fused_as
 from nvfp4kit.runtime.linear import FP8Linear, NVFP4Linear, end_to_end
 from nvfp4kit.runtime.moe import NVFP4Experts
 
@@ -37,3 +39,12 @@ def join_siblings(model: nn.Module) -> None:
         for names in () if isinstance(module, nn.ModuleDict) else SIBLINGS:
             if all(name in module._modules for name in names):
                 _join([module._modules[name] for name in names])
+
+
+def sharing_a_scale(model: nn.Module, *kinds: type) -> list[list[Any]]:
+    """The model's layers of these kinds, in the groups that servers fuse under one tensor scale."""
+    groups = defaultdict(list)
+    for name, module in model.named_modules():
+        if isinstance(module, kinds):
+            groups[fused_as(name.replace(".base_layer", ""))].append(module)
+    return list(groups.values())
