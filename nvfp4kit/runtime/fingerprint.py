@@ -6,8 +6,9 @@ One `==` then checks thousands of values, in C.
 
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -141,6 +142,13 @@ class Fingerprint:
         self._code = list(map(dict, self._namespaces))
         self._copied = [tensor.detach().flatten() for tensor in copied]
         self._values = torch.cat(self._copied) if self._copied else None
+        _live.add(self)
+
+    def _accept(self, addresses: Container[int]) -> None:
+        if self._values is not None:
+            known = self._values.split(list(map(len, self._copied)))
+            pairs = zip(self._copied, known, strict=True)
+            self._values = torch.cat([x if x.data_ptr() in addresses else old for x, old in pairs])
 
     def matches(self, model: nn.Module) -> bool:
         modules = [model, *self._below]
@@ -151,3 +159,14 @@ class Fingerprint:
             and all(still_equal(x, module.state_summary()) for module, x in self._summaries.items())
             and (self._values is None or torch.equal(self._values, torch.cat(self._copied)))
         )
+
+
+_live: WeakSet[Fingerprint] = WeakSet()
+
+
+def accept_values(tensors: Iterable[Tensor]) -> None:
+    """Have every fingerprint take these tensors' present values for the ones that it knows. The
+    caller vouches that no shortcut is the worse for the change."""
+    addresses = {tensor.data_ptr() for tensor in tensors}
+    for fingerprint in list(_live):
+        fingerprint._accept(addresses)
