@@ -11,6 +11,7 @@ from nvfp4kit.errors import NVFP4KitError as NVFP4KitError
 if TYPE_CHECKING:
     from nvfp4kit import kernels as kernels
     from nvfp4kit.comparison.runner import compare as compare
+    from nvfp4kit.conversion.in_memory import quantize_model as quantize_model
     from nvfp4kit.conversion.pipeline import quantize as quantize
     from nvfp4kit.conversion.relayout import convert as convert
     from nvfp4kit.evaluation.quality import evaluate as evaluate
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from nvfp4kit.kernels.norms import TokenMixing as TokenMixing
     from nvfp4kit.kernels.quantize import quantize_tensor as quantize_tensor
     from nvfp4kit.loading.load import load as load
+    from nvfp4kit.loading.register import register as register
+    from nvfp4kit.loading.update import update_weights as update_weights
     from nvfp4kit.recipe.schema import Recipe as Recipe
     from nvfp4kit.runtime.linear import NVFP4Linear as NVFP4Linear
     from nvfp4kit.runtime.moe import NVFP4Experts as NVFP4Experts
@@ -43,8 +46,11 @@ _HOMES = {
     "generate": "generation.api",
     "load": "loading.load",
     "quantize": "conversion.pipeline",
+    "quantize_model": "conversion.in_memory",
     "quantize_tensor": "kernels.quantize",
+    "register": "loading.register",
     "set_batch_invariant_mode": "invariance.mode",
+    "update_weights": "loading.update",
     "verify": "inspection.verify",
 }
 

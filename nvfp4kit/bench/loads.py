@@ -139,7 +139,6 @@ def with_lora(model: PreTrainedModel) -> PreTrainedModel:
     config = peft.LoraConfig(
         r=16, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False
     )
-    config._register_custom_module({NVFP4Linear: peft.tuners.lora.Linear})
     return peft.get_peft_model(model, config).eval()
 
 

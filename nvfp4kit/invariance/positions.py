@@ -29,7 +29,7 @@ def number_real_tokens(model: PreTrainedModel) -> None:
     takes_positions = "position_ids" in inspect.signature(decoder.forward).parameters
     skips = any(hasattr(type(m), "create_position_ids_from_input_ids") for m in model.modules())
     if takes_positions and not skips:
-        decoder.register_forward_pre_hook(_skip_padding, with_kwargs=True)
+        decoder.register_forward_pre_hook(skip_padding, with_kwargs=True)
         if decoder is not base:
             base.register_forward_pre_hook(_note_mask, with_kwargs=True)
     if owner := _offset_owner(model):
@@ -58,7 +58,7 @@ def _counted(mask: Tensor, length: int) -> Tensor:
     return (mask.long().cumsum(1) - 1).clamp(min=0)[:, mask.shape[1] - length :]
 
 
-def _skip_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def skip_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     mask: Any = args[1] if len(args) > 1 else kwargs.get("attention_mask")
     given = kwargs.get("position_ids")
     outer = None if torch.compiler.is_compiling() else vars(_outer).pop("mask", None)

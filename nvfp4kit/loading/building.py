@@ -22,6 +22,7 @@ from nvfp4kit.formats.spec import KV_SCALES
 from nvfp4kit.generation.steps import add_fast_steps
 from nvfp4kit.invariance.model import make_invariant
 from nvfp4kit.kernels.devices import choose_dtype
+from nvfp4kit.loading.saving import complete_checkpoint, keep_experts_apart
 from nvfp4kit.models.layers import Layer, Match, match_quantized, owner_of
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.stacked import restack
@@ -117,6 +118,7 @@ def build(
     dense: Mapping[str, Tensor],
     dtype: torch.dtype | str | None,
     rounded: Container[str] = (),
+    **options: Any,
 ) -> PreTrainedModel:
     """`weights` is by layer and `dense` by key. The layers named in `rounded` round
     their inputs. Only `finish` makes the model ready to run."""
@@ -128,12 +130,14 @@ def build(
     def fill(layer: Layer, module: QuantizedLinear) -> None:
         weight, scale = weights[layer.name]
         module.set_weight(weight, scale, layer.name in rounded)
+        if layer.transposed:
+            module.transposed = True
 
     shapes = {name: quantized.weight.shape for name, quantized in weights.items()}
     match = match_quantized(source.skeleton, source.shards.entries, shapes, list(dense))
     layers = [layer for layer in match.layers if layer.name in shapes and layer.module]
     plan = LoadPlan(layers=layers, make=make, fill=fill, experts=NVFP4Experts)
-    model = from_pretrained(source, match, plan, dense, chosen)
+    model = from_pretrained(source, match, plan, dense, chosen, **options)
     # Layers tell where a stored name lies in the model, under whatever renaming.
     owners = {x.name.rpartition(".")[0]: x.module.rpartition(".")[0] for x in match.layers}
     for key, scale in dense.items():
@@ -143,8 +147,10 @@ def build(
     return model
 
 
-def finish(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+def finish(model: PreTrainedModel, device: torch.device | None) -> PreTrainedModel:
     model.to(device).eval()
+    model.register_state_dict_pre_hook(complete_checkpoint)
+    keep_experts_apart(model)
     join_siblings(model)
     make_invariant(model)
     add_fast_steps(model)

@@ -90,8 +90,9 @@ def _gc_paused() -> Iterator[None]:
 @_gc_paused()
 def load_source(
     source: Source, device: torch.device, dtype: torch.dtype | str | None,
-    quantize_activations: bool = True,
+    quantize_activations: bool = True, **options: Any,
 ) -> "PreTrainedModel":  # fmt: skip
+    """`options` are for the model's constructor."""
     contents = source.contents
     with ThreadPoolExecutor(READERS if device.type == "cuda" else 1) as pool:
         dense = pool.map(source.shards.read, contents.others)
@@ -106,6 +107,7 @@ def load_source(
             dict(zip(contents.others, dense, strict=True)),
             dtype,
             contents.rounded_layers if quantize_activations else set(),
+            **options,
         )
     model.config.quantization_config = contents.config_to_save()
     if device.type == "cuda":

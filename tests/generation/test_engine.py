@@ -326,7 +326,6 @@ def test_each_request_has_its_own_adapter(checkpoints, device):
     config = peft.LoraConfig(
         target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False
     )
-    config._register_custom_module({nvfp4kit.NVFP4Linear: peft.tuners.lora.Linear})
     base = nvfp4kit.load(checkpoints()[1], device, "bfloat16")
     options = {"max_new_tokens": 5, "logprobs": True, **FREE}
     wanted = [generate(base, PROMPTS[2], **options)]

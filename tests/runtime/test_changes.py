@@ -144,7 +144,6 @@ def test_an_adapter_can_be_switched_off_and_taken_away(packed, device):
     model = nvfp4kit.load(packed, device)
     plain = agreed_logits(model)
     config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
-    config._register_custom_module({NVFP4Linear: peft.tuners.lora.Linear})
     adapted = peft.get_peft_model(model, config).eval()
 
     assert not torch.equal(agreed_logits(adapted), plain)

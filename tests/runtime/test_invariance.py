@@ -139,7 +139,6 @@ class PlainNorm(torch.nn.Module):
 def add_lora(model):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    config._register_custom_module({nvfp4kit.NVFP4Linear: peft.tuners.lora.Linear})
     with warnings.catch_warnings(action="ignore"):
         return peft.get_peft_model(model, config).eval()
 
