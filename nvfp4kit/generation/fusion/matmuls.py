@@ -70,7 +70,9 @@ def join_siblings(rewriter: Rewriter) -> None:
         ):
             continue
         with rewriter.trace.graph.inserting_before(min(nodes)):
-            bias = biases[0] and rewriter.trace.call(torch.cat, list(biases))
+            copied = [held[bias] for bias in biases if bias]
+            rewriter.trace.compared += copied
+            bias = rewriter.trace.constant(torch.cat(copied)) if copied else None
             weight = [*map(rewriter.trace.constant, stacked), *weights[0][2:]]  # type: ignore[arg-type]
             joined = rewriter.call(
                 x, (shape_of(x)[0], sum(widths)), _quantized_matmul, x, weight, bias, widths

@@ -114,13 +114,17 @@ def _feed(
 
 
 @gluon.jit
-def _tile(stages: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
-    tile = stages.index(stage)
-    return tile.reshape([2 * tile.shape[1], tile.shape[2]]) if len(tile.shape) == 3 else tile
+def _tile(ring: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    tile = ring.index(stage)
+    return (
+        tile.reshape([tile.shape[0] * tile.shape[1], tile.shape[2]])
+        if len(tile.shape) == 3
+        else tile
+    )
 
 
 @gluon.jit
-def _sum_part(
+def sum_part(
     ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr,
     B: gl.constexpr, BN: gl.constexpr, ALONE: gl.constexpr,
 ) -> tuple:  # fmt: skip
@@ -169,6 +173,19 @@ def _sum_part(
 
 
 @gluon.jit
+def halves(tile: gl.tensor) -> tuple:
+    """The upper and the lower half of a tile's rows, in one layout."""
+    HALF: gl.constexpr = tile.shape[0] // 2
+    RUN: gl.constexpr = 8 if tile.shape[1] > 16 else 2
+    LANES: gl.constexpr = min(HALF // RUN, 32)
+    PAIRS: gl.constexpr = gl.BlockedLayout(
+        [RUN, 1, 2], [LANES, 32 // LANES, 1], [1, gl.num_warps(), 1], [2, 0, 1]
+    )
+    pairs = tile.reshape(2, HALF, tile.shape[1]).permute(1, 2, 0)
+    return gl.split(gl.convert_layout(pairs, PAIRS))
+
+
+@gluon.jit
 def _glu(
     total: gl.tensor,
     column: gl.tensor,
@@ -182,13 +199,7 @@ def _glu(
     inside = gl.arange(0, 2 * HALF, gl.SliceLayout(1, total.type.layout))[:, None]
     own = column + inside % HALF
     total = finish(total, own + inside // HALF * N, own < N, epilogue).to(DTYPE)
-    RUN: gl.constexpr = 8 if total.shape[1] > 16 else 2
-    LANES: gl.constexpr = min(HALF // RUN, 32)
-    PAIRS: gl.constexpr = gl.BlockedLayout(
-        [RUN, 1, 2], [LANES, 32 // LANES, 1], [1, gl.num_warps(), 1], [2, 0, 1]
-    )
-    pairs = total.reshape(2, HALF, total.shape[1]).permute(1, 2, 0)
-    gate, up = gl.split(gl.convert_layout(pairs, PAIRS))
+    gate, up = halves(total)
     return activate(gate, NAME) * up
 
 
@@ -215,12 +226,12 @@ def _multiply(
             total = gl.zeros([C.BN, BM], gl.float32, MMA)
             for start in range(first, last, part_steps):
                 steps = gl.minimum(part_steps, last - start)
-                one, stage, phase = _sum_part(
+                one, stage, phase = sum_part(
                     ring, stage, phase, steps, MMA, C.B, C.BN, C.CONSUMERS == 1
                 )
                 total += one
         else:
-            total, stage, phase = _sum_part(
+            total, stage, phase = sum_part(
                 ring, stage, phase, last - first, MMA, C.B, C.BN, C.CONSUMERS == 1
             )
         if C.GLU is not None:
@@ -260,12 +271,12 @@ def _prefetch(
 
 
 @gluon.constexpr_function
-def _stacked(stages: int, shape: list[int]) -> list[int]:
-    return [stages, *shape]
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
 
 
 @gluon.jit
-def _stages(source: tma.tensor_descriptor, C: gl.constexpr) -> gl.shared_memory_descriptor:
+def stages(source: tma.tensor_descriptor, C: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(
         source.dtype, _stacked(C.STAGES, source.block_shape), source.layout
     )
@@ -289,8 +300,8 @@ def _kernel(
     full, empty = barriers(C.STAGES, 1), barriers(C.STAGES, C.CONSUMERS)
     rings: gl.tuple = ()
     for _consumer in gl.static_range(C.CONSUMERS):
-        codes = _stages(Codes, C)
-        rings += ((xs, codes, codes if Scales is None else _stages(Scales, C), full, empty),)
+        codes = stages(Codes, C)
+        rings += ((xs, codes, codes if Scales is None else stages(Scales, C), full, empty),)
     trial = barriers(1, 1).index(0)
     if C.CONSUMERS == 1:
         gl.warp_specialize(
@@ -326,8 +337,8 @@ class _Constants:
 
 @cache
 def _constants(tile: Tile, serial: bool, glu: str | None, fp8: bool) -> _Constants:
-    stages = fp8_stages(tile) if fp8 else tile.stages
-    values = tile.consumers, tile.columns // tile.consumers, tile.blocks, stages
+    count = fp8_stages(tile) if fp8 else tile.stages
+    values = tile.consumers, tile.columns // tile.consumers, tile.blocks, count
     return _Constants(*map(gl.constexpr, (tile.partial, serial, glu, *values)))
 
 

@@ -99,6 +99,28 @@ def portable_tile(m: int, parts: int, wide_input: bool) -> Tile:
     return Tile(32, 64, 4, 2) if wide_input else Tile(64, 128, 4, 3)
 
 
+def is_sorted(pairs: int, experts: int) -> bool:
+    """Whether enough of an MoE's pairs share experts to be worth sorting."""
+    return pairs > max(experts // 2, 8)
+
+
+def grouped_hopper_tile(pairs: int, experts: int, n: int, processors: int) -> Tile | None:
+    """None where the portable kernel is quicker, since it needs no sorted copy of x."""
+    if not is_sorted(pairs, experts):
+        # Programs that start under the kernel before go wherever there is room, and would crowd
+        # some multiprocessors. Their stages take enough shared memory to spread them evenly.
+        each = ceil_div(pairs * ceil_div(n, 64), processors)
+        return Tile(8, 64, 4, {1: 18, 2: 12, 3: 9}.get(each, 6), registers=64)
+    if pairs <= 4 * experts:
+        return None
+    if pairs <= 10 * experts:
+        return Tile(16, 128, 4, 4, registers=80)
+    if pairs <= 24 * experts:
+        return Tile(32, 64, 4, 4, registers=64)
+    tall = pairs > 128 * experts
+    return Tile(128, 128, 8, 5, registers=168) if tall else Tile(64, 128, 4, 4, registers=128)
+
+
 def grouped_tile(pairs: int, experts: int, wide_input: bool) -> Tile:
     if wide_input or pairs <= 16 * experts:
         return Tile(16, 64, 4, 2 if wide_input else 4)
