@@ -26,7 +26,10 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "nemotron-3-nano": ("nemotron_h", 52, 2688, 1856, 32, 2, 128, 131072, False),
 }
 _OTHER_SETTINGS: dict[str, dict[str, Any]] = {
-    "gpt-oss-20b": {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128},
+    "gpt-oss-20b": {
+        "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128,
+        "max_position_embeddings": 131072,
+    },
     "gemma-3-1b": {"sliding_window": 512},
     "gemma-3-12b": {"sliding_window": 1024},
     "phi-4-mini": {"partial_rotary_factor": 0.75},
@@ -58,7 +61,7 @@ def config_of(name: str) -> Any:
         raise InputError(f"{name!r} is not one of the shapes {', '.join(SHAPES)}")
     kind, *values = SHAPES[name.lower()]
     settings = dict(zip(_FIELDS, values, strict=True)) | _OTHER_SETTINGS.get(name.lower(), {})
-    return transformers.AutoConfig.for_model(kind, max_position_embeddings=32768, **settings)
+    return transformers.AutoConfig.for_model(kind, **{"max_position_embeddings": 32768} | settings)
 
 
 def layer_shapes(name: str) -> list[tuple[int, int]]:

@@ -15,13 +15,16 @@ def stack_of(count, n, k, device):
 
 
 @pytest.mark.parametrize(("count", "n", "k"), [(32, 1536, 2048), (5, 96, 208)])
-def test_a_pair_is_right_and_the_same_whoever_shares_its_expert(count, n, k, dtype, device):
+def test_a_pair_is_right_and_the_same_whoever_shares_its_expert(
+    count, n, k, dtype, device_by_route
+):
+    device = device_by_route
     count, tokens = (count, 700) if device == "cuda" else (min(count, 6), 40)
     stack, x = stack_of(count, n, k, device), torch.randn(tokens, k, device=device).to(dtype)
     choices = torch.rand(tokens, count - 1, device=device).topk(3).indices  # One stays idle.
     together = moe.grouped_matmul(x, stack, choices)
     assert_rounded(together, moe.grouped_matmul_torch(x.float(), stack, choices).double())
-    for rows in (1, 2, 9, 30, 200):
+    for rows in (1, 2, 9, 30, 60, 200):
         assert torch.equal(
             moe.grouped_matmul(x[-rows:], stack, choices[-rows:]), together[-3 * rows :]
         )

@@ -55,8 +55,10 @@ def launch_packed_matmuls():
     stack = Stack(weight.code_tiles, weight.scale_tiles, torch.ones(8, 2))
     fp8 = Stack(torch.empty(8, 64, 1024, dtype=torch.float8_e4m3fn), None, torch.ones(8, 64))
     swish, choices = Gate("silu", True, 7.0, 1.702, 1.0), torch.zeros(512, 2, dtype=torch.long)
+    biased = stack._replace(bias=halves(8, 2, 256))
+    gpu.moe.grouped_matmul(halves(1, 1024), biased, choices[:1], swish)
     gpu.moe.grouped_matmul(
-        halves(512, 1024), stack._replace(bias=halves(8, 2, 256)), choices, swish
+        halves(2, 64), Stack(halves(8, 64, 64), bias=halves(8, 1, 64)), choices[:1]
     )
     gpu.moe.grouped_matmul(halves(512, 1024), fp8, choices, Gate("relu2"))
     gpu.moe.grouped_matmul(halves(2, 1024), stack, choices[:1], Gate(), halves(1, 2))
