@@ -96,3 +96,10 @@ def test_any_text_gives_a_recipe_or_a_recipe_error(tmp_path_factory, pieces):
         assert isinstance(
             read(tmp_path_factory.mktemp("recipe"), "method: " + "".join(pieces)), Recipe
         )
+
+
+@pytest.mark.parametrize(("space", "name"), [("\xa0", "no-break space"), ("\t", "tab")])
+def test_white_space_that_yaml_refuses_is_named(space, name, tmp_path):
+    (tmp_path / "a.yaml").write_text(f"method:{space}rtn\nseed: 1", encoding="utf-8")
+    with pytest.raises(RecipeError, match=f"holds a {name}"):
+        read_recipe(tmp_path / "a.yaml")

@@ -16,6 +16,7 @@ from nvfp4kit.errors import RecipeError, first_line
 MOST_BYTES, DEEPEST = 256 * 1024, 16
 # Built-in files with this prefix state a comparison.
 EVALUATION = "eval-"
+_NOT_SPACES = {"no-break space": "\xa0", "tab": "\t"}
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -80,7 +81,9 @@ def _parse(content: bytes, name: str) -> dict[str, Any]:
         raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise RecipeError(f"{name}{line} is not valid YAML: {error.problem}") from error
+        unseen = [what for what, code in _NOT_SPACES.items() if code.encode() in content]
+        hint = f". It holds a {unseen[0]}, where YAML needs plain spaces." if unseen else ""
+        raise RecipeError(f"{name}{line} is not valid YAML: {error.problem}{hint}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise RecipeError(f"{name} is not valid YAML: {first_line(error)}") from error
     if not isinstance(settings, dict):

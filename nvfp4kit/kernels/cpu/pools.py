@@ -21,6 +21,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from nvfp4kit.kernels.cpu.lanes import I32, I64, Builder, Value, smaller
@@ -36,10 +37,13 @@ class _DiskCache(FunctionCache):
         """Unlocked, two processes can give two signatures one data file."""
         return FileLock(Path(self.cache_path, "numba.lock"))
 
-    def load_overload(self, *args: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
         try:
+            # Numba's own method first imports its whole library, which takes 0.2 s. Compiled code
+            # needs only the allocator, and a miss imports the rest when it compiles.
+            rtsys.initialize(context)
             with self._lock():
-                return super().load_overload(*args)
+                return self._load_overload(signature, context)
         except Exception:  # Unpickling damaged data can raise anything.
             with suppress(OSError):
                 self.flush()
