@@ -4,6 +4,8 @@ A block's scale follows that block and a fixed tensor scale, and an FP8 scale fo
 So no row depends on another. Gradients use the straight-through estimator.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,20 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.formats.grids import E2M1, E4M3, snap
 from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.ops import as_rows, body, check, library_op, like_input
+
+
+class QuantizedInputs(NamedTuple):
+    """Activations as tensor cores take them. Only a matmul reads these."""
+
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor
+    shape: torch.Size  # [M, K]
+    dtype: torch.dtype  # from before they were quantized
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
 
 
 def _on_grid(x: Tensor, scale: Tensor, fp8: bool) -> Tensor:
@@ -39,15 +55,21 @@ def _round_inputs(x: Tensor, scale: Tensor | None, fp8: bool) -> Tensor:
     return (kernels.round_to_fp8 if fp8 else kernels.round_to_nvfp4)(x.contiguous(), scale)
 
 
+def fp4_inputs(x: Tensor, global_scale: Tensor) -> Tensor | QuantizedInputs:
+    """The rows of a W4A4 matmul: packed for FP4 tensor cores, or else rounded and widened again."""
+    return body("inputs", x).fp4_inputs(x.contiguous(), global_scale)
+
+
+def check_scale(name: str, scale: Tensor | None, rows: int = 1) -> None:
+    if scale is not None and (scale.dtype != torch.float32 or scale.numel() not in (1, rows)):
+        raise InputError(f"{name} takes one float32 scale, not {scale.dtype} {list(scale.shape)}")
+
+
 def _checked(name: str, x: Tensor, scale: Tensor | None, by_row: bool = False) -> Tensor:
     check(name, x, scale)
     if scale is None and by_row:
         raise InputError(f"{name} takes a tensor for its scale, not None")
-    if scale is not None and (
-        scale.dtype != torch.float32
-        or scale.numel() not in (1, x.shape[:-1].numel() if by_row else 1)
-    ):
-        raise InputError(f"{name} takes one float32 scale, not {scale.dtype} {list(scale.shape)}")
+    check_scale(name, scale, x.shape[:-1].numel() if by_row else 1)
     return as_rows(x)
 
 

@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nvfp4kit.kernels.gpu import fp4_cores, gemm_blackwell
 from nvfp4kit.kernels.gpu.grids import block_scale, to_grid
 from nvfp4kit.kernels.gpu.launch import await_inputs, launch
+from nvfp4kit.kernels.inputs import QuantizedInputs
 from nvfp4kit.kernels.sizes import ceil_div
 
 BLOCKS, PIECE = tl.constexpr(64), tl.constexpr(2048)
@@ -51,6 +53,11 @@ def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
     run = blocks // global_scale.numel()
     launch(_blocks, (ceil_div(blocks, BLOCKS.value),), x.device, x, y, global_scale, blocks, run)
     return y
+
+
+def fp4_inputs(x: Tensor, global_scale: Tensor) -> Tensor | QuantizedInputs:
+    native = fp4_cores.usable(x.device, x.dtype)
+    return (gemm_blackwell.pack if native else round_to_nvfp4)(x, global_scale)
 
 
 def round_to_fp8(x: Tensor, scale: Tensor | None) -> Tensor:
