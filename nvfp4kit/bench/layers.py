@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,8 @@ from nvfp4kit.bench.results import Benchmark, Timing, measure_machine
 from nvfp4kit.bench.timing import copies_for, microseconds
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
-from nvfp4kit.kernels import nvfp4_matmul
+from nvfp4kit.kernels import nvfp4_matmul, round_to_nvfp4
+from nvfp4kit.kernels.inputs import fp4_inputs
 from nvfp4kit.kernels.quantize import quantize_tensor
 from nvfp4kit.reporting.progress import Progress, silent
 
@@ -22,11 +24,20 @@ Maker = Callable[[NVFP4Tensor, torch.dtype], Layer]
 ROWS = {"cuda": (1, 16, 64, 256, 4096), "cpu": (1, 16, 512)}
 
 
-def packed_layer(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
+def packed_layer(weight: NVFP4Tensor, dtype: torch.dtype, **options: Any) -> Layer:
     own = replace(
         weight, code_tiles=weight.code_tiles.clone(), scale_tiles=weight.scale_tiles.clone()
     )
-    return partial(nvfp4_matmul, weight=own)
+    return partial(nvfp4_matmul, weight=own, **options)
+
+
+def _w4a4(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
+    return packed_layer(weight, dtype, input_scale=torch.ones_like(weight.global_scale))
+
+
+def _portable_w4a4(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
+    layer, scale = packed_layer(weight, dtype), torch.ones_like(weight.global_scale)
+    return lambda x: layer(round_to_nvfp4(x, scale))
 
 
 def _dense(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
@@ -50,19 +61,24 @@ def bench_layers(
     dtype: torch.dtype = torch.bfloat16,
     others: Mapping[str, tuple[Maker, torch.dtype]] | None = None,
     progress: Progress = silent,
+    activations: str | None = None,
 ) -> Benchmark:
     """Time each N x K at each row count. `others` adds peers, each with the type of its inputs."""
     rows = rows or ROWS[device.type]
     if any(n < 1 or k < 16 or k % 16 for n, k in shapes) or min(rows) < 1:
         raise InputError("sizes must be above 0, and K a multiple of 16")
     machine, timings = measure_machine(device), list[Timing]()
+    ours: dict[str, tuple[Maker, torch.dtype]] = {"": (packed_layer, dtype)}
+    route = ""
+    if activations == "nvfp4":
+        x = torch.ones(1, 16, dtype=dtype, device=device)
+        native = not isinstance(fp4_inputs(x, x[0, :1].float()), Tensor)
+        route = ", FP4 tensor cores" if native else ", portable W4A4"
+        ours = {"": (_w4a4, dtype), "weight-only": (packed_layer, dtype)}
+        ours |= {"portable W4A4": (_portable_w4a4, dtype)} if native else {}
     for n, k in shapes:
         progress("Timing", len(timings), len(shapes) * len(rows))
-        makers = {
-            "": (packed_layer, dtype),
-            "torch BF16": (_dense, torch.bfloat16),
-            **(others or {}),
-        }
+        makers = {**ours, "torch BF16": (_dense, torch.bfloat16), **(others or {})}
         if device.type == "cpu":
             makers["torch FP32"] = _dense, torch.float32
             if n % 16 == k % 32 == 0:
@@ -71,7 +87,8 @@ def bench_layers(
         found = {name: _time(make, weight, rows, kind) for name, (make, kind) in makers.items()}
         for index, m in enumerate(rows):
             peers = {name: times[index] for name, times in found.items() if name}
-            timing = Timing(name=f"{n} x {k}", case=f"M = {m}", ours=found[""][index], peers=peers)
+            case = f"M = {m}{route}"
+            timing = Timing(name=f"{n} x {k}", case=case, ours=found[""][index], peers=peers)
             nbytes = weight.nbytes + m * (n + k) * dtype.itemsize
             timings.append(machine.bounded(timing, nbytes, 2 * m * n * k))
     return Benchmark(machine=machine, timings=timings)

@@ -19,31 +19,40 @@ from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
 from nvfp4kit.kernels.activations import gated_activation
 from nvfp4kit.kernels.dense import matmul, matmul_torch
+from nvfp4kit.kernels.inputs import QuantizedInputs, check_scale, fp4_inputs, round_to_nvfp4_torch
 from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op, needs_dispatcher
 
 
-def nvfp4_matmul_torch(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> Tensor:
+def nvfp4_matmul_torch(
+    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None, input_scale: Tensor | None = None
+) -> Tensor:
+    x = x if input_scale is None else round_to_nvfp4_torch(x, input_scale)
     return matmul_torch(x, weight.dequantize().T, bias)
 
 
 def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
-    *parts, bias, n = inputs
+    *parts, bias, _, n = inputs
     if needed[3]:
         raise NotImplementedError("a packed weight and its scales cannot be trained")
     (gradient,) = gradients
     weight = NVFP4Tensor(parts[0], parts[1], parts[2], (n, x.shape[1]))
     to_x = matmul(gradient, weight.dequantize(x.dtype)) if needed[0] else None
-    return to_x, None, None, None, gradient.sum(0) if bias is not None and needed[4] else None, None
+    to_bias = gradient.sum(0) if bias is not None and needed[4] else None
+    return to_x, None, None, None, to_bias, None, None
 
 
 @library_op(lambda x, *inputs: x.new_empty(x.shape[0], inputs[-1]), _backward)
 def _nvfp4_matmul(
-    x: Tensor, code_tiles: Tensor, scale_tiles: Tensor, scale: Tensor, bias: Tensor | None, n: int
+    x: Tensor, code_tiles: Tensor, scale_tiles: Tensor, scale: Tensor, bias: Tensor | None,
+    input_scale: Tensor | None, n: int,
+) -> Tensor:  # fmt: skip
+    weight = NVFP4Tensor(code_tiles, scale_tiles, scale, (n, x.shape[1]))
+    return _multiply(x, weight, bias, input_scale)
+
+
+def _multiply(
+    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, input_scale: Tensor | None
 ) -> Tensor:
-    return _multiply(x, NVFP4Tensor(code_tiles, scale_tiles, scale, (n, x.shape[1])), bias)
-
-
-def _multiply(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
     codes, scales, (n, k) = weight.code_tiles, weight.scale_tiles, weight.shape
     # The bodies take raw addresses, so this check is what keeps their reads inside the tensors.
     if not (
@@ -56,30 +65,37 @@ def _multiply(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None) -> Tensor:
         raise InputError(f"these are not the tensors of an NVFP4Tensor of shape {weight.shape}")
     if not (x.numel() and n):
         return matmul_torch(x, x.new_empty(1, 1).expand(k, n), bias)
-    return joined_matmul(x, weight, bias if bias is None else bias.contiguous(), n)
+    rows = x if input_scale is None else fp4_inputs(x, input_scale)
+    return joined_matmul(rows, weight, bias if bias is None else bias.contiguous(), n)
 
 
 def joined_matmul(
-    x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int, defer: bool = False
-) -> Any:
+    x: Tensor | QuantizedInputs, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int,
+    defer: bool = False,
+) -> Any:  # fmt: skip
     """x [M, K] times weights laid end to end, summed in the order of one with `width` outputs.
 
     An FP8 weight is contiguous, with a scale for each row. With `defer` the result may be a
     SplitSum, for a fused kernel to take.
     """
-    if x.is_cpu:
-        return body("matmul", x).quantized_matmul(x, weight, bias)
-    return body("gemm", x).quantized_matmul(x, weight, bias, width, defer)
+    if (held := _held(x)).is_cpu:
+        return body("matmul", held).quantized_matmul(x, weight, bias)
+    return body("gemm", held).quantized_matmul(x, weight, bias, width, defer)
 
 
 def glu_matmul(
-    x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int, name: str
-) -> Tensor:
+    x: Tensor | QuantizedInputs, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int,
+    name: str,
+) -> Tensor:  # fmt: skip
     """`gated_activation` of the halves, gate and up, of `joined_matmul`. A GPU stores neither."""
-    if x.is_cpu:
+    if (held := _held(x)).is_cpu:
         gate, up = joined_matmul(x, weight, bias, width).chunk(2, 1)
         return gated_activation(gate, up, name)
-    return body("gemm", x).quantized_matmul(x, weight, bias, width, glu=name)
+    return body("gemm", held).quantized_matmul(x, weight, bias, width, glu=name)
+
+
+def _held(x: Tensor | QuantizedInputs) -> Tensor:
+    return x if isinstance(x, Tensor) else x.codes
 
 
 def can_join(widths: tuple[int, ...], k: int, x: Tensor) -> bool:
@@ -87,18 +103,24 @@ def can_join(widths: tuple[int, ...], k: int, x: Tensor) -> bool:
     return x.is_cpu or len({body("tiles", x).steps_per_part(n, k) for n in widths}) == 1
 
 
-def nvfp4_matmul(x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.dequantize().T + bias` in x's type, without making the dense weight."""
+def nvfp4_matmul(
+    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None, input_scale: Tensor | None = None
+) -> Tensor:
+    """`x @ weight.dequantize().T + bias` in x's type, without making the dense weight.
+
+    With `input_scale` it is W4A4: x is first rounded as by `round_to_nvfp4`.
+    """
     if not isinstance(weight, NVFP4Tensor):
         raise InputError(f"nvfp4_matmul takes an NVFP4Tensor, not {type(weight).__name__}")
     codes, scales, scale = weight.code_tiles, weight.scale_tiles, weight.global_scale
-    check("nvfp4_matmul", x, codes, scales, scale, bias)
+    check("nvfp4_matmul", x, codes, scales, scale, bias, input_scale)
+    check_scale("nvfp4_matmul", input_scale)
     shape, (n, k) = x.shape, weight.shape
     if not shape or shape[-1] != k:
         raise InputError(f"x of shape {list(shape)} does not fit a weight of shape {[n, k]}")
     check_vector("nvfp4_matmul", "bias", bias, n)
     if needs_dispatcher(x, codes, scales, scale, bias):
-        y = _nvfp4_matmul(as_rows(x), codes, scales, scale, bias, n)
+        y = _nvfp4_matmul(as_rows(x), codes, scales, scale, bias, input_scale, n)
     else:
-        y = _multiply(as_rows(x), weight, bias)
+        y = _multiply(as_rows(x), weight, bias, input_scale)
     return y if len(shape) == 2 else y.view(*shape[:-1], n)

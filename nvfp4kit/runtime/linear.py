@@ -202,6 +202,10 @@ class NVFP4Linear(QuantizedLinear):
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
         return cls(quantize_tensor(weight, method), bias, dtype=weight.dtype)
 
+    def forward(self, x: Tensor) -> Tensor:
+        scale = self._buffers["input_global_scale"] if self.rounds_inputs else None
+        return self.matmul(autocast(x), self.packed_weight(), self.bias, scale)
+
     def packed_weight(self) -> NVFP4Tensor:
         """Spelled out, since the general form costs a microsecond more on each call."""
         held: Any = self._buffers

@@ -128,6 +128,11 @@ def launch_rounding():
     gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, E2M1, True)
 
 
+def launch_w4a4():
+    x, weight = gpu.gemm_blackwell.pack(halves(1, 1024), torch.ones(1)), random_weight(128, 1024)
+    gpu.gemm.quantized_matmul(x, weight, None, 128)
+
+
 def unused_barriers(kernel):
     """Triton lends their memory to other data, which the hardware may then overwrite."""
     ir = kernel.asm["ttgir"]
@@ -148,11 +153,15 @@ def test_every_kernel_compiles_and_fits(arch):
         launch_row_kernels()
         launch_fused_ops()
         launch_rounding()
+        if arch >= 100:
+            launch_w4a4()
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_KB[arch] * 1024, kernel.name
         assert not unused_barriers(kernel), kernel.src.fn.fn.__module__
-    wanted = {f for f in entry_points() if arch == 90 or "hopper" not in f.__module__}
+        assert "f32x2" not in kernel.asm["ptx"], "ptxas would fuse multiplies with adds"
+    absent = ["hopper"] * (arch != 90) + ["blackwell"] * (arch < 100)
+    wanted = {f for f in entry_points() if not any(name in f.__module__ for name in absent)}
     missed = wanted - {kernel.src.fn.fn for kernel in compiled}
     assert not missed, f"launch these above: {[f'{f.__module__}.{f.__name__}' for f in missed]}"
 

@@ -1,5 +1,6 @@
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,11 +56,18 @@ def kernels(no_compile: bool, **shared: Any) -> None:
 @click.option(
     "--rows", type=int, multiple=True, metavar="M", help="Rows of the input. Repeat it for several."
 )
+@click.option(
+    "--activations", type=click.Choice(["nvfp4"]),
+    help="Quantize the inputs too. On Blackwell, this checks and times the FP4 tensor cores.",
+)  # fmt: skip
 @options.dtype("bfloat16")
 @options.device
 @_output
 @options.as_json
-def layers(shapes: tuple[str, ...], rows: tuple[int, ...], dtype: str, **shared: Any) -> None:
+def layers(
+    shapes: tuple[str, ...], rows: tuple[int, ...], activations: str | None, dtype: str,
+    **shared: Any,
+) -> None:  # fmt: skip
     """The packed matmul.
 
     Each of SHAPES is NxK, or a named model such as llama-3.1-8b (the default).
@@ -72,7 +80,8 @@ def layers(shapes: tuple[str, ...], rows: tuple[int, ...], dtype: str, **shared:
     for shape in shapes or ("llama-3.1-8b",):
         given = re.fullmatch(r"(\d{1,9})x(\d{1,9})", shape.lower())
         sizes += [(int(given[1]), int(given[2]))] if given else layer_shapes(shape)
-    _run(lambda **where: bench_layers(sizes, rows, dtype=choose_dtype(dtype), **where), **shared)
+    work = partial(bench_layers, sizes, rows, dtype=choose_dtype(dtype), activations=activations)
+    _run(work, **shared)
 
 
 @bench.command()

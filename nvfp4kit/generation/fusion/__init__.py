@@ -19,8 +19,8 @@ def fuse(trace: Trace, cache: Node, prune: Callable[[], None]) -> list[CacheLaye
     """Returns the layers of the KV cache, which the graph now takes as `cache`."""
     rewriter, layers = Rewriter(trace), list[CacheLayer]()
     rewriter.apply(simplify)
-    merge_repeats(rewriter)
     rewriter.apply(matmuls.quantized)
+    merge_repeats(rewriter)
     prune()
     rewriter.apply(matmuls.lora)
     matmuls.join_siblings(rewriter)

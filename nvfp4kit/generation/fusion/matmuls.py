@@ -27,15 +27,16 @@ from nvfp4kit.generation.fusion.rewriter import (
 from nvfp4kit.kernels.activations import activation_of_rows, gated_activation
 from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.gemm import can_join, glu_matmul, joined_matmul
+from nvfp4kit.kernels.inputs import fp4_inputs
 from nvfp4kit.kernels.lora import add_lora
 from nvfp4kit.kernels.moe import combine_with
 
 
 def quantized(rewriter: Rewriter, node: Any) -> Node | None:
     """Spell the matmuls of constant NVFP4 and FP8 weights in one way."""
-    held = rewriter.trace.constants
+    held, input_scale = rewriter.trace.constants, None
     if args := match(node, ours.nvfp4_matmul.default):
-        x, *weight, bias, _ = args
+        x, *weight, bias, input_scale, _ = args
     elif args := match(node, ours.fp8_matmul.default):
         x, *weight, bias = args
         if shape_of(weight[1])[:1] != shape_of(weight[0])[:1]:  # one scale for the whole tensor
@@ -44,6 +45,8 @@ def quantized(rewriter: Rewriter, node: Any) -> Node | None:
         return None
     if not all(part in held and held[part].is_contiguous() for part in (*weight, bias) if part):
         return None
+    if input_scale:
+        x = rewriter.call(x, shape_of(x), fp4_inputs, x, input_scale)
     return rewriter.call(
         node, shape_of(node), _quantized_matmul, x, weight, bias, shape_of(node)[1:]
     )

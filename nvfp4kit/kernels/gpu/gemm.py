@@ -6,6 +6,7 @@ sums live in a tensor of the call's own, so streams and threads share no workspa
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from torch import Tensor
 from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
-from nvfp4kit.kernels.gpu import gemm_hopper, gemm_portable, matmul, tiles
+from nvfp4kit.kernels.gpu import gemm_blackwell, gemm_hopper, gemm_portable, matmul, tiles
 from nvfp4kit.kernels.gpu.activations import activation
 from nvfp4kit.kernels.gpu.launch import aligned, card
 from nvfp4kit.kernels.gpu.split_k import NO_EPILOGUE, summed
+from nvfp4kit.kernels.inputs import QuantizedInputs
 from nvfp4kit.kernels.sizes import ceil_div
 
 
@@ -25,10 +27,11 @@ def uses_hopper_route(x: Tensor) -> bool:
 
 
 def quantized_matmul(
-    x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int,
+    x: Tensor | QuantizedInputs, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int,
     defer: bool = False, glu: str | None = None,
 ) -> Tensor | SplitSum:  # fmt: skip
-    x, m, (n, k) = aligned(x), len(x), weight.shape
+    x, m, (n, k) = aligned(x) if isinstance(x, Tensor) else x, x.shape[0], weight.shape
+    empty = partial(torch.empty, dtype=x.dtype, device=x.device)
     part_steps = tiles.steps_per_part(width, k)
     steps = ceil_div(k, tiles.STEP)
     parts = ceil_div(steps, part_steps)
@@ -40,22 +43,22 @@ def quantized_matmul(
     else:
         stored = weight.code_tiles, weight.scale_tiles
         epilogue = Epilogue(weight.global_scale, None, bias)
-    if uses_hopper_route(x):
+    if isinstance(x, QuantizedInputs):
+        tile, multiply = tiles.blackwell_tile(m, parts), gemm_blackwell.multiply
+    elif uses_hopper_route(x):
         tile = tiles.hopper_tile(m, n, steps, parts, card(x.device).processors)
         multiply = gemm_hopper.multiply
     else:
         tile = tiles.portable_tile(m, parts, x.itemsize == 4)
         multiply = matmul.multiply_fp8 if len(stored) == 1 else gemm_portable.multiply
     if tile.partial:
-        split = SplitSum(x.new_empty((parts, m, n), dtype=torch.float32), epilogue, x.dtype)
+        split = SplitSum(empty((parts, m, n), dtype=torch.float32), epilogue, x.dtype)
         multiply(x, stored, NO_EPILOGUE, split.parts, part_steps, tile)
         if glu:
             return activation(split.columns(0, n // 2), split.columns(n // 2, n // 2), glu)
         return split if defer else summed(split)
-    if glu and multiply is gemm_hopper.multiply and n % 32 == 0:
-        gemm_hopper.multiply(
-            x, stored, epilogue, y := x.new_empty(m, n // 2), part_steps, tile, glu
-        )
+    if glu and isinstance(x, Tensor) and uses_hopper_route(x) and n % 32 == 0:
+        multiply(x, stored, epilogue, y := empty(m, n // 2), part_steps, tile, glu)
         return y
-    multiply(x, stored, epilogue, y := x.new_empty(m, n), part_steps, tile)
+    multiply(x, stored, epilogue, y := empty(m, n), part_steps, tile)
     return activation(y[:, : n // 2], y[:, n // 2 :], glu) if glu else y

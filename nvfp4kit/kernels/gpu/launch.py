@@ -1,7 +1,10 @@
 """What every GPU kernel shares: the card, the launch, and programmatic dependent launch (PDL)."""
 
 import logging
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from tempfile import TemporaryDirectory
@@ -81,6 +84,23 @@ def _warn_uncached(folder: str) -> None:
     )  # fmt: skip
 
 
+_environment = threading.Lock()
+
+
+@contextmanager
+def _scalar_floats() -> Iterator[None]:
+    """For Blackwell, LLVM pairs FP32 operations up. ptxas fuses a paired multiply with a paired
+    add even when told not to, and which ones are paired differs between a kernel's variants."""
+    with _environment:
+        before = os.environ.get(name := "DISABLE_LLVM_OPT")
+        os.environ[name] = "nvptx-no-f32x2"
+        try:
+            yield
+        finally:
+            del os.environ[name]
+            os.environ.update({} if before is None else {name: before})
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **constants: Any
 ) -> None:
@@ -100,7 +120,8 @@ def launch(
         return known[0][(*grid, 1, 1)](*args, *known[1], stream=stream)
     constants["ARCH"] = arch = card(device).arch
     run = partial(kernel[grid], *args, **constants, launch_pdl=arch >= 90, enable_fp_fusion=False)
-    compiled = _compile_and_run(kernel, run)
+    with _scalar_floats() if arch >= 100 else nullcontext():
+        compiled = _compile_and_run(kernel, run)
     if compiled is not None:
         _compiled[key] = compiled, tuple(constants[name] for name in kernel.arg_names[len(args) :])
 

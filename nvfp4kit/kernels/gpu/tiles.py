@@ -121,6 +121,11 @@ def grouped_hopper_tile(pairs: int, experts: int, n: int, processors: int) -> Ti
     return Tile(128, 128, 8, 5, registers=168) if tall else Tile(64, 128, 4, 4, registers=128)
 
 
+def blackwell_tile(m: int, parts: int) -> Tile:
+    """With fewer than 128 columns, Triton does not use sm_100's block-scaled instruction."""
+    return Tile(128, 128, 8, 3) if m > 64 else Tile(16 if m <= 16 else 32, 128, 4, 4, parts > 1)
+
+
 def grouped_tile(pairs: int, experts: int, wide_input: bool) -> Tile:
     if wide_input or pairs <= 16 * experts:
         return Tile(16, 64, 4, 2 if wide_input else 4)
