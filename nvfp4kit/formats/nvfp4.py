@@ -16,7 +16,7 @@ Rows and blocks that only fill a tile are zero.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -45,9 +45,20 @@ def global_scale_for(largest: float) -> float:
     return 2.0 ** min(math.frexp(3 * E4M3.top / largest)[1] - 1, 110) if largest else 1.0
 
 
-def _swap_nibbles(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Gather the low nibbles of two byte tensors in one, and the high nibbles in the other."""
-    return (a & 0x0F) | (b << 4), (a >> 4) | (b & 0xF0)
+# Each step trades the odd fields of so many bits in one word for the even fields of its partner
+# along an axis. Together they transpose the nibbles of four words.
+_SWAPS = ((0, 4, 0x0F0F0F0F), (1, 8, 0x00FF00FF), (0, 16, 0x0000FFFF))
+
+
+def _transposed(words: Tensor, swaps: Iterable[tuple[int, int, int]]) -> Tensor:
+    """int32 [2, 2, ...]. Whole words move several times faster than bytes would."""
+    words = words.clone(memory_format=torch.contiguous_format)
+    for axis, bits, mask in swaps:
+        low, high = words.unbind(axis)
+        moved = (low >> bits).bitwise_xor_(high).bitwise_and_(mask)
+        high ^= moved
+        low ^= moved.bitwise_left_shift_(bits)
+    return words
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,15 +116,15 @@ class NVFP4Tensor(QuantizedTensor):
         _check_packed(packed, scales, global_scale)
         n, blocks = scales.shape
         groups, pairs = -(-n // 16), -(-blocks // 2)
-        rows = F.pad(packed, (0, 0, 0, -n % 16)) if n % 16 else packed
-        halves = rows.reshape(groups, 2, 8, blocks, 2, 4).unbind(4)
-        codes = packed.new_empty(groups, blocks, 4, 8, 2, 2)
-        for e, part in enumerate(_swap_nibbles(*halves)):
-            codes[..., e, :] = part.permute(0, 3, 4, 2, 1)
+        # Padding also copies, which aligns a slice for the view as int32.
+        is_plain = n % 16 == 0 and packed.is_contiguous() and packed.storage_offset() % 4 == 0
+        rows = packed if is_plain else F.pad(packed, (0, 0, 0, -n % 16))
+        words = rows.flatten().view(torch.int32).view(groups, 2, 8, blocks, 2)
+        codes = _transposed(words.permute(4, 1, 0, 3, 2), _SWAPS).permute(2, 3, 0, 1, 4)
         raw = F.pad(scales.view(torch.uint8), (0, blocks % 2, 0, -n % 16))
-        raw = raw.reshape(groups, 2, 8, pairs, 2).permute(0, 3, 2, 1, 4)
+        raw = raw.flatten().view(torch.int16).view(groups, 2, 8, pairs).permute(0, 3, 2, 1)
         return cls(
-            codes.flatten().view(torch.int32).view(groups, blocks * 32),
+            codes.reshape(groups, blocks * 32),
             raw.flatten().view(torch.int32).view(groups, pairs * 8),
             global_scale.to(packed.device, torch.float32).reshape(1),
             (n, blocks * BLOCK),
@@ -124,9 +135,9 @@ class NVFP4Tensor(QuantizedTensor):
         """uint8 [N, K / 2]: two codes a byte, the even element in the low nibble."""
         n, k = self.shape
         groups = len(self.code_tiles)
-        codes = self.code_tiles.flatten().view(torch.uint8).view(groups, k // BLOCK, 4, 8, 2, 2)
-        halves = _swap_nibbles(*codes.permute(0, 5, 3, 1, 4, 2).unbind(4))
-        return torch.stack(halves, 4).reshape(groups * 16, k // 2)[:n]
+        codes = self.code_tiles.reshape(groups, k // BLOCK, 2, 2, 8).permute(2, 3, 0, 1, 4)
+        words = _transposed(codes, reversed(_SWAPS)).permute(2, 1, 4, 3, 0)
+        return words.flatten().view(torch.uint8).view(groups * 16, k // 2)[:n]
 
     @property
     def scales(self) -> Tensor:
