@@ -2,11 +2,12 @@
 
 import inspect
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import torch
@@ -17,7 +18,7 @@ from transformers import PreTrainedModel
 
 from nvfp4kit.arguments import check_arguments
 from nvfp4kit.checkpoint.hub import at_revision
-from nvfp4kit.errors import InputError
+from nvfp4kit.errors import InputError, first_line
 from nvfp4kit.generation.api import generate
 from nvfp4kit.invariance.model import outside_guarantee
 from nvfp4kit.kernels.devices import dtype_name
@@ -34,7 +35,7 @@ _NEW_TOKENS = 8  # enough for a step to be recorded and then replayed
 class Check(BaseModel):
     name: str
     passed: bool
-    first_difference: str | None  # the first module whose output has other bits
+    first_difference: str | None  # the first module whose output has other bits, or an error
 
 
 class Verification(BaseModel):
@@ -91,9 +92,9 @@ def _verify(model: PreTrainedModel, tokens: int, progress: Progress) -> Verifica
     longest = position_limit(config) - _PADDING
     if not 4 <= tokens <= longest:
         raise InputError(f"this model can be verified on 4 to {longest} tokens, not {tokens}")
-    generator = torch.Generator().manual_seed(0)
+    generator, ordinary = torch.Generator().manual_seed(0), _ordinary_tokens(model)
     shape = 9, tokens + _PADDING
-    pool = torch.randint(config.vocab_size, shape, generator=generator, device="cpu")
+    pool = ordinary[torch.randint(len(ordinary), shape, generator=generator, device="cpu")]
     pool = pool.to(model.device)
     ids = pool[:, :tokens]  # Row 0 is under test.
     alone = _Way(ids[:1], tokens)
@@ -107,7 +108,7 @@ def _verify(model: PreTrainedModel, tokens: int, progress: Progress) -> Verifica
         "token by token": _Way(ids[:1], 1),
         "left padding, then token by token": _padded(pool, tokens, _PADDING, steps=3),
     }
-    wanted = _trace(model, alone, False)[LOGITS, 0]
+    wanted = cache(lambda: _trace(model, alone, False)[LOGITS, 0])
     finders = {
         name: partial(_first_difference, model, alone, way, wanted) for name, way in ways.items()
     }
@@ -120,7 +121,12 @@ def _verify(model: PreTrainedModel, tokens: int, progress: Progress) -> Verifica
     checks: list[Check] = []
     for name, find in finders.items():
         progress("Verifying", len(checks), len(finders))
-        culprit = find()
+        try:
+            culprit = find()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A model that cannot take its tokens this way fails the check.
+            culprit = f"it raises {type(error).__name__}: {first_line(error)}"
         checks.append(Check(name=name, passed=culprit is None, first_difference=culprit))
     progress("Verifying", len(checks), len(finders))
     return Verification(
@@ -131,6 +137,17 @@ def _verify(model: PreTrainedModel, tokens: int, progress: Progress) -> Verifica
         dtype=dtype_name(model.dtype),
         device=model.device.type,
     )
+
+
+def _ordinary_tokens(model: PreTrainedModel) -> Tensor:
+    """All but those that stand for padding, an image and so on."""
+    config = model.config.get_text_config()
+    settings = (vars(model.config) | vars(config)).items()
+    special = [
+        x for name, x in settings if re.search("_token_(id|index)$", name) and type(x) is int
+    ]
+    tokens = torch.arange(config.vocab_size, device="cpu")
+    return tokens[~torch.isin(tokens, tokens.new_tensor(special))]
 
 
 def _padded(pool: Tensor, tokens: int, left: int, steps: int = 0) -> _Way:
@@ -167,9 +184,15 @@ def _generation_difference(
     model: PreTrainedModel, run: Callable[..., tuple[Tensor, Tensor]], prompts: list[Tensor]
 ) -> str | None:
     tokens, found = run(model, prompts)
-    wanted = model(torch.cat([prompts[0], tokens[:-1]])[None]).logits[0, -len(tokens) :]
-    for step, logits in enumerate(wanted.float().cpu()):
-        if not torch.equal(logits, found[step].float().cpu()):
+    ids, start = torch.cat([prompts[0], tokens[:-1]])[None], len(prompts[0])
+    whole = model(input_ids=ids).logits[0, -len(tokens) :].float().cpu()
+    for step, logits in enumerate(x.float().cpu() for x in found):
+        if torch.equal(logits, whole[step]):
+            continue
+        # With LongRoPE, later tokens can change the frequencies of earlier ones.
+        if not torch.equal(
+            logits, model(input_ids=ids[:, : start + step]).logits[0, -1].float().cpu()
+        ):
             return f"the logits of new token {step + 1}"
     return None
 
@@ -186,8 +209,11 @@ def _trace(model: PreTrainedModel, way: _Way, hooked: bool) -> Trace:
         """As a pre-hook it notes the first input, and as a hook the first output."""
         value = args_and_output[-1]
         value = value[0] if isinstance(value, tuple) and value else value
-        per_token = isinstance(value, Tensor) and value.shape[:-1] == ids.shape
-        if per_token and value.is_floating_point():
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return
+        if value.shape[:-1] == (ids.numel(),):  # as a router takes its tokens
+            value = value.unflatten(0, ids.shape)
+        if value.ndim > 2 and value.shape[:2] == ids.shape:
             real = slice(None) if mask is None else mask[way.row, -ids.shape[1] :].cpu() == 1
             seen[label, calls[label]].append(value[way.row].to("cpu", copy=True)[real])
             calls[label] += 1
@@ -200,20 +226,24 @@ def _trace(model: PreTrainedModel, way: _Way, hooked: bool) -> Trace:
             before = partial(note, f"{parent or whole} (before {child})")
             hooks.enter_context(module.register_forward_pre_hook(before))
             hooks.enter_context(module.register_forward_hook(partial(note, name or whole)))
-        cache, end = None, 0
+        past, end = None, 0
         for ids in way.ids.split(way.chunks, 1):
             calls.clear()
             end += ids.shape[1]
             mask = None if way.mask is None else way.mask[:, :end]
-            output = model(ids, attention_mask=mask, use_cache=True, **{cache_name: cache})
+            output = model(input_ids=ids, attention_mask=mask, use_cache=True, **{cache_name: past})
             note(LOGITS, model, output.logits)
-            cache = output.get(cache_name)
-    return {label: torch.cat(parts) for label, parts in seen.items()}
+            past = output.get(cache_name)
+    # What grows with the cache, such as an indexer's scores, cannot be compared.
+    alike = {label: x for label, x in seen.items() if len({part.shape[1:] for part in x}) == 1}
+    return {label: torch.cat(parts) for label, parts in alike.items()}
 
 
-def _first_difference(model: PreTrainedModel, alone: _Way, way: _Way, logits: Tensor) -> str | None:
+def _first_difference(
+    model: PreTrainedModel, alone: _Way, way: _Way, logits: Callable[[], Tensor]
+) -> str | None:
     """Hooks switch off shortcuts such as grouped experts, so they only find the culprit."""
-    if torch.equal(_trace(model, way, False)[LOGITS, 0], logits):
+    if torch.equal(_trace(model, way, False)[LOGITS, 0], logits()):
         return None
     wanted, found = _trace(model, alone, True), _trace(model, way, True)
     comparable = (key for key in wanted if key in found and found[key].shape == wanted[key].shape)
