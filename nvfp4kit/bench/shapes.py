@@ -19,6 +19,7 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "gpt-oss-20b": ("gpt_oss", 24, 2880, 2880, 64, 8, 64, 201088, False),
     "gemma-3-1b": ("gemma3_text", 26, 1152, 6912, 4, 1, 256, 262144, True),
     "gemma-3-12b": ("gemma3_text", 48, 3840, 15360, 16, 8, 256, 262208, True),
+    "gemma-4-31b": ("gemma4_text", 60, 5376, 21504, 32, 16, 256, 262144, True),
     "phi-4-mini": ("phi3", 32, 3072, 8192, 24, 8, 128, 200064, True),
     "olmo-2-7b": ("olmo2", 32, 4096, 11008, 32, 32, 128, 100352, False),
     "qwen3.5-0.8b": ("qwen3_5_text", 24, 1024, 3584, 8, 2, 256, 248320, True),
@@ -32,6 +33,10 @@ _OTHER_SETTINGS: dict[str, dict[str, Any]] = {
     },
     "gemma-3-1b": {"sliding_window": 512},
     "gemma-3-12b": {"sliding_window": 1024},
+    "gemma-4-31b": {
+        "sliding_window": 1024, "global_head_dim": 512, "num_global_key_value_heads": 4,
+        "attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0,
+    },
     "phi-4-mini": {"partial_rotary_factor": 0.75},
     "qwen3.5-0.8b": {"linear_num_value_heads": 16},
     "nemotron-3-nano": {
@@ -66,7 +71,7 @@ def config_of(name: str) -> Any:
 
 def layer_shapes(name: str) -> list[tuple[int, int]]:
     """N x K of a block's four matmuls: the output, q/k/v joined, gate/up joined, and down."""
-    config = config_of(name)
+    config = config_of(name).per_layer_config[0]
     hidden, inner, width = config.hidden_size, config.intermediate_size, config.head_dim
     heads, key_heads = config.num_attention_heads, config.num_key_value_heads
     return [

@@ -102,10 +102,13 @@ class InvariantForward:
         self._needs_mode = {decoding: True for decoding, x in self._needs_mode.items() if x}
 
     def _may_compute(self, module: nn.Module) -> bool:
-        """Whatever one call of it shows: a leaf is there for that, and a multimodal model has
-        code that only images reach."""
+        """Whatever one call of it shows: a leaf is there for that, as are parameters that a KV
+        compressor uses only once a group of tokens is whole. A multimodal model has code that only
+        images reach."""
         is_multimodal = hasattr(module, "get_image_features")
-        return is_multimodal or not (self.kernel or module._modules)
+        return is_multimodal or (
+            not self.kernel and bool(module._parameters or not module._modules)
+        )
 
     def uncovered(self) -> str | None:
         """A description of the module, if it has called ops that the mode does not cover."""
