@@ -1,5 +1,6 @@
 """The loop that takes requests to their ends, and the memory that it keeps between calls."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,11 +13,13 @@ from transformers import PreTrainedModel
 from nvfp4kit.errors import InputError
 from nvfp4kit.generation import fallback
 from nvfp4kit.generation.graphs import upload
+from nvfp4kit.generation.pages import Pages, pages_for
 from nvfp4kit.generation.program import forget, program_of
 from nvfp4kit.generation.requests import Request
 from nvfp4kit.generation.runner import Runner
 from nvfp4kit.generation.sampling import Choice, Row
-from nvfp4kit.generation.scheduler import MOST_ROWS, Limits, Pages, Piece, Scheduler, pages_for
+from nvfp4kit.generation.scheduler import MOST_ROWS, Limits, Piece, Scheduler
+from nvfp4kit.generation.snapshots import MOST_SNAPSHOTS, Snapshots, worth_keeping
 from nvfp4kit.generation.speculation import ModelDrafter, NGramDrafter
 from nvfp4kit.kernels.devices import free_bytes, on_device
 
@@ -88,10 +91,18 @@ def run(
             version = _weights_version(model) if options.reuse_cache else None
             if version != runner.weights_version:
                 runner.prefixes = {}
-            pages, limits = _plan(within, runners, batch_size, _budget(model, options, held))
+            budget = _budget(model, options, held)
+            pages, limits, snapshots = _plan(
+                within, runners, batch_size, budget, options.reuse_cache
+            )
             pages.adopt(runner.prefixes)
-            _Loop(model, runner, Scheduler(within, pages, limits), drafter, advance).run(within)
+            if snapshots and runner.prefixes:
+                snapshots.slots.adopt(
+                    {k: x for k, x in runner.snapshots.items() if k < snapshots.count}
+                )
+            _Loop(runner, Scheduler(within, pages, limits, snapshots), drafter, advance).run(within)
             runner.prefixes = pages.prefixes() if options.reuse_cache else {}
+            runner.snapshots = snapshots.slots.prefixes() if snapshots else {}
             runner.weights_version = version
             if len(runners) > 1:
                 runners[1].prefixes = {}
@@ -113,37 +124,46 @@ def _budget(model: PreTrainedModel, options: Options, held: int = 0) -> int:
 
 
 def _drafter(model: PreTrainedModel, runner: Runner, options: Options) -> NGramDrafter | None:
-    """A recurrent state cannot take back a wrong guess, so such a model does without drafts."""
-    if options.draft is None or runner.program.states:
+    if options.draft is None:
         return None
     if isinstance(options.draft, NGramDrafter):
         return options.draft
     if isinstance(options.draft, str):
         return NGramDrafter(runner.device)
     own = _take_runner(options.draft) if options.draft.device == runner.device else None
-    if own is None or own.program.states:
+    if own is None:
         raise InputError(
-            f"a draft model must come from nvfp4kit.load, be on {runner.device}, and have only "
-            f"attention layers and no hooks, which this {type(options.draft).__name__} does not"
+            f"a draft model must come from nvfp4kit.load, be on {runner.device}, and run in the "
+            f"engine, which this {type(options.draft).__name__} does not"
         )
     return ModelDrafter(options.draft, own, model.config.get_text_config().vocab_size)
 
 
 def _plan(
-    requests: Sequence[Request], runners: Sequence[Runner], batch_size: int, budget: int
-) -> tuple[Pages, Limits]:
+    requests: Sequence[Request], runners: Sequence[Runner], batch_size: int, budget: int,
+    for_later: bool,
+) -> tuple[Pages, Limits, Snapshots | None]:  # fmt: skip
     """Size the caches for these requests, within the budget."""
     device, caches = runners[0].device, [runner.cache for runner in runners]
-    page_bytes, slot_bytes = sum(cache.page_bytes for cache in caches), caches[0].slot_bytes
+    page_bytes = sum(cache.page_bytes for cache in caches)
+    # A draft model has two slots for each of the main model's.
+    slot_bytes = sum(cache.slot_bytes * each for each, cache in enumerate(caches, 1))
     longest = max(requests, key=lambda request: request.end)
-    least = pages_for(longest.end - 1) * page_bytes
-    if least + 2 * slot_bytes > budget:
-        raise fallback.cannot_fit(longest, least + 2 * slot_bytes, budget)
-    batch_size = min(batch_size, len(requests))
-    if slot_bytes:  # A step works on copies of the states, so they get a third at most.
-        batch_size = max(min(batch_size, min(budget // 3, budget - least) // slot_bytes - 1), 1)
-
-    room = (budget - (batch_size + 1) * slot_bytes) // page_bytes
+    least = pages_for(longest.end - 1) * page_bytes + slot_bytes
+    if least > budget:
+        raise fallback.cannot_fit(longest, least, budget)
+    batch_size, snapshots = min(batch_size, len(requests)), None
+    if caches[0].slot_bytes:
+        wanted = worth_keeping(requests, for_later)
+        count = MOST_SNAPSHOTS if for_later else min(len(wanted), MOST_SNAPSHOTS)
+        snapshots = Snapshots(min(count, (budget - least) // slot_bytes // 4), wanted)
+    kept = snapshots.count if snapshots else 0
+    if slot_bytes:  # A slot is of no use without pages to go with it.
+        usual = sum(pages_for(request.end - 1) for request in requests) // len(requests) // 2
+        others = (budget - least - kept * slot_bytes) // (slot_bytes + usual * page_bytes)
+        batch_size = min(batch_size, others + 1)
+    slots = kept + batch_size if slot_bytes else 0
+    room = (budget - slots * slot_bytes) // page_bytes if page_bytes else sys.maxsize
 
     def pages(new_tokens: int) -> int:
         """The most that a batch takes, if each request adds up to that many tokens."""
@@ -154,29 +174,30 @@ def _plan(
         for runner in runners:
             runner.resize(count)
 
-    most, count, slots = pages(longest.end), caches[0].pages, batch_size + 1 if slot_bytes else 0
+    most, count = pages(longest.end), caches[0].pages
     # The last call's cache and graphs serve again, unless they are far larger than this one needs.
-    fits = count * page_bytes + caches[0].slots * slot_bytes <= budget
-    if not (fits and count <= 4 * most + 64 and slots <= caches[0].slots <= 4 * slots):
+    held = sum(cache.slots * cache.slot_bytes for cache in caches)
+    fits = max(count, most) * page_bytes + held <= budget and held <= 4 * slots * slot_bytes
+    if not (fits and count <= 4 * most + 64):
         count = 0
     if not (count and runners[0].prefixes):  # A cache that is reused grows in place, when it must.
         count = max(count, pages(FIRST_TOKENS) // min(batch_size, 2))  # Prompts may share pages.
-    for runner in runners:
+    for each, runner in enumerate(runners, 1):
         runner.longest = longest.end
-        if runner.cache.pages != count or runner.cache.slots < slots or not fits:
+        if runner.cache.pages != count or runner.cache.slots < slots * each or not fits:
             runner.resize(0)
-            runner.resize(count, slots)
+            runner.resize(count, slots * each)
     tokens = max(STEP_TOKENS[device.type], batch_size)
-    limits = Limits(batch_size, tokens, recurrent=slot_bytes > 0, tight=most == room)
-    return Pages(count, max(most, count), grow), limits
+    limits = Limits(batch_size, tokens, tight=most == room)
+    return Pages(count, max(most, count), grow), limits, snapshots
 
 
 class _Loop:
     def __init__(
-        self, model: PreTrainedModel, runner: Runner, scheduler: Scheduler,
-        drafter: NGramDrafter | None, advance: Callable[[int], None],
+        self, runner: Runner, scheduler: Scheduler, drafter: NGramDrafter | None,
+        advance: Callable[[int], None],
     ) -> None:  # fmt: skip
-        self._model, self._runner, self._scheduler = model, runner, scheduler
+        self._runner, self._scheduler = runner, scheduler
         self._drafter, self._advance = drafter, advance
         self._queued: Choice | None = None  # whose tokens have not been read
 
@@ -195,10 +216,8 @@ class _Loop:
             if drafted or not runs_ahead:
                 self._deliver()
             for piece in drafted:
-                owner = piece.owner
-                accepted = len(owner.request.ids) - owner.computed - 1
-                owner.computed += accepted
-                owner.request.wanted += accepted
+                accepted = len(piece.owner.request.ids) - piece.known - 1
+                self._scheduler.accept(piece.owner, accepted)
                 self._drafter.judge(piece, accepted)  # type: ignore[union-attr]
 
     def _draft(self) -> None:
@@ -212,11 +231,11 @@ class _Loop:
     def _launch(self, pieces: Sequence[Piece]) -> Choice | None:
         if self._drafter:
             self._drafter.complete(pieces)
-        logits, rows = self._runner.logits(self._model, pieces, self._pending(pieces)), []
+        logits, rows = self._runner.logits(pieces, self._pending(pieces)), []
         for piece in pieces:
             request, first = piece.owner.request, piece.start + len(piece.ids) + 1 - piece.rows
             for index in range(piece.rows):
-                draft = piece.ids[1 : index + 1].tolist() if piece.drafted else ()
+                draft = piece.ids[-piece.drafted :][:index].tolist() if piece.drafted else ()
                 rows.append(Row(request, first + index, draft))
         return Choice(logits, rows) if rows else None
 

@@ -1,8 +1,8 @@
 """A model's forward pass as a function of a step's tokens and a KV cache.
 
 The model's own code is the only definition of what it computes. It is traced once, with no cache;
-`fusion` then turns its attention into attention over a cache. A model for which that would not give
-its own results has no program, and the reason is logged.
+`fusion` then turns its attention and its recurrent layers into ones over a cache. A model for which
+that would not give its own results has no program, and the reason is logged.
 """
 
 import inspect
@@ -10,7 +10,6 @@ import logging
 import re
 import threading
 from bisect import bisect_left
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,12 +25,15 @@ from nvfp4kit.generation import tracing
 from nvfp4kit.generation.attention import PagedStep, StepCache, kind_of_mask
 from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.fusion import fuse
+from nvfp4kit.generation.fusion.recurrent import StepStates
 from nvfp4kit.generation.fusion.rewriter import ours
+from nvfp4kit.generation.snapshots import FRESH
 from nvfp4kit.generation.tracing import Trace, Untraceable
 from nvfp4kit.invariance.forward import InvariantForward
 from nvfp4kit.invariance.model import outside_guarantee
 from nvfp4kit.kernels.ops import FAKES
-from nvfp4kit.kernels.paged import PAGE, Sequences, write_cache
+from nvfp4kit.kernels.paged import PAGE, Sequences
+from nvfp4kit.kernels.scan import Runs
 from nvfp4kit.models.source import position_limit
 from nvfp4kit.runtime import attention
 from nvfp4kit.runtime.fingerprint import (
@@ -43,13 +45,13 @@ from nvfp4kit.runtime.fingerprint import (
 from nvfp4kit.runtime.fusion import join_siblings
 from nvfp4kit.runtime.masks import without_masks
 
-CACHE_NAMES = ("cache", "past_key_values")  # transformers renamed it
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # transformers renamed it
 LONGEST = 1 << 20
 _PRIMES = (13, 17, 19, 23, 29, 31, 41, 43, 47, 53, 59, 61, 67, 71, 79, 83, 89, 97)
 
 
 class _Uncached(DynamicCache):
-    """Keeps recurrent states. Keys and values only pass through it, and are noted."""
+    """Keeps nothing. The keys and values that pass through it are noted."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(config=model.config)
@@ -64,11 +66,11 @@ class _Uncached(DynamicCache):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return 0
 
-    def states(self) -> list[tuple[dict[int, Tensor], int]]:
-        """Where each recurrent or convolution state is held."""
-        kinds = ("conv_states", "recurrent_states")
-        holders = [getattr(layer, kind, {}) for layer in self.layers for kind in kinds]
-        return [(held, key) for held in holders for key in held if held[key] is not None]
+    def update_conv_state(self, conv_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return conv_states
+
+    def update_recurrent_state(self, recurrent_states: Any, *_: Any, **__: Any) -> Any:
+        return recurrent_states
 
 
 class Program:
@@ -87,16 +89,14 @@ class Program:
         cache = _Uncached(model)
         plain = self._forward(model, ids[None], cache)
         self.output_type = type(plain)
-        self.states = [held[key].to("meta") for held, key in cache.states()]
         self._trace(model, cache)
         self._check_against(model, ids, plain.logits[0])
 
     def __call__(
         self, ids: Tensor, positions: Tensor, rows: Tensor, cache: StepCache,
-        states: Sequence[Tensor] = (),
+        states: StepStates | None = None,
     ) -> Tensor:  # fmt: skip
-        """With recurrent `states`, which it updates, each token is the next of its own sequence."""
-        return self._function(len(ids), len(rows), ids, positions, rows, cache, *states)
+        return self._function(len(ids), len(rows), ids, positions, rows, cache, states)
 
     def _forward(self, model: PreTrainedModel, ids: Tensor, cache: Any, **inputs: Any) -> Any:
         inputs[self._cache_name] = cache
@@ -104,28 +104,21 @@ class Program:
 
     def _trace(self, model: PreTrainedModel, cache: _Uncached) -> None:
         tokens, wanted = _primes(model)
-        ids, positions, rows, stand_in = (
+        ids, positions, rows, *stand_ins = (
             torch.zeros(size, dtype=torch.long, device=self.device)
-            for size in (tokens, tokens, wanted, 0)
+            for size in (tokens, tokens, wanted, 0, 0)
         )
-        cache.passed, cache.order, states = [], [], []
-        for held, key in cache.states():
-            held[key] = held[key].repeat_interleave(tokens, 0)
-            states.append(held[key])
+        cache.passed, cache.order = [], []
 
         def work() -> list[Tensor]:
-            shape, selects = (-1, 1) if states else (1, -1), self._selects_rows and not states
-            inputs = {"logits_to_keep": rows} if selects else {}
-            inputs["position_ids"] = positions.view(shape)
+            inputs = {"logits_to_keep": rows} if self._selects_rows else {}
+            inputs["position_ids"] = positions[None]
             with without_masks(partial(kind_of_mask, reach=self.reach, device=self.device)) as ends:
-                logits = self._forward(model, ids.view(shape), cache, **inputs).logits.flatten(0, 1)
+                logits = self._forward(model, ids[None], cache, **inputs).logits.flatten(0, 1)
             self.reach = min([self.reach, *ends])
-            for state, (held, key) in zip(states, cache.states(), strict=True):
-                if held[key] is not state:
-                    state.copy_(held[key])
-            return [logits if selects or states else logits[rows], *cache.passed]
+            return [logits if self._selects_rows else logits[rows], *cache.passed]
 
-        inputs = ids, positions, rows, stand_in, *states
+        inputs = ids, positions, rows, *stand_ins
         trace, nodes = tracing.record(work, inputs, (tokens, wanted))
         output: Any = trace.graph.output_node()
         logits, *passed = output.args[0]
@@ -135,17 +128,12 @@ class Program:
         attentions = [*{node.args[1:3]: node for node in attentions}.values()]
         # Whether layer i of a transformers cache holds just what the i-th attention reads.
         read = [arg for node in attentions for arg in node.args[1:3]]
-        self.mirrors_cache = passed == read
-        if states and passed != [
-            x.args[0] if x.target is ours.round_kv.default else x for x in read
-        ]:
-            raise Untraceable("it has recurrent layers, and its attention reads no plain KV cache")
-        self.mirrors_cache &= cache.order == list(range(len(attentions)))
+        self.mirrors_cache = passed == read and cache.order == list(range(len(attentions)))
         self._limit_reach(trace, nodes[1])
         self.windows = [min(node.args[7] or self.reach, self.reach) for node in attentions]
-        self.layers = fuse(trace, nodes[3], lambda: tracing.prune(trace, nodes[4:]))
-        if not self.layers:
-            raise Untraceable("it has no attention layer")
+        self.layers, self.states = fuse(trace, nodes[3], nodes[4])
+        if not (self.layers or self.states):
+            raise Untraceable("it has no attention or recurrent layer that we know")
         tracing.check_replayable(trace, nodes[:2], self.device)
         kept = {id(x) for x in tree_leaves([vars(layer) for layer in cache.layers])}
         if not kept.isdisjoint(map(id, trace.constants.values())):
@@ -180,28 +168,9 @@ class Program:
             if node in flags:
                 node.replace_all_uses_with(trace.constant(value(node, 0)))
 
-    def read_prompt(
-        self, model: PreTrainedModel, ids: Tensor, rows: int, cache: PagedCache, slots: Tensor,
-        slot: Tensor,
-    ) -> Tensor:  # fmt: skip
-        """For a model with recurrent layers: its own forward pass over a whole prompt, whose keys
-        go to `slots` and whose states to `slot`. Returns the logits of the last `rows` tokens."""
-        kept = {"logits_to_keep": max(rows, 1)} if self._selects_rows else {}
-        positions = torch.arange(len(ids), device=self.device)[None]
-        left = _Uncached(model)
-        logits = self._forward(model, ids[None], left, position_ids=positions, **kept).logits
-        heads = iter(x[0].transpose(0, 1).contiguous() for x in left.passed)
-        for layer in cache.layers:
-            write_cache(layer, next(heads), next(heads), slots)
-        copies, states = cache.read_states(slot)
-        for state, (held, key) in zip(states, left.states(), strict=True):
-            state.copy_(held[key])
-        cache.write_states(slot, copies)
-        return logits[0, logits.shape[1] - rows :]
-
     def _check_against(self, model: PreTrainedModel, ids: Tensor, plain: Tensor) -> None:
         """Compute the last of three tokens in a later step than the others, after a stranger's.
-        Anything but attention that mixes tokens, or counts them by itself, then shows."""
+        Anything else that mixes tokens, or counts them by itself, then shows."""
         cache = PagedCache(self.layers, self.states, self.device)
         cache.resize(2)
         cache.make_slots(2)
@@ -209,23 +178,19 @@ class Program:
         def on_device(*values: Any, dtype: torch.dtype = torch.long) -> list[Tensor]:
             return [torch.tensor(value, dtype=dtype, device=self.device) for value in values]
 
-        def step(
-            tokens: Tensor, places: Any, starts: Any, lengths: Any, states: Any = ()
-        ) -> Tensor:
-            slots, rows = on_device(places, [0, 1])
+        def step(tokens: Tensor, places: Any, starts: Any, lengths: Any, slot: int) -> Tensor:
+            given = [0, starts[1], starts[1], FRESH, 0], [starts[1], 2, 2, slot, 1]
+            slots, rows, runs = on_device(places, [0, 1], given)
             most = starts[2] - starts[1]
             starts, lengths, table = on_device(starts, lengths, [[0], [1]], dtype=torch.int32)
             view = PagedStep(cache.layers, slots, Sequences(starts, lengths, table, most))
-            return self(tokens, slots % PAGE, rows, view, states)
+            return self(
+                tokens, slots % PAGE, rows, view, StepStates(cache.states, Runs(runs, most))
+            )
 
         def last_logits(stranger: int) -> Tensor:
-            states: list[Tensor] = []
-            if self.states:
-                self.read_prompt(model, ids[:2], 0, cache, *on_device([PAGE, PAGE + 1], [1]))
-                states = cache.read_states(*on_device([0, 1]))[1]
-            else:
-                step(ids[:2], [PAGE, PAGE + 1], [0, 0, 2], [0, 2])
-            return step(ids[[stranger, 2]], [0, PAGE + 2], [0, 1, 2], [1, 3], states)[1]
+            step(ids[:2], [PAGE, PAGE + 1], [0, 0, 2], [0, 2], FRESH)
+            return step(ids[[stranger, 2]], [0, PAGE + 2], [0, 1, 2], [1, 3], 1)[1]
 
         found = last_logits(0)
         if torch.equal(found, plain[-1]):

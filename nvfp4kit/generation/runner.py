@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from nvfp4kit.generation.attention import PagedStep
 from nvfp4kit.generation.cache import PagedCache
-from nvfp4kit.generation.graphs import Replayed, Upload, upload
+from nvfp4kit.generation.fusion.recurrent import StepStates
+from nvfp4kit.generation.graphs import Replayed, Upload
+from nvfp4kit.generation.pages import pages_for
 from nvfp4kit.generation.program import Program
-from nvfp4kit.generation.scheduler import Piece, pages_for
+from nvfp4kit.generation.scheduler import Piece
+from nvfp4kit.generation.snapshots import FRESH
 from nvfp4kit.kernels.paged import PAGE, Sequences
+from nvfp4kit.kernels.scan import Runs
 from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 # Up to this many tokens, a step's Python takes about as long as its kernels, so it is replayed.
@@ -42,7 +45,7 @@ def _padded(count: int) -> int:
 
 
 class Runner:
-    """A program with its cache and graphs. The last slot of recurrent state is the padding's."""
+    """A program with its cache and graphs."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.device = program, program.device
@@ -52,6 +55,7 @@ class Runner:
         self.longest = 0  # of the sequences of this call
         # The digests of the pages that a later call may reuse, and the weights that computed them.
         self.prefixes: dict[int, bytes] = {}
+        self.snapshots: dict[int, bytes] = {}  # the same for slots, and void without those pages
         self.weights_version: int | None = None
 
     def resize(self, pages: int, slots: int | None = None) -> None:
@@ -69,17 +73,10 @@ class Runner:
         if slots is not None:
             self.cache.make_slots(slots)
 
-    def logits(
-        self, model: PreTrainedModel, pieces: Sequence[Piece], pending: Tensor | None
-    ) -> Tensor:
+    def logits(self, pieces: Sequence[Piece], pending: Tensor | None) -> Tensor:
         """Of the rows that the pieces ask for, until the next call. `pending` holds the tokens of
         the pieces that are marked so, which come first."""
         shape, rows = self._shape(pieces), sum(piece.rows for piece in pieces)
-        if self.program.states and not pieces[0].start:
-            count = len(pieces[0].ids)
-            arrays = self._arrays(pieces, _Shape(count, 1, max(rows, 1), count, shape.pages))
-            ids, _, _, slots, slot, *_ = upload(self.device, *arrays)
-            return self.program.read_prompt(model, ids, rows, self.cache, slots, slot)
         arrays = self._arrays(pieces, shape)
         if shape not in self._graphs:
             inputs, replayed = Upload(arrays, self.device), Replayed(self.device, self._pool)
@@ -97,15 +94,13 @@ class Runner:
 
     def _step(
         self, shape: _Shape, ids: Tensor, positions: Tensor, rows: Tensor, slots: Tensor,
-        owners: Tensor, starts: Tensor, lengths: Tensor, table: Tensor,
+        runs: Tensor, starts: Tensor, lengths: Tensor, table: Tensor,
     ) -> Tensor:  # fmt: skip
         cache = PagedStep(
             self.cache.layers, slots, Sequences(starts, lengths, table, shape.queries)
         )
-        copies, states = self.cache.read_states(owners)
-        logits = self.program(ids, positions, rows, cache, states)
-        self.cache.write_states(owners, copies)
-        return logits
+        states = StepStates(self.cache.states, Runs(runs, shape.queries))
+        return self.program(ids, positions, rows, cache, states)
 
     def _shape(self, pieces: Sequence[Piece]) -> _Shape:
         counts = [len(piece.ids) for piece in pieces]
@@ -126,10 +121,7 @@ class Runner:
     def _arrays(self, pieces: Sequence[Piece], shape: _Shape) -> list[np.ndarray]:
         """The arguments of `_step`."""
         ids, positions, slots = np.zeros((3, shape.tokens), np.int64)
-        rows, owners = (
-            np.zeros(shape.rows, np.int64),
-            np.full(shape.sequences, self.cache.slots - 1),
-        )
+        rows = np.zeros(shape.rows, np.int64)
         starts, lengths = (np.zeros(shape.sequences + extra, np.int32) for extra in (1, 0))
         table = np.zeros((shape.sequences, shape.pages), np.int32)
         counts, wanted, total = [], list[int](), 0
@@ -142,11 +134,17 @@ class Runner:
         live = len(pieces)
         starts[1 : live + 1], starts[live + 1 :] = np.cumsum(counts), total
         lengths[:live] = [piece.start + len(piece.ids) for piece in pieces]
-        owners[:live] = [piece.owner.slot for piece in pieces]
+        # The padding is a run too, which keeps no state, so that its activations are numbers.
+        runs = np.zeros((shape.sequences + (shape.tokens != shape.sequences), 5), np.int64)
+        if self.program.states:
+            runs[:live, 0], runs[:live, 1] = starts[:live], starts[1 : live + 1]
+            runs[:live, 2:] = [(p.known - p.start, p.source, p.target) for p in pieces]
+            runs[:live, 2] += starts[:live]
+            runs[live : live + 1] = total, shape.tokens, total, FRESH, 0
         sequence = np.repeat(np.arange(live), counts)
         ids[:total] = np.frombuffer(b"".join(piece.ids for piece in pieces), np.int64)
         places = positions[:total] = np.arange(total) + (lengths - starts[1:])[sequence]
         slots[:total] = table[sequence, places // PAGE] * np.int64(PAGE) + places % PAGE
         slots[total:] = -1
         rows[: len(wanted)] = wanted
-        return [ids, positions, rows, slots, owners, starts, lengths, table]
+        return [ids, positions, rows, slots, runs, starts, lengths, table]

@@ -1,81 +1,16 @@
 """Continuous batching (Orca, OSDI 2022): decides which tokens each step computes, and where in the
 KV cache they go. Batch invariance keeps every one of its decisions out of the results."""
 
-import hashlib
 from array import array
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nvfp4kit.generation.pages import Pages, digests_of, pages_for
 from nvfp4kit.generation.requests import Request
+from nvfp4kit.generation.snapshots import FRESH, Snapshots
 from nvfp4kit.kernels.paged import PAGE
-from nvfp4kit.kernels.sizes import ceil_div
-
-
-def pages_for(tokens: int) -> int:
-    return ceil_div(tokens, PAGE)
-
-
-class Pages:
-    """Counts the users of each page. A whole page can be found by the digest of all the
-    tokens up to its end, until it is needed for something else."""
-
-    def __init__(self, count: int, most: int, grow: Callable[[int], None]) -> None:
-        self._most, self._grow = most, grow
-        self._users = [0] * count
-        self._free = OrderedDict.fromkeys(range(count))
-        self._by_digest: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
-
-    def prefixes(self) -> dict[int, bytes]:
-        """The digests of the free pages that have one, in the order in which they would go."""
-        return {page: self._digests[page] for page in self._free if page in self._digests}
-
-    def adopt(self, prefixes: Mapping[int, bytes]) -> None:
-        """Take over those of an earlier call, whose cache this is."""
-        for page, digest in prefixes.items():
-            self.publish(page, digest)
-            self._free.move_to_end(page)
-
-    @property
-    def available(self) -> int:
-        return len(self._free) + self._most - len(self._users)
-
-    def take(self) -> int:
-        if not self._free:
-            count = len(self._users)
-            grown = min(count + count // 2 + 1, self._most)
-            self._grow(grown)
-            self._users += [0] * (grown - count)
-            self._free.update(dict.fromkeys(range(count, grown)))
-        page, _ = self._free.popitem(last=False)
-        if page in self._digests:
-            del self._by_digest[self._digests.pop(page)]
-        self._users[page] = 1
-        return page
-
-    def release(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._users[page] -= 1
-            if not self._users[page]:
-                self._free[page] = None
-                self._free.move_to_end(page, last=page in self._digests)
-
-    def publish(self, page: int, digest: bytes) -> None:
-        if digest not in self._by_digest:
-            self._by_digest[digest], self._digests[page] = page, digest
-
-    def share(self, digests: Iterable[bytes]) -> list[int]:
-        """The pages of the longest prefix that is at hand."""
-        pages = []
-        for digest in digests:
-            if (page := self._by_digest.get(digest)) is None:
-                break
-            self._free.pop(page, None)
-            self._users[page] += 1
-            pages.append(page)
-        return pages
 
 
 @dataclass(eq=False)
@@ -83,11 +18,16 @@ class Running:
     """A request that has a place in the batch."""
 
     request: Request
-    slot: int  # of its recurrent state
+    slot: int  # for its recurrent state
     pages: list[int]
     digests: list[bytes]  # of the whole pages that it had when it was admitted
     computed: int  # tokens whose keys are in the cache, or will be once the queued steps have run
     draft: list[int] = field(default_factory=list)  # guesses at the tokens after the last
+    state: int = FRESH  # the slot that holds its recurrent state now: its own, or a snapshot
+    ends: dict[int, bytes] = field(default_factory=dict)  # where it is to leave snapshots
+    # A recurrent state cannot take back a wrong guess, so it takes in none. The next step computes
+    # this many again, which turned out right.
+    behind: int = 0
 
 
 class Piece(NamedTuple):
@@ -99,14 +39,18 @@ class Piece(NamedTuple):
     rows: int  # its last this many tokens need logits
     pending: bool = False  # its only token is still on the device, so `ids` holds a stand-in
     drafted: int = 0  # its last this many tokens are guesses
+    source: int = FRESH  # the slot of the recurrent state that it starts from
+    target: int = 0  # and the one for that state at `known`
+
+    @property
+    def known(self) -> int:
+        """The position after its last token that is no guess."""
+        return self.start + len(self.ids) - self.drafted
 
 
 class Limits(NamedTuple):
     requests: int  # running at once
     tokens: int  # in a step
-    # A recurrent state cannot be shared, and its bits depend on how the prompt is cut. So a prompt
-    # is read whole, in a step of its own, and every later token alone.
-    recurrent: bool
     tight: bool  # whether the running requests may come to need more pages than there are
 
 
@@ -115,36 +59,46 @@ MOST_ROWS = 512
 
 
 class Scheduler:
-    def __init__(self, requests: Iterable[Request], pages: Pages, limits: Limits) -> None:
-        self._pages, self._limits = pages, limits
+    def __init__(
+        self, requests: Iterable[Request], pages: Pages, limits: Limits,
+        snapshots: Snapshots | None = None,
+    ) -> None:  # fmt: skip
+        """A model with recurrent layers has `snapshots`."""
+        self._pages, self._limits, self._snapshots = pages, limits, snapshots
         # Those that may run longest start first, or the call would end with a nearly empty batch.
         self._waiting = deque(sorted(requests, key=lambda r: r.prompt_length - r.end))
-        self._slots = list(range(limits.requests))[::-1]
+        first = snapshots.count if snapshots else 0
+        self._slots = list(range(first, first + limits.requests))[::-1]
         self._digests: dict[Request, list[bytes]] = {}  # of those that wait for pages
         self.running: list[Running] = []
 
     def step(self) -> list[Piece]:
         """The next step's pieces, single tokens first. No pieces means that no work is left."""
         self._retire()
-        if self._limits.recurrent and (admitted := self._admit()):
-            return [self._commit(self._piece(admitted, admitted.request.prompt_length))]
+        if self._snapshots:
+            self._snapshots.settle()
         pieces, room, rows, preempted = [], self._limits.tokens, 0, False
         for owner in self.running:
             if room <= 0:
                 break
-            piece = self._piece(owner, 1 if self._limits.recurrent else room, rows)
+            piece = self._piece(owner, room, rows)
             if not self._reserve(owner, piece.start + len(piece.ids)):
                 preempted = True
                 break
             pieces.append(self._commit(piece))
             room -= len(piece.ids)
             rows += piece.rows
-        while room > 0 and not (preempted or self._limits.recurrent) and (new := self._admit()):
+        while room > 0 and not preempted and (new := self._admit()):
             pieces.append(self._commit(self._piece(new, room, rows)))
             room -= len(pieces[-1].ids)
             rows += pieces[-1].rows
-        # A recurrent model gives logits for every token, so those that are wanted must come first.
-        return sorted(pieces, key=lambda p: (not p.pending, len(p.ids) > 1, not p.rows))
+        return sorted(pieces, key=lambda p: (not p.pending, len(p.ids) > 1))
+
+    def accept(self, owner: Running, guesses: int) -> None:
+        """So many of the guesses in its last piece were right."""
+        owner.computed += guesses
+        owner.request.wanted += guesses
+        owner.behind = guesses if self._snapshots else 0
 
     def _retire(self) -> None:
         """A request whose last token is on its way needs no more steps, and so no pages."""
@@ -154,32 +108,41 @@ class Scheduler:
 
     def _remove(self, owner: Running) -> None:
         self.running.remove(owner)
-        if not self._limits.recurrent:  # Its own tokens may begin a later prompt, as in a chat.
-            computed = owner.request.ids[: owner.computed]
-            for page, digest in zip(owner.pages, _digests(computed), strict=False):
-                self._pages.publish(page, digest)
+        # Its own tokens may begin a later prompt, as in a chat.
+        computed = owner.request.ids[: owner.computed]
+        for page, digest in zip(owner.pages, digests_of(computed), strict=False):
+            self._pages.publish(page, digest)
+        if self._snapshots:
+            self._snapshots.leave(owner.state, owner.ends)
         self._pages.release(reversed(owner.pages))  # so that a prefix outlasts what follows it
         self._slots.append(owner.slot)
 
     def _piece(self, owner: Running, room: int, rows: int = 0) -> Piece:
-        request, start = owner.request, owner.computed
+        request, start = owner.request, owner.computed - owner.behind
         if start == len(request.ids):
             return Piece(owner, start, array("q", [0]), 1, pending=True)
-        most = room if self._limits.recurrent else request.wanted - start + MOST_ROWS - rows
-        ids = request.ids[start : start + max(min(room, most), 1)]
-        draft, owner.draft = owner.draft[: room - len(ids)], []
+        stop = min([start + room, request.wanted + MOST_ROWS - rows, *owner.ends])
+        ids = request.ids[start : max(stop, start + 1)]
+        fit = room - len(ids) if start + len(ids) == len(request.ids) else 0
+        draft, owner.draft = owner.draft[:fit], []
         ids.extend(draft)
         wanted = max(start + len(ids) + 1 - request.wanted, 0)
         return Piece(owner, start, ids, wanted, drafted=len(draft))
 
     def _commit(self, piece: Piece) -> Piece:
         owner, start = piece.owner, piece.start
-        owner.computed = start + len(piece.ids) - piece.drafted
+        owner.computed, owner.behind = piece.known, 0
         owner.request.wanted += piece.rows - piece.drafted
         # A layer writes all of a step's keys before it reads any, so this step can share them too.
         for page in range(start // PAGE, min(owner.computed // PAGE, len(owner.digests))):
             self._pages.publish(owner.pages[page], owner.digests[page])
-        return piece
+        if not self._snapshots:
+            return piece
+        self._snapshots.leave(source := owner.state, {})
+        digest = owner.ends.pop(piece.known, None)
+        kept = None if digest is None else self._snapshots.take(digest)
+        owner.state = owner.slot if kept is None else kept
+        return piece._replace(source=source, target=owner.state)
 
     def _reserve(self, owner: Running, tokens: int) -> bool:
         """Give it pages for that many tokens, preempting the newest requests if need be. They are
@@ -204,26 +167,27 @@ class Scheduler:
             return None
         request = self._waiting[0]
         if (digests := self._digests.pop(request, None)) is None:
-            digests = [] if self._limits.recurrent else _digests(request.ids)
+            digests = digests_of(request.ids)
         pages = self._pages.share(digests[: request.wanted // PAGE])
-        computed, missing = len(pages) * PAGE, pages_for(len(request.ids)) - len(pages)
+        missing = pages_for(len(request.ids)) - len(pages)
         # Half a page to spare for each running request keeps preemption rare.
-        if missing + (len(self.running) // 2 if self._limits.tight else 0) > self._pages.available:
+        spare = len(self.running) // 2 if self._limits.tight else 0
+        has_room = missing + spare <= self._pages.available
+        if not (start := has_room and self._start(request, digests, len(pages))):
             self._pages.release(reversed(pages))
             self._digests[request] = digests
             return None
         pages += [self._pages.take() for _ in range(missing)]
-        # A prompt's last token is computed even if its page is shared, and writes the same bits.
-        computed = min(computed, request.wanted - 1)
-        self.running.append(
-            Running(self._waiting.popleft(), self._slots.pop(), pages, digests, computed)
-        )
-        return self.running[-1]
+        owner = Running(self._waiting.popleft(), self._slots.pop(), pages, digests, 0)
+        owner.computed, owner.state, owner.ends = start
+        self.running.append(owner)
+        return owner
 
-
-def _digests(ids: array) -> list[bytes]:
-    digests, prefix = [], hashlib.sha256()
-    for start in range(0, len(ids) - PAGE + 1, PAGE):
-        prefix.update(ids[start : start + PAGE])
-        digests.append(prefix.digest())
-    return digests
+    def _start(
+        self, request: Request, digests: list[bytes], shared: int
+    ) -> tuple[int, int, dict[int, bytes]] | None:
+        """As `Snapshots.start`. A token that is computed though its page is shared, as a prompt's
+        last one is, writes the same bits there."""
+        if self._snapshots:
+            return self._snapshots.start(digests[: (request.wanted - 1) // PAGE], shared)
+        return min(shared * PAGE, request.wanted - 1), FRESH, {}

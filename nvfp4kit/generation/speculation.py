@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from nvfp4kit.generation.runner import FEW_QUERIES, Runner
 from nvfp4kit.generation.sampling import Row, choose
 from nvfp4kit.generation.scheduler import Piece, Running
+from nvfp4kit.generation.snapshots import FRESH
 
 # Beyond this many tokens a step is bound by compute, and checking a guess costs what making the
 # token would.
@@ -67,7 +68,7 @@ class NGramDrafter:
 
     def judge(self, piece: Piece, accepted: int) -> None:
         record = self._records[piece.owner]
-        record.computed = min(record.computed, piece.start + 1 + accepted)
+        record.computed = min(record.computed, piece.known + accepted)
         if accepted:
             record.length, record.pause = (
                 min(max(2 * accepted, record.length - 1), FEW_QUERIES - 1),
@@ -81,11 +82,12 @@ class NGramDrafter:
 
 
 class ModelDrafter(NGramDrafter):
-    """Lets a smaller model guess, with the same draws. Its cache has the same page numbers."""
+    """Lets a smaller model guess, with the same draws. Its cache has the same page numbers. Each
+    request has two of its slots: for the state after the known tokens, and after the guesses."""
 
     def __init__(self, model: PreTrainedModel, runner: Runner, vocabulary: int) -> None:
         super().__init__(runner.device)
-        self._model, self.runner = model, runner
+        self.runner = runner
         self._last_token = min(vocabulary, model.config.get_text_config().vocab_size) - 1
 
     def guess(self, owner: Running, length: int) -> list[int]:
@@ -98,27 +100,38 @@ class ModelDrafter(NGramDrafter):
         step = [self._catch_up(piece) for piece in drafted]
         guesses: list[torch.Tensor] = []
         for ahead in range(1, drafted[0].drafted + 1):
-            logits = self.runner.logits(
-                self._model, step, guesses[-1][: len(step)] if guesses else None
-            )
-            rows = [Row(piece.owner.request, piece.start + ahead) for piece in drafted[: len(step)]]
+            logits = self.runner.logits(step, guesses[-1][: len(step)] if guesses else None)
+            rows = [Row(last.owner.request, last.known) for last in step]
             guesses.append(choose(logits, rows).clamp(0, self._last_token))
             step = [
-                Piece(piece.owner, piece.start + ahead, array("q", [0]), 1, pending=True)
-                for piece in drafted
+                Piece(
+                    last.owner,
+                    last.known,
+                    array("q", [0]),
+                    1,
+                    True,
+                    0,
+                    last.target,
+                    last.target | 1,
+                )
+                for last, piece in zip(step, drafted, strict=False)
                 if piece.drafted > ahead
             ]
-        for ahead, tokens in enumerate(guesses, 1):
+        for ahead, tokens in enumerate(guesses):
             for piece, token in zip(drafted, tokens.tolist(), strict=False):
-                piece.ids[ahead] = token
-                self._records[piece.owner].computed = piece.start + ahead
+                piece.ids[ahead - piece.drafted] = token
+                kept = 0 if self.runner.program.states else ahead
+                self._records[piece.owner].computed = piece.known + kept
 
     def _catch_up(self, piece: Piece) -> Piece:
         """Read all but the last few of the tokens that the draft model has not seen."""
         owner, start = piece.owner, self._records[piece.owner].computed
         ids = array("q", (min(token, self._last_token) for token in owner.request.ids[start:]))
-        while len(ids) > FEW_QUERIES:
+        own = 2 * owner.slot
+        while True:
+            rest = Piece(owner, start, ids, 1, source=own if start else FRESH, target=own)
+            if len(ids) <= FEW_QUERIES:
+                return rest
             count = min(len(ids) - 1, CATCH_UP_TOKENS)
-            self.runner.logits(self._model, [Piece(owner, start, ids[:count], 0)], None)
+            self.runner.logits([rest._replace(ids=ids[:count], rows=0)], None)
             start, ids = start + count, ids[count:]
-        return Piece(owner, start, ids, 1)

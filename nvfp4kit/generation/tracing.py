@@ -209,9 +209,9 @@ def evaluate(node: Node, known: Mapping[Node, Any]) -> Any:
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def prune(trace: Trace, kept: Iterable[Node]) -> None:
-    """Drop what neither the result nor a write to one of the `kept` inputs depends on."""
-    read = set(kept)
+def prune(trace: Trace) -> None:
+    """Drop what the result does not depend on."""
+    read = set[Node]()
     for node in reversed(trace.graph.nodes):
         if node.op == "output" or node.users or node.meta.get("writes") in read:
             read.update(source.meta["base"] for source in node.all_input_nodes)
