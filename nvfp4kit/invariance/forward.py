@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nvfp4kit.invariance.mode import call_in_mode, call_outside_mode, uncovered_on
+from nvfp4kit.invariance.recurrent import recurrent_forward
 from nvfp4kit.invariance.warning import describe, warn_outside
 from nvfp4kit.runtime.fingerprint import snapshot, still_equal
 from nvfp4kit.runtime.moe import kernel_forward
@@ -53,7 +54,7 @@ class InvariantForward:
         """Start afresh from the module as it is now."""
         module = self.module()
         self.on_change(module)
-        self.kernel = None if self.override else call_outside_mode(kernel_forward, module)
+        self.kernel = None if self.override else call_outside_mode(_kernel_forward, module)
         self._needs_mode, self.calls = {}, {}
         self._class_forward = type(module).forward
         self._watched = _containers(module)
@@ -114,6 +115,10 @@ class InvariantForward:
         """A description of the module, if it has called ops that the mode does not cover."""
         names = ", ".join(sorted(filter(uncovered_on, set().union(*self.calls.values()))))
         return describe(self.name, self.module(), f"calls {names}") if names else None
+
+
+def _kernel_forward(module: nn.Module) -> Callable[..., Any] | None:
+    return kernel_forward(module) or recurrent_forward(module)
 
 
 def is_container(module: nn.Module) -> bool:

@@ -112,7 +112,7 @@ def _attention(
 def _activation(
     name: str, input: Tensor, inplace: bool = False, *, approximate: str = "none"
 ) -> Any:
-    if input.is_cuda and name != "silu":  # `activation` would call torch's own.
+    if input.is_cuda and name == "gelu":  # torch's own does not depend on the batch there.
         return NotImplemented
     y = activation(input, f"{name}_tanh" if approximate == "tanh" else name)
     return input.copy_(y) if inplace else y

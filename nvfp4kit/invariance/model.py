@@ -19,7 +19,8 @@ from nvfp4kit.runtime.linear import QuantizedLinear
 # These look up rows, or do exactly rounded arithmetic element by element.
 _INVARIANT = (
     QuantizedLinear, modules.DenseLinear, modules.DenseConv1D, modules.LayerNorm,
-    modules.RMSNorm, modules.Activation, nn.Embedding, nn.Dropout, nn.Identity, nn.ReLU, nn.Tanh,
+    modules.RMSNorm, modules.GatedRMSNorm, modules.Activation, nn.Embedding, nn.Dropout,
+    nn.Identity, nn.ReLU, nn.Tanh,
 )  # fmt: skip
 _PRODUCTS = {"matmul", "bmm", "baddbmm"}
 _probed: WeakKeyDictionary[nn.Module, tuple[list[object], list[str]]] = WeakKeyDictionary()

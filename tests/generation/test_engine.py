@@ -41,9 +41,9 @@ def steps(monkeypatch):
     """The pieces of each step that runs."""
     seen, logits = [], Runner.logits
 
-    def spy(runner, model, pieces, pending):
+    def spy(runner, pieces, pending):
         seen.append(pieces)
-        return logits(runner, model, pieces, pending)
+        return logits(runner, pieces, pending)
 
     monkeypatch.setattr(Runner, "logits", spy)
     return seen

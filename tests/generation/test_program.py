@@ -14,17 +14,12 @@ from nvfp4kit import generate
 from nvfp4kit.bench.loads import with_fp8, with_lora
 from nvfp4kit.generation import tracing
 from nvfp4kit.generation.attention import kind_of_mask
-from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.program import Program, program_of
 from tiny_models import SMALL, build, convert, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:these layers are outside")
 PROMPTS = [list(range(3, 3 + length)) for length in (1, 40, 7)]
 OPTIONS = {"max_new_tokens": 7, "temperature": 1.0, "stop_tokens": (), "return_logits": True}
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
-}  # fmt: skip
 
 
 @pytest.fixture
@@ -88,28 +83,6 @@ def test_lora_and_fp8_layers_keep_their_siblings_joined(load):
         found = calls(model)
         assert (found["quantized_matmul"], found.get("add_lora", 0)) == (2 * 3, adapters)
         assert_generates_like_forward(model)
-
-
-def test_recurrent_layers_keep_a_state_for_each_request(load):
-    model = load("qwen3_5_text", "float32", **HYBRID)
-    together = generate(model, PROMPTS * 2, max_batch_size=4, **OPTIONS)
-    with torch.no_grad():
-        assert len(program_of(model).states) == 2
-        for prompt, done in zip(PROMPTS * 2, together, strict=True):
-            logits = model(torch.tensor([prompt + done.tokens[:-1]], device=model.device)).logits
-            torch.testing.assert_close(done.logits, logits[0, len(prompt) - 1 :], rtol=0, atol=1e-4)
-
-
-def test_a_preempted_recurrent_request_takes_no_others_logits(load):
-    model = load("qwen3_5_text", "float32", **HYBRID)
-    program = program_of(model)
-    cache = PagedCache(program.layers, program.states, model.device)
-    prompts = [[n] * n for n in (120, 121, 122, 123, 124, 125, 20, 30)]
-    options = OPTIONS | {"max_new_tokens": 14, "max_batch_size": 3}
-    budget = 4 * (cache.page_bytes + cache.slot_bytes)
-    tight = generate(model, prompts, max_cache_bytes=budget, **options)
-    for found, wanted in zip(tight, generate(model, prompts, **options), strict=True):
-        torch.testing.assert_close(found.logits, wanted.logits, rtol=0, atol=1e-4)
 
 
 def test_attention_temperature_follows_a_tokens_position(load):

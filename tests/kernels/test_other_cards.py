@@ -22,6 +22,7 @@ from nvfp4kit.kernels import gpu
 from nvfp4kit.kernels.moe import Gate, Stack
 from nvfp4kit.kernels.norms import Norm
 from nvfp4kit.kernels.paged import Sequences, new_cache
+from nvfp4kit.kernels.scan import Recurrence, Runs
 from offline_gpu import SHARED_KB, compiling_for
 
 MODULES = [import_module(f"{gpu.__name__}.{m.name}") for m in pkgutil.iter_modules(gpu.__path__)]
@@ -120,6 +121,14 @@ def launch_fused_ops():
     gpu.sampling.sample(halves(2, 50_000), torch.empty(2, 4), torch.empty(2, dtype=torch.float64))
 
 
+def launch_recurrences():
+    x, gate, state = halves(64, 2, 128), halves(64, 2, 1), torch.empty(1, 2, 128, 128)
+    runs = Runs(torch.empty(1, 5, dtype=torch.long), 64)
+    gpu.scan.scan(Recurrence(x, x, x, gate, gate, torch.empty(2, 1)), x, state, state, runs)
+    gpu.convolution.convolve(x, halves(4, 256), None, "silu", 1, 1, halves(1, 4, 256), runs)
+    gpu.gated_norm.normalize(x[0], x[1], x[0, 0], 1e-6, 128, "silu", False)
+
+
 def launch_rounding():
     w, packed = torch.empty(64, 64), torch.empty(64, 32, dtype=torch.uint8)
     gpu.quantize.quantize(w, packed, packed[:, :4], 1.0, (-3, 8), 0x7E)
@@ -152,6 +161,7 @@ def test_every_kernel_compiles_and_fits(arch):
         launch_paged_attention()
         launch_row_kernels()
         launch_fused_ops()
+        launch_recurrences()
         launch_rounding()
         if arch >= 100:
             launch_w4a4()

@@ -119,14 +119,14 @@ def lora(rewriter: Rewriter, node: Node) -> Node | None:
 def split_heads(rewriter: Rewriter, node: Any) -> Node | None:
     """Take q, k and v straight from the matmuls that make them."""
     if node.target is attend:
-        heads = list(node.args[2])
-        for index, part in enumerate(heads):
-            if found := _product_columns(part):
-                heads[index] = rewriter.call(
-                    part, shape_of(part), _heads, *found, *shape_of(part)[1:]
-                )
-        node.update_arg(2, heads)
+        node.update_arg(2, [straight_from_product(rewriter, part) for part in node.args[2]])
     return None
+
+
+def straight_from_product(rewriter: Rewriter, node: Node) -> Node:
+    """If its rows are columns of a quantized matmul, as [rows, heads, width] or their SplitSum."""
+    found, sizes = _product_columns(node), (1, *shape_of(node)[1:])[-2:]
+    return rewriter.call(node, shape_of(node), _heads, *found, *sizes) if found else node
 
 
 def glu(rewriter: Rewriter, node: Node) -> Node | None:

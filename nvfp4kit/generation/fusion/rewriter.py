@@ -1,6 +1,7 @@
 """What the patterns share: matching nodes, making new ones, and one spelling for each view."""
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -104,6 +105,10 @@ def simplify(rewriter: Rewriter, node: Any) -> Node | None:
         return rewriter.reshape(node.args[0], shape_of(node))
     if (args := match(node, aten.mul.Tensor)) and args[1] == 1:
         return args[0] if args[0].meta["dtype"] == node.meta["dtype"] else None
+    # A bound that is a plain number would cut a longer step than the traced one.
+    if (args := match(node, aten.slice.Tensor)) and Node in map(type, args[2:4]):
+        is_whole = all(type(x) is Node or x in (None, 0, sys.maxsize) for x in args[2:4])
+        return args[0] if is_whole and shape_of(args[0]) == shape_of(node) else None
     if args := match(node, aten.cat.default):
         filled = [part for part in args[0] if 0 not in shape_of(part)]
         alone = len(filled) == 1 and filled[0].meta["dtype"] == node.meta["dtype"]
