@@ -108,6 +108,14 @@ def save(family, folder):
     return folder
 
 
+def packed(tmp_path_factory, family):
+    """Its folder, made once. Do not change it."""
+    root = tmp_path_factory.getbasetemp() / f"vision-{family}"
+    if not (root / "packed").exists():
+        tiny_models.convert(save(family, root / "source"), root / "packed")
+    return root / "packed"
+
+
 class StandIn:
     """For the two families whose processors need torchvision."""
 
@@ -149,3 +157,17 @@ def chat(*parts):
         for part in parts
     ]  # fmt: skip
     return [{"role": "user", "content": content}]
+
+
+def inputs_of(model, processor, prompt):
+    if not any("image" in part for part in prompt[0]["content"]):
+        inputs = processor.tokenizer.apply_chat_template(prompt, return_tensors="pt")
+    else:
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        inputs = processor.apply_chat_template(prompt, add_generation_prompt=True, **options)
+    floats = {name: x.to(model.dtype) for name, x in inputs.items() if x.is_floating_point()}
+    return {name: x.to(model.device) for name, x in (dict(inputs) | floats).items()}
+
+
+def by_token(name):
+    return name in ("input_ids", "attention_mask") or "token_type" in name

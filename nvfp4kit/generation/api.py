@@ -110,16 +110,11 @@ def generate(
     by_adapter: dict[str | None, list[Request]] = defaultdict(list)
     counts: list[int] = []
     stop_ids: dict[str, frozenset[int]] = {}
-    held = 0
+    placeholder, held = getattr(model.config, "image_token_id", None), 0
+    for_images = (lambda: processor or processor_of(model)), placeholder
     for index, (prompt, own) in enumerate(zip(given, each, strict=True)):
         with _about_prompt(index):
-            ids, images = encode(
-                prompt,
-                tokenizer,
-                own.pop("chat"),
-                vocabulary,
-                lambda: processor or processor_of(model),
-            )
+            ids, images = encode(prompt, tokenizer, own.pop("chat"), vocabulary, *for_images)
             if images and (held := held + images.nbytes) > HELD_IMAGE_BYTES:
                 images.release()
             if len(ids) >= limit:

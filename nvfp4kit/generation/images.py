@@ -111,24 +111,35 @@ def _for_images_alone(folder: Path, config: PreTrainedConfig) -> Any:
 
 
 class Images:
-    """The model's inputs for one prompt with images, which all its samples share."""
+    """The model's inputs for one prompt with images, which all its samples share.
 
-    def __init__(self, process: Callable[[], dict[str, Any]]) -> None:
-        self._process = process
-        self._inputs: dict[str, Any] | None = process()
-        self.ids: list[int] = self._inputs["input_ids"][0].tolist()
-        self.nbytes = sum(x.nbytes for x in _tensors(self._inputs))
-        self.digest = self._digest(self._inputs)
+    From token `end` on, the prompt is plain text that changes nothing before it. Different images
+    have the same placeholder tokens, so a `digest` of the pixels and of those tokens names them.
+    """
 
-    def by_token(self, value: Any) -> bool:
-        """Whether an input has an entry for each token, as the ids and their types do."""
+    def __init__(self, process: Callable[[], dict[str, Any]], placeholder: int | None) -> None:
+        self._process, inputs = process, process()
+        self._inputs: dict[str, Any] | None = inputs
+        self.ids: list[int] = inputs["input_ids"][0].tolist()
+        self.nbytes = sum(x.nbytes for x in _tensors(inputs))
+        marks = [
+            (x[0] != x[0, -1]).view(len(self.ids), -1).any(1)
+            for name, x in inputs.items()
+            if self._is_by_token(x) and name not in ("input_ids", "attention_mask")
+        ]
+        marks.append(inputs["input_ids"][0] == (-1 if placeholder is None else placeholder))
+        # Token types that mark nothing may make the whole prompt bidirectional, as PaliGemma's do.
+        self.end = max(int(x.nonzero()[-1]) + 1 if x.any() else len(x) for x in marks)
+        self.digest = self._digest(inputs)
+
+    def _is_by_token(self, value: Any) -> bool:
         is_whole = isinstance(value, Tensor) and not value.is_floating_point()
         return is_whole and value.shape[:2] == (1, len(self.ids))
 
     def _digest(self, inputs: dict[str, Any]) -> bytes:
-        """Of the pixels and their layout. Different images have the same placeholder tokens."""
         digest = hashlib.sha256()
-        for tensor in _tensors({name: x for name, x in inputs.items() if not self.by_token(x)}):
+        for tensor in _tensors(inputs):
+            tensor = tensor[:, : self.end] if self._is_by_token(tensor) else tensor
             digest.update(repr((tensor.shape, tensor.dtype)).encode())
             digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
         return digest.digest()

@@ -80,6 +80,8 @@ class Request:
         self.end = len(prompt) + settings.max_new_tokens  # the length at which it is cut off
         # The first token whose logits no step has been asked for. They are those of the one before.
         self.wanted = 1 if settings.prompt_logprobs else len(prompt)
+        self.digest = images.digest if images else b""  # what its keys depend on, beside its tokens
+        self.offset = 0  # of its text's positions from their places, after images
         self.finished = False
         self.on_finish: Callable[[Completion], Any] | None = None
         self.completion = Completion(

@@ -86,15 +86,17 @@ def processor_of(model: PreTrainedModel) -> Any:
 
 def encode(
     prompt: Any, tokenizer: PreTrainedTokenizerBase, chat: bool, vocabulary: int,
-    processor: Callable[[], Any],
+    processor: Callable[[], Any], placeholder: int | None = None,
 ) -> tuple[Tensor, Images | None]:  # fmt: skip
-    """`processor` is only called for images, or for a chat template that the tokenizer lacks."""
+    """`processor` is only called for images, or for a chat template that the tokenizer lacks.
+    `placeholder` is the token in whose places the model puts an image."""
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}] if chat else _plain(prompt, tokenizer)
     if is_text(prompt):
         contents = list(map(_content_of, prompt))
         if any("image" in part for parts in contents for part in parts or ()):
-            images = Images(partial(_process, prompt, contents, processor()))
+            process = partial(_process, prompt, contents, processor())
+            images = Images(process, placeholder)
             return torch.tensor(images.ids, device="cpu"), images
         template = tokenizer
         if not tokenizer.chat_template:

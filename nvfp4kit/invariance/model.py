@@ -1,6 +1,8 @@
 """Makes a whole transformers model batch-invariant, and names what it cannot vouch for."""
 
+import inspect
 from collections.abc import Iterator
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -13,6 +15,7 @@ from nvfp4kit.invariance.sequences import follow_own_sequences
 from nvfp4kit.invariance.warning import InvarianceWarning as InvarianceWarning
 from nvfp4kit.invariance.warning import describe, is_silenced, warn_outside
 from nvfp4kit.invariance.warning import no_invariance_warning as no_invariance_warning
+from nvfp4kit.models.source import position_limit
 from nvfp4kit.runtime import attention
 from nvfp4kit.runtime.linear import QuantizedLinear
 
@@ -22,6 +25,7 @@ _INVARIANT = (
     modules.RMSNorm, modules.GatedRMSNorm, modules.Activation, nn.Embedding, nn.Dropout,
     nn.Identity, nn.ReLU, nn.Tanh,
 )  # fmt: skip
+_LONG_ROW = 4096  # the CPU's softmax sums runs of this many
 _PRODUCTS = {"matmul", "bmm", "baddbmm"}
 _probed: WeakKeyDictionary[nn.Module, tuple[list[object], list[str]]] = WeakKeyDictionary()
 
@@ -33,6 +37,8 @@ def make_invariant(model: PreTrainedModel) -> None:
     _give_our_attention(model)
     number_real_tokens(model)
     follow_own_sequences(model)
+    if "cache" in inspect.signature(model.forward).parameters:
+        model.register_forward_pre_hook(_rename_cache, with_kwargs=True)
     _wrap(model, "")
     _probed.pop(model, None)
     if not is_silenced.get():
@@ -53,6 +59,13 @@ def _give_our_attention(model: PreTrainedModel) -> None:
     if model._can_set_attn_implementation():
         attention.register()
         model.set_attn_implementation(attention.NAME)
+
+
+def _rename_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """transformers renamed the argument. Some families ignore the old name, and so the past."""
+    if "past_key_values" in kwargs and "cache" not in kwargs:
+        kwargs["cache"] = kwargs.pop("past_key_values")
+    return args, kwargs
 
 
 def _unwrapped(parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -104,10 +117,12 @@ def _probe(model: PreTrainedModel) -> list[str]:
     result, reasons = probe.run(model), {}
     if result and not result.agrees:
         reasons = dict.fromkeys(probe.culprits(model), "changes with padding or the cache")
-    has_ours = model.config.get_text_config()._attn_implementation == attention.NAME
+    # Padding changes the order of a softmax's sum, though on a CPU only in a long row.
+    may_shift = model.device.type != "cpu" or position_limit(model.config) > _LONG_ROW
+    has_own = model.config.get_text_config()._attn_implementation != attention.NAME and may_shift
     for name, forward in _forwards(model).items():
         prefill, step = (forward.calls.get(decoding) for decoding in (False, True))
-        if prefill and not has_ours and "softmax" in prefill and prefill & _PRODUCTS:
+        if prefill and has_own and "softmax" in prefill and prefill & _PRODUCTS:
             reasons[name] = "has attention of its own"
         elif prefill and step and prefill != step:
             reasons[name] = "decodes with other ops than it reads a prompt with"

@@ -9,13 +9,13 @@ import inspect
 import re
 import threading
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from nvfp4kit.invariance.probe import is_decoder
+from nvfp4kit.invariance.sequences import Method
 
 _outer = threading.local()
 _MEDIA = re.compile("pixel_values|grid_thw|input_features|encoder_outputs")
@@ -27,8 +27,11 @@ def number_real_tokens(model: PreTrainedModel) -> None:
         return
     decoder = base if config.get_text_config() is config else model.get_decoder()
     takes_positions = "position_ids" in inspect.signature(decoder.forward).parameters
-    skips = any(hasattr(type(m), "create_position_ids_from_input_ids") for m in model.modules())
-    if takes_positions and not skips:
+    if takes_positions:
+        for module in decoder.modules():
+            if hasattr(type(module), "create_position_ids_from_input_ids"):
+                decoder.position_of_padding = module.padding_idx
+                model._prepare_position_ids_for_generation = _no_positions
         decoder.register_forward_pre_hook(skip_padding, with_kwargs=True)
         if decoder is not base:
             base.register_forward_pre_hook(_note_mask, with_kwargs=True)
@@ -37,6 +40,10 @@ def number_real_tokens(model: PreTrainedModel) -> None:
         owner.register_forward_hook(_drop_offsets, always_call=True)
         decoder.register_forward_hook(_keep_offsets, with_kwargs=True)
         model._prepare_position_ids_for_generation = _GenerationPositions(model)
+
+
+def _no_positions(*_: Any) -> None:
+    """`model.generate` would count from 0, whatever the model counts from."""
 
 
 def _offset_owner(model: PreTrainedModel) -> Any:
@@ -58,7 +65,7 @@ def _counted(mask: Tensor, length: int) -> Tensor:
     return (mask.long().cumsum(1) - 1).clamp(min=0)[:, mask.shape[1] - length :]
 
 
-def skip_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def skip_padding(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     mask: Any = args[1] if len(args) > 1 else kwargs.get("attention_mask")
     given = kwargs.get("position_ids")
     outer = None if torch.compiler.is_compiling() else vars(_outer).pop("mask", None)
@@ -70,7 +77,12 @@ def skip_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     if (tokens := _tokens(args, kwargs)) is None:
         return None
     positions = _counted(mask, tokens.shape[1])
-    if given is not None:  # It may start from 1.
+    if (pad := getattr(decoder, "position_of_padding", None)) is not None:
+        # RoBERTa and its kin count from the padding token's id, and pass over that token.
+        past = mask.shape[1] - tokens.shape[1]
+        real = (mask[:, past:] != 0) & (tokens.is_floating_point() or tokens != pad)
+        positions = (real.cumsum(1) + mask[:, :past].sum(1, keepdim=True)).long() * real + pad
+    elif given is not None:  # It may start from 1.
         positions = positions + given[:, -1:] - (mask.shape[1] - 1)
     return args, kwargs | {"position_ids": positions}
 
@@ -126,16 +138,10 @@ def _drop_offsets(owner: Any, *_: Any) -> None:
     owner.rope_deltas = None
 
 
-class _GenerationPositions:
+class _GenerationPositions(Method):
     """Shows `model.generate` the offsets of the cache that it continues."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._model: Any = ref(model)  # A cycle would keep a dropped model's memory.
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._model(),)
-
     def __call__(self, inputs: Tensor, options: dict[str, Any]) -> Tensor:
-        model = self._model()
+        model = self.module()
         _offset_owner(model).rope_deltas = offsets_of(_cache_among(options.values()))
         return type(model)._prepare_position_ids_for_generation(model, inputs, options)

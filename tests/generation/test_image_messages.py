@@ -15,7 +15,6 @@ import nvfp4kit
 import tiny_vision
 from nvfp4kit import NVFP4KitError, generate
 from nvfp4kit.generation.images import read_image
-from tiny_models import convert
 from tiny_vision import chat, picture
 
 OPTIONS = {"max_new_tokens": 2, "logprobs": True, "stop_tokens": ()}
@@ -23,8 +22,7 @@ OPTIONS = {"max_new_tokens": 2, "logprobs": True, "stop_tokens": ()}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    root = tmp_path_factory.mktemp("llava")
-    return convert(tiny_vision.save("llava", root / "source"), root / "packed")
+    return tiny_vision.packed(tmp_path_factory, "llava")
 
 
 @pytest.fixture(scope="module")

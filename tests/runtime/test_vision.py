@@ -11,7 +11,7 @@ import nvfp4kit
 import tiny_vision
 from support import real_model, relative_error
 from tiny_models import convert
-from tiny_vision import FAMILIES, chat, picture
+from tiny_vision import FAMILIES, by_token, chat, inputs_of, picture
 
 pytestmark = pytest.mark.filterwarnings("error::nvfp4kit.invariance.model.InvarianceWarning")
 PROMPTS = [
@@ -21,34 +21,15 @@ PROMPTS = [
 ]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def folders(tmp_path_factory):
-    @functools.cache
-    def make(family):
-        root = tmp_path_factory.mktemp(family)
-        return convert(tiny_vision.save(family, root / "source"), root / "packed")
-
-    return make
+    return functools.partial(tiny_vision.packed, tmp_path_factory)
 
 
 @pytest.fixture(autouse=True)
 def no_grad():
     with torch.no_grad():
         yield
-
-
-def inputs_of(model, processor, prompt):
-    if not any("image" in part for part in prompt[0]["content"]):
-        inputs = processor.tokenizer(prompt[0]["content"][0]["text"], return_tensors="pt")
-    else:
-        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        inputs = processor.apply_chat_template(prompt, add_generation_prompt=True, **options)
-    floats = {name: x.to(model.dtype) for name, x in inputs.items() if x.is_floating_point()}
-    return {name: x.to(model.device) for name, x in (dict(inputs) | floats).items()}
-
-
-def by_token(name):
-    return name in ("input_ids", "attention_mask") or "token_type" in name
 
 
 def batched(rows):
@@ -89,14 +70,14 @@ def assert_invariant(model, rows):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"qwen3_5", "kimi_k25"}))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_images_in_the_batch_change_no_bit(family, dtype, folders, device):
     model = nvfp4kit.load(folders(family), device, dtype)
     processor = tiny_vision.processor(family, folders(family))
     assert_invariant(model, [inputs_of(model, processor, prompt) for prompt in PROMPTS])
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"qwen3_5", "kimi_k25"}))
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_logits_are_transformers_own(family, folders, tmp_path):
     model = nvfp4kit.load(folders(family), "cpu")
     dense = nvfp4kit.convert(folders(family), tmp_path / "dense", layout="dense")
