@@ -14,11 +14,12 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.generation import fallback
 from nvfp4kit.generation.graphs import upload
 from nvfp4kit.generation.pages import Pages, pages_for
+from nvfp4kit.generation.prefill import ImageReader
 from nvfp4kit.generation.program import forget, program_of
 from nvfp4kit.generation.requests import Request
 from nvfp4kit.generation.runner import Runner
 from nvfp4kit.generation.sampling import Choice, Row
-from nvfp4kit.generation.scheduler import MOST_ROWS, Limits, Piece, Scheduler
+from nvfp4kit.generation.scheduler import MOST_ROWS, Limits, Piece, Scheduler, turn
 from nvfp4kit.generation.snapshots import MOST_SNAPSHOTS, Snapshots, worth_keeping
 from nvfp4kit.generation.speculation import ModelDrafter, NGramDrafter
 from nvfp4kit.kernels.devices import free_bytes, on_device
@@ -84,32 +85,44 @@ def run(
     with on_device(device), torch.inference_mode(False), torch.no_grad():
         runner = _take_runner(model)
         reach = runner.program.reach + 1 if runner else 0  # The last token is never fed back.
-        if runner and (within := [r for r in requests if r.end <= reach and not r.images]):
-            drafter = _drafter(model, runner, options)
-            runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
-            held = sum(each.cache.nbytes for each in runners)
-            version = _weights_version(model) if options.reuse_cache else None
-            if version != runner.weights_version:
-                runner.prefixes = {}
-            budget = _budget(model, options, held)
-            pages, limits, snapshots = _plan(
-                within, runners, batch_size, budget, options.reuse_cache
-            )
-            pages.adopt(runner.prefixes)
-            if snapshots and runner.prefixes:
-                snapshots.slots.adopt(
-                    {k: x for k, x in runner.snapshots.items() if k < snapshots.count}
-                )
-            _Loop(runner, Scheduler(within, pages, limits, snapshots), drafter, advance).run(within)
-            runner.prefixes = pages.prefixes() if options.reuse_cache else {}
-            runner.snapshots = snapshots.slots.prefixes() if snapshots else {}
-            runner.weights_version = version
-            if len(runners) > 1:
-                runners[1].prefixes = {}
-                _runners[options.draft] = runners[1]  # type: ignore[index]
+        if runner and (within := [request for request in requests if request.end <= reach]):
+            _run_steps(model, runner, within, options, batch_size, advance)
             _runners[model] = runner
         if beyond := [request for request in requests if not request.finished]:
             fallback.run(model, beyond, batch_size, _budget(model, options), advance)
+
+
+def _run_steps(
+    model: PreTrainedModel, runner: Runner, requests: list[Request], options: Options,
+    batch_size: int, advance: Callable[[int], None],
+) -> None:  # fmt: skip
+    """Requests with images are left unfinished if the steps cannot go on from those."""
+    version = _weights_version(model) if options.reuse_cache else None
+    if version != runner.weights_version:
+        runner.prefixes = {}
+    last, runner.prefill = runner.prefill if runner.prefixes else None, None
+    images = ImageReader(model, runner.program, runner.cache, advance, last)
+    first = min((request for request in requests if request.images), key=turn, default=None)
+    if first and not images.can_read(first):
+        requests = [request for request in requests if not request.images]
+    if not requests:
+        return
+    drafter = _drafter(model, runner, options)
+    runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
+    budget = _budget(model, options, sum(each.cache.nbytes for each in runners))
+    pages, limits, snapshots = _plan(requests, runners, batch_size, budget, options.reuse_cache)
+    pages.adopt(runner.prefixes)
+    if snapshots and runner.prefixes:
+        snapshots.slots.adopt({k: x for k, x in runner.snapshots.items() if k < snapshots.count})
+    scheduler = Scheduler(requests, pages, limits, snapshots, images)
+    _Loop(runner, scheduler, drafter, advance).run(requests)
+    runner.prefixes = pages.prefixes() if options.reuse_cache else {}
+    runner.prefill = images.last if runner.prefixes else None
+    runner.snapshots = snapshots.slots.prefixes() if snapshots else {}
+    runner.weights_version = version
+    if len(runners) > 1:
+        runners[1].prefixes = {}
+        _runners[options.draft] = runners[1]  # type: ignore[index]
 
 
 def _budget(model: PreTrainedModel, options: Options, held: int = 0) -> int:

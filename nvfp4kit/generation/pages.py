@@ -74,8 +74,9 @@ class Pages:
         return pages
 
 
-def digests_of(ids: array) -> list[bytes]:
-    digests, prefix = [], hashlib.sha256()
+def digests_of(ids: array, images: bytes) -> list[bytes]:
+    """Of each whole page, with all before it and the digest of the request's images."""
+    digests, prefix = [], hashlib.sha256(hashlib.sha256(images).digest())
     for start in range(0, len(ids) - PAGE + 1, PAGE):
         prefix.update(ids[start : start + PAGE])
         digests.append(prefix.digest())

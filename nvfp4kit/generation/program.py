@@ -83,8 +83,8 @@ class Program:
         self.reach = min(position_limit(model.config), LONGEST)  # the longest sequence it is for
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         parameters = inspect.signature(base.forward).parameters
-        self._cache_name = next((name for name in CACHE_NAMES if name in parameters), "cache")
-        self._selects_rows = "logits_to_keep" in parameters
+        self.cache_name = next((name for name in CACHE_NAMES if name in parameters), "cache")
+        self.selects_rows = "logits_to_keep" in parameters
         ids = torch.tensor([3, 1, 2], device=self.device)
         cache = _Uncached(model)
         plain = self._forward(model, ids[None], cache)
@@ -99,7 +99,7 @@ class Program:
         return self._function(len(ids), len(rows), ids, positions, rows, cache, states)
 
     def _forward(self, model: PreTrainedModel, ids: Tensor, cache: Any, **inputs: Any) -> Any:
-        inputs[self._cache_name] = cache
+        inputs[self.cache_name] = cache
         return model(input_ids=ids, use_cache=True, return_dict=True, **inputs)
 
     def _trace(self, model: PreTrainedModel, cache: _Uncached) -> None:
@@ -111,12 +111,12 @@ class Program:
         cache.passed, cache.order = [], []
 
         def work() -> list[Tensor]:
-            inputs = {"logits_to_keep": rows} if self._selects_rows else {}
+            inputs = {"logits_to_keep": rows} if self.selects_rows else {}
             inputs["position_ids"] = positions[None]
             with without_masks(partial(kind_of_mask, reach=self.reach, device=self.device)) as ends:
                 logits = self._forward(model, ids[None], cache, **inputs).logits.flatten(0, 1)
             self.reach = min([self.reach, *ends])
-            return [logits if self._selects_rows else logits[rows], *cache.passed]
+            return [logits if self.selects_rows else logits[rows], *cache.passed]
 
         inputs = ids, positions, rows, *stand_ins
         trace, nodes = tracing.record(work, inputs, (tokens, wanted))

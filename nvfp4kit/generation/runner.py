@@ -14,6 +14,7 @@ from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.fusion.recurrent import StepStates
 from nvfp4kit.generation.graphs import Replayed, Upload
 from nvfp4kit.generation.pages import pages_for
+from nvfp4kit.generation.prefill import Prefill
 from nvfp4kit.generation.program import Program
 from nvfp4kit.generation.scheduler import Piece
 from nvfp4kit.generation.snapshots import FRESH
@@ -57,6 +58,7 @@ class Runner:
         self.prefixes: dict[int, bytes] = {}
         self.snapshots: dict[int, bytes] = {}  # the same for slots, and void without those pages
         self.weights_version: int | None = None
+        self.prefill: Prefill | None = None  # of the last images, and void without those pages
 
     def resize(self, pages: int, slots: int | None = None) -> None:
         """Graphs hold the cache's addresses, so they go."""
@@ -144,6 +146,9 @@ class Runner:
         sequence = np.repeat(np.arange(live), counts)
         ids[:total] = np.frombuffer(b"".join(piece.ids for piece in pieces), np.int64)
         places = positions[:total] = np.arange(total) + (lengths - starts[1:])[sequence]
+        if any(offsets := [piece.owner.request.offset for piece in pieces]):
+            # A draft model reads the placeholders of images too, which come before the offset.
+            positions[:total] = np.maximum(places + np.array(offsets)[sequence], 0)
         slots[:total] = table[sequence, places // PAGE] * np.int64(PAGE) + places % PAGE
         slots[total:] = -1
         rows[: len(wanted)] = wanted

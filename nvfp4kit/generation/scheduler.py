@@ -5,7 +5,7 @@ from array import array
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nvfp4kit.generation.pages import Pages, digests_of, pages_for
 from nvfp4kit.generation.requests import Request
@@ -58,15 +58,31 @@ class Limits(NamedTuple):
 MOST_ROWS = 512
 
 
+class Reader(Protocol):
+    """Computes the start of a request with images, outside the steps."""
+
+    def read(self, request: Request) -> int:
+        """Returns how many of its tokens that covers. It may give the request its first token."""
+
+    def write(self, pages: list[int], slot: int, start: int, stop: int) -> None:
+        """Store what was read last."""
+
+
+def turn(request: Request) -> tuple[int, bytes]:
+    """Those that may run longest start first, or the call would end with a nearly empty batch.
+    Those with the same images follow each other, so that these are read once."""
+    return request.prompt_length - request.end, request.digest
+
+
 class Scheduler:
     def __init__(
         self, requests: Iterable[Request], pages: Pages, limits: Limits,
-        snapshots: Snapshots | None = None,
+        snapshots: Snapshots | None = None, images: Reader | None = None,
     ) -> None:  # fmt: skip
         """A model with recurrent layers has `snapshots`."""
         self._pages, self._limits, self._snapshots = pages, limits, snapshots
-        # Those that may run longest start first, or the call would end with a nearly empty batch.
-        self._waiting = deque(sorted(requests, key=lambda r: r.prompt_length - r.end))
+        self._images: Any = images
+        self._waiting = deque(sorted(requests, key=turn))
         first = snapshots.count if snapshots else 0
         self._slots = list(range(first, first + limits.requests))[::-1]
         self._digests: dict[Request, list[bytes]] = {}  # of those that wait for pages
@@ -110,7 +126,9 @@ class Scheduler:
         self.running.remove(owner)
         # Its own tokens may begin a later prompt, as in a chat.
         computed = owner.request.ids[: owner.computed]
-        for page, digest in zip(owner.pages, digests_of(computed), strict=False):
+        for page, digest in zip(
+            owner.pages, digests_of(computed, owner.request.digest), strict=False
+        ):
             self._pages.publish(page, digest)
         if self._snapshots:
             self._snapshots.leave(owner.state, owner.ends)
@@ -158,36 +176,47 @@ class Scheduler:
         return True
 
     def _admit(self) -> Running | None:
-        while self._waiting and self._waiting[0].finished:
+        read = 0
+        while self._waiting and self._slots:
+            request = self._waiting[0]
+            read = self._images.read(request) if request.images and not request.finished else 0
+            if not request.finished:
+                break
             self._waiting.popleft()
         # A preempted request waits until its last token has reached the host.
         if not (self._waiting and self._slots) or self._waiting[0].wanted > len(
             self._waiting[0].ids
         ):
             return None
-        request = self._waiting[0]
         if (digests := self._digests.pop(request, None)) is None:
-            digests = digests_of(request.ids)
+            digests = digests_of(request.ids, request.digest)
         pages = self._pages.share(digests[: request.wanted // PAGE])
         missing = pages_for(len(request.ids)) - len(pages)
         # Half a page to spare for each running request keeps preemption rare.
         spare = len(self.running) // 2 if self._limits.tight else 0
         has_room = missing + spare <= self._pages.available
-        if not (start := has_room and self._start(request, digests, len(pages))):
+        if not (start := has_room and self._start(request, digests, len(pages), read)):
             self._pages.release(reversed(pages))
             self._digests[request] = digests
             return None
+        shared = len(pages) * PAGE
         pages += [self._pages.take() for _ in range(missing)]
         owner = Running(self._waiting.popleft(), self._slots.pop(), pages, digests, 0)
         owner.computed, owner.state, owner.ends = start
+        if read:
+            self._images.write(pages, owner.slot, shared, read)
+            for page, digest in zip(pages, digests[: read // PAGE], strict=False):
+                self._pages.publish(page, digest)
         self.running.append(owner)
         return owner
 
     def _start(
-        self, request: Request, digests: list[bytes], shared: int
+        self, request: Request, digests: list[bytes], shared: int, read: int
     ) -> tuple[int, int, dict[int, bytes]] | None:
         """As `Snapshots.start`. A token that is computed though its page is shared, as a prompt's
         last one is, writes the same bits there."""
+        if self._snapshots and read:
+            return read, self._slots[-1], {}
         if self._snapshots:
             return self._snapshots.start(digests[: (request.wanted - 1) // PAGE], shared)
-        return min(shared * PAGE, request.wanted - 1), FRESH, {}
+        return min(max(shared * PAGE, read), request.wanted - 1), FRESH, {}

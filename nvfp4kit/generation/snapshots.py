@@ -19,7 +19,7 @@ FRESH = -1  # in place of a slot, for a sequence with no tokens yet
 
 def worth_keeping(requests: Sequence[Request], for_later: bool) -> set[bytes]:
     """The digests of those prefixes."""
-    chains = [digests_of(request.ids[: request.prompt_length - 1]) for request in requests]
+    chains = [digests_of(r.ids[: r.prompt_length - 1], b"") for r in requests if not r.images]
     users = Counter(digest for chain in chains for digest in chain)
     return {
         digest

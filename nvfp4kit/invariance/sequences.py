@@ -101,7 +101,7 @@ def _describe_rows(decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs | {"nvfp4kit_rows": Rows(real, positions, total, in_window)}
 
 
-class _Method:
+class Method:
     """Set on a module, in the place of a method of its class."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -111,7 +111,7 @@ class _Method:
         return type(self), (self.module(),)
 
 
-class _OwnLengthRope(_Method):
+class _OwnLengthRope(Method):
     """LongRoPE (arXiv 2402.13753) and dynamic NTK scaling choose their frequencies by the highest
     position in the call. Here each row chooses by its own, and no call leaves state behind."""
 
@@ -150,7 +150,7 @@ class _OwnLengthRope(_Method):
         return angles
 
 
-class _RereadAtSwitch(_Method):
+class _RereadAtSwitch(Method):
     """LongRoPE's long frequencies hold for all of a sequence. So `model.generate` reads its rows
     again whenever one of them passes the switch, where transformers looks at the padded length."""
 
@@ -179,7 +179,7 @@ def _mark_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs | {"position_ids": positions.where(is_real, -1)}
 
 
-class _RowByRow(_Method):
+class _RowByRow(Method):
     """A KV compressor that is given no mask, as DeepSeek-V4's in older transformers, pools tokens
     at fixed places in the padded row. It gets each row's real tokens, and a cache for that row."""
 

@@ -2,8 +2,9 @@
 
 import operator
 import reprlib
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -19,6 +20,17 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 # For each op in torch.ops.nvfp4kit, its function and its fake, for those who skip the dispatcher.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 FAKES: dict[Any, Callable[..., Any]] = {}
+_watcher: ContextVar[Callable[..., None] | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """It is given each op's name, arguments and result, unless that is traced or has gradients."""
+    before = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(before)
 
 
 def check(name: str, x: Tensor, *optional: Tensor | None, types: Collection = FLOATS) -> None:
@@ -122,7 +134,12 @@ def library_op(
             op.register_autograd(differentiate, setup_context=save)
 
         def call(*args: Any) -> Any:
-            return op(*args) if needs_dispatcher(*args) else run(*args)
+            if needs_dispatcher(*args):
+                return op(*args)
+            result = run(*args)
+            if watcher := _watcher.get():
+                watcher(name, args, result)
+            return result
 
         return call
 

@@ -19,7 +19,16 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.formats.spec import FP8, KV_SCALES, NVFP4
 from nvfp4kit.kernels import attention
 from nvfp4kit.kernels.paged import round_kv
-from nvfp4kit.runtime.masks import Causal, Rows, additive, both, make_mask, maskless, selected
+from nvfp4kit.runtime.masks import (
+    Causal,
+    Rows,
+    additive,
+    both,
+    diagonal_blocks,
+    make_mask,
+    maskless,
+    selected,
+)
 
 NAME = "nvfp4kit"
 KV_FORMATS = {"fp8": FP8, "nvfp4": NVFP4}
@@ -97,6 +106,12 @@ def attend(
         mask = None if mask is None else _spelled_out(mask, causal, query, key)
         options = {"dropout": dropout, "scaling": scaling, "is_causal": causal}
         return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+    is_bare = mask is attention_mask and is_plain and not (is_causal or hasattr(mask, "nvfp4kit"))
+    if is_bare and mask is not None and (sizes := diagonal_blocks(mask)):
+        # Each alone, since the kernel's sums follow a key's distance from the first.
+        runs = zip(*(x.to(value.dtype).split(sizes, 2) for x in (query, key, value)), strict=True)
+        y = torch.cat([attention(*run, scale=scaling) for run in runs], 2)
+        return y.transpose(1, 2), weights
     if mask is not None:
         layout, prepared = getattr(attention_mask, "nvfp4kit", (None, None))
         if layout is None and nvfp4kit_rows and is_causal and mask.shape[3:] == key.shape[2:3]:

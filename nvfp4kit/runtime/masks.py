@@ -130,6 +130,10 @@ def make_mask(
         stand_in.causal = state.kind_of(rest["mask_function"])  # type: ignore[attr-defined]
         return stand_in
     is_eager = _needs_eager_mask(type(rest.get("config")))
+    # PaliGemma's layers call themselves bidirectional, so without a mask they would be.
+    allow_is_causal_skip &= (
+        getattr(rest.get("config"), "use_bidirectional_attention", 0) is not True
+    )
     lined_up = (
         not isinstance(q_offset, Tensor) and kv_offset == 0 and q_offset + q_length == kv_length
     )
@@ -147,6 +151,21 @@ def make_mask(
     # A copy of the handle, or the mask would hold itself and outlive the forward pass.
     mask.nvfp4kit = layout, prepared._replace(mask=prepared.mask.detach())
     return mask
+
+
+def diagonal_blocks(mask: Tensor) -> list[int] | None:
+    """Their sizes, if the mask only keeps apart runs that lie end to end in one row, as Pixtral's
+    images do. The answer rides on the mask, for the other layers."""
+    if mask.shape[:-1] != (1, 1, mask.shape[-1]) or torch.compiler.is_compiling():
+        return None
+    if not hasattr(mask, "blocks"):
+        seen = mask[0, 0] if mask.dtype == torch.bool else mask[0, 0] == 0
+        firsts = seen.byte().argmax(1)
+        is_plain = mask.dtype == torch.bool or (seen | (mask <= torch.finfo(mask.dtype).min)).all()
+        holds = is_plain and (firsts.diff() >= 0).all() and seen.equal(firsts[:, None] == firsts)
+        sizes = firsts.unique_consecutive(return_counts=True)[1].tolist()
+        mask.blocks = sizes if holds else None  # type: ignore[attr-defined]
+    return mask.blocks  # type: ignore[attr-defined]
 
 
 def selected(indices: Tensor, keys: int) -> Tensor:
