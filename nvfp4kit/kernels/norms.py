@@ -160,12 +160,24 @@ class Norm(NamedTuple):
 
 
 def norm_add_norm(
-    x: Tensor | SplitSum, first: Norm | None, residual: Tensor, second: Norm
-) -> tuple[Tensor, Tensor]:
-    """`second(first(x), residual)` for [rows, length], as in Gemma's blocks, in one GPU kernel."""
+    x: Tensor | SplitSum, first: Norm | None, residual: Tensor, second: Norm,
+    gain: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`second(first(x), residual)` for [rows, length], as in Gemma's blocks, in one GPU kernel.
+    `gain` [1], of x's type, multiplies the sum."""
     if isinstance(x, Tensor) and (x.is_cpu or first is None):
-        return second(first(x) if first else x, residual)
-    return body("norms", residual).norm_add_norm(x, first, residual, second)
+        return norm_add_norm_unfused(x, first, residual, second, gain)
+    return body("norms", residual).norm_add_norm(x, first, residual, second, gain)
+
+
+def norm_add_norm_unfused(
+    x: Tensor, first: Norm | None, residual: Tensor, second: Norm, gain: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    x = first(x) if first else x
+    if gain is None:
+        return second(x, residual)
+    total = (x + residual) * gain
+    return second(total), total
 
 
 def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float = 1e-7) -> Tensor:

@@ -54,7 +54,8 @@ def calls(model):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [("llama", {}), ("qwen2", {}), ("qwen3", {}), ("gemma3_text", {}), ("olmo2", {}), ("glm4", {}),
-     ("phi3", {"partial_rotary_factor": 0.75})],
+     ("phi3", {"partial_rotary_factor": 0.75}),
+     ("gemma4_text", {"global_head_dim": 32, "hidden_size_per_layer_input": 0})],
 )  # fmt: skip
 def test_blocks_are_fused_by_pattern(family, changes, load):
     deep = {"num_hidden_layers": 4} if family != "gemma3_text" else {}

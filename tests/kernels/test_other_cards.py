@@ -111,7 +111,8 @@ def launch_fused_ops():
     for name in ("silu", "gelu", "gelu_tanh"):
         gpu.activations.activation(x[0], x[1], name)
     split = gpu.gemm.quantized_matmul(halves(4, 1024), random_weight(128, 1024), None, 128, True)
-    gpu.norms.norm_add_norm(split, Norm(None, 1e-6), halves(4, 128), Norm(halves(128), 1e-6))
+    second = Norm(halves(128), 1e-6)
+    gpu.norms.norm_add_norm(split, Norm(None, 1e-6), halves(4, 128), second, halves(1))
     for format, heads in [(None, split.heads(0, 2, 64)), (FP8, x), (NVFP4, x)]:
         cache, angles = new_cache(1, 2, 64, 64, x.dtype, "cpu", format), halves(4, 32)
         gpu.rope.rope_and_cache(

@@ -88,7 +88,8 @@ def test_each_sequence_has_the_bits_of_attention_alone(name, format, device_by_r
         ((6, 2, 96, 96), torch.float16, FP8), ((4, 2, 256, 256), torch.bfloat16, None),
         ((4, 2, 256, 256), torch.bfloat16, FP8), ((2, 2, 192, 128), torch.bfloat16, None),
         ((2, 2, 192, 128), torch.bfloat16, NVFP4), ((4, 2, 24, 24), torch.float32, None),
-        ((4, 2, 32, 32), torch.float32, FP8),
+        ((4, 2, 32, 32), torch.float32, FP8), ((8, 1, 512, 512), torch.bfloat16, None),
+        ((8, 1, 512, 512), torch.bfloat16, FP8), ((2, 1, 320, 272), torch.float16, NVFP4),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )  # fmt: skip

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from nvfp4kit.generation.attention import CacheLayer
 from nvfp4kit.generation.fusion import attention, matmuls, moe, norms, recurrent
-from nvfp4kit.generation.fusion.rewriter import Rewriter, merge_repeats, simplify
+from nvfp4kit.generation.fusion.rewriter import Rewriter, merge_repeats, out_of_place, simplify
 from nvfp4kit.generation.tracing import Trace, prune
 
 
@@ -19,6 +19,7 @@ def fuse(trace: Trace, cache: Node, states: Node) -> tuple[list[CacheLayer], lis
     """Returns the layers of the KV cache and the kinds of recurrent state, which the graph now
     takes as `cache` and `states`."""
     rewriter, layers, kinds = Rewriter(trace), list[CacheLayer](), list[Tensor]()
+    out_of_place(rewriter)
     rewriter.apply(simplify)
     rewriter.apply(matmuls.quantized)
     merge_repeats(rewriter)

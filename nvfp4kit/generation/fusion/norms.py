@@ -17,14 +17,25 @@ def rms_norm(node: Any) -> tuple[Node, tuple[Any, ...]] | None:
     return None if centered or bias is not None else (x, (weight, eps, offset))
 
 
-def fused_norms(x: Any, first: Any, residual: Tensor, second: Any) -> tuple[Tensor, Tensor]:
-    return norm_add_norm(x, first and Norm(*first), residual, Norm(*second))
+def fused_norms(
+    x: Any, first: Any, residual: Tensor, second: Any, gain: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return norm_add_norm(x, first and Norm(*first), residual, Norm(*second), gain)
+
+
+def _before_gain(node: Any) -> tuple[Any, Node | None]:
+    """What `node` is one number times, as Gemma 4's blocks end, and that number."""
+    for x, gain in operands(node, aten.mul.Tensor):
+        if shape_of(gain) == (1,) and len(x.users) == 1:
+            return x, gain
+    return node, None
 
 
 def add_norm(rewriter: Rewriter, node: Node) -> Node | None:
     """The residual add before a norm, and the norm before that add where there is one."""
     args = match(node, ours.norm.default)
-    terms = next(operands(args and args[0], aten.add.Tensor), None)
+    summed, gain = _before_gain(args[0]) if rms_norm(node) else (args and args[0], None)
+    terms = next(operands(summed, aten.add.Tensor), None)
     if not terms or shape_of(terms[0]) != shape_of(terms[1]) or shape_of(terms[0])[-1] == 1:
         return None
     total, (residual, x) = args[0], sorted(terms)
@@ -32,7 +43,7 @@ def add_norm(rewriter: Rewriter, node: Node) -> Node | None:
         return None
     if second := rms_norm(node):
         x, first = rms_norm(x) or (x, None)
-        rest = rewriter.rows(x), first, rewriter.rows(residual), second[1]
+        rest = rewriter.rows(x), first, rewriter.rows(residual), second[1], gain
         y, added = rewriter.pair(rest[0], fused_norms, *rest)
     else:
         x, residual = rewriter.rows(x), rewriter.rows(residual)

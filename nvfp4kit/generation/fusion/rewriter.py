@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ _RESHAPES = {
     aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim,
     aten.alias.default, aten.detach.default, torch.reshape,
 }  # fmt: skip
+_IN_PLACE = {aten.mul_.Tensor: aten.mul.Tensor, aten.add_.Tensor: aten.add.Tensor}
 _SPLITS = {aten.split.Tensor, aten.split_with_sizes.default}
 
 
@@ -120,6 +122,18 @@ def simplify(rewriter: Rewriter, node: Any) -> Node | None:
             unsplit = shape_of(whole) == shape_of(node) or is_mutated(whole)
             return None if unsplit else rewriter.columns(whole, sum(before), shape_of(node)[-1])
     return None
+
+
+def out_of_place(rewriter: Rewriter) -> None:
+    """Spell `x *= y` as `x = x * y` where nothing else reads x, so that patterns can match."""
+    writers = [node for node in rewriter.trace.graph.nodes if "writes" in node.meta]
+    writes = Counter(node.meta["writes"] for node in writers)
+    for node in writers:
+        x, types = node.meta["writes"], {arg.meta.get("dtype") for arg in node.all_input_nodes}
+        is_fresh = x.op == "call_function" and list(x.users) == [node] and writes[x] == 1
+        if node.target in _IN_PLACE and is_fresh and len(types) == 1:
+            node.target = _IN_PLACE[node.target]
+            del node.meta["writes"], x.meta["mutated"]
 
 
 def merge_repeats(rewriter: Rewriter) -> None:

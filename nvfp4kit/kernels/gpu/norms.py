@@ -13,7 +13,7 @@ from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, launch
 from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
 from nvfp4kit.kernels.gpu.split_k import operand, read, summed, touch_scale
-from nvfp4kit.kernels.norms import Norm
+from nvfp4kit.kernels.norms import Norm, norm_add_norm_unfused
 from nvfp4kit.kernels.sizes import ceil_div
 
 WHOLE_ROW = 16384
@@ -201,8 +201,8 @@ def inverse_rms(x: gl.tensor, length: gl.tensor, norm: gl.tuple) -> gl.tensor:
 @gluon.jit(do_not_specialize=["count"])
 def _norm_add_norm(
     source: gl.tuple, first: gl.tuple, Residual: gl.tensor, second: gl.tuple, Y: gl.tensor,
-    Sum: gl.tensor, count: gl.tensor, length: gl.tensor, PARTS: gl.constexpr, ROWS: gl.constexpr,
-    BLOCK: gl.constexpr, ALIGN: gl.constexpr, ARCH: gl.constexpr,
+    Sum: gl.tensor, Gain: gl.tensor, count: gl.tensor, length: gl.tensor, PARTS: gl.constexpr,
+    ROWS: gl.constexpr, BLOCK: gl.constexpr, ALIGN: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = Y.dtype.element_ty
     rows, columns = tile_indices(ROWS, BLOCK, DTYPE)
@@ -219,27 +219,32 @@ def _norm_add_norm(
         gl.load(Residual + at, live, 0.0),
         load_weight(second, columns, columns < length),
     )
+    if Gain is not None:
+        gain = gl.load(Gain).to(gl.float32)
     x = read(source, at, columns, live, PARTS, DTYPE)
     if first[1] is not None:
         first_weight = load_weight(first, columns, columns < length)
         x = (x.to(gl.float32) * inverse_rms(x, length, first) * first_weight).to(DTYPE)
     x = gl.where(live, x + residual, 0.0)
+    if Gain is not None:
+        x = (x.to(gl.float32) * gain).to(DTYPE)
     gl.store(Sum + at, x, live)
     gl.store(Y + at, (x.to(gl.float32) * inverse_rms(x, length, second) * weight).to(DTYPE), live)
 
 
 def norm_add_norm(
-    x: Tensor | SplitSum, first: Norm | None, residual: Tensor, second: Norm
-) -> tuple[Tensor, Tensor]:
+    x: Tensor | SplitSum, first: Norm | None, residual: Tensor, second: Norm,
+    gain: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     residual, (count, length) = aligned(residual), residual.shape
     if not all(can_fuse(length, x.dtype, norm) for norm in (first, second) if norm):
-        return second(first(summed(x)) if first else summed(x), residual)
+        return norm_add_norm_unfused(summed(x), first, residual, second, gain)
     source, parts = operand(x.contiguous() if isinstance(x, Tensor) else x)
     y, total = torch.empty_like(residual), torch.empty_like(residual)
     tile = row_tile(length, y.itemsize, WHOLE_ROW)
     launch(
         _norm_add_norm, (ceil_div(count, tile["ROWS"]),), y.device,
-        source, argument(first), residual, argument(second), y, total, count, length,
+        source, argument(first), residual, argument(second), y, total, gain, count, length,
         PARTS=parts, **tile,
     )  # fmt: skip
     return y, total
