@@ -49,6 +49,7 @@ class Calibration(BaseModel):
     rows: int
     tokens: int
     fallbacks: dict[str, int] = {}  # how many layers took each
+    unreached_experts: list[str] = []  # that the router gave none of the tokens
     widened: list[Widened] = []
     distillation: Distillation | None = None
 

@@ -22,7 +22,7 @@ from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.formats.grids import E2M1, pack_e2m1, snap, unpack_e2m1
 from nvfp4kit.formats.spec import BLOCK, CODES, DENSE, GLOBAL_SCALE, SCALES
 from nvfp4kit.methods.gptq import OFFSET_STEPS, OFFSETS, gptq
-from nvfp4kit.methods.layerwise import GroupData
+from nvfp4kit.methods.layerwise import EXACT, GroupData
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.recipe.schema import Recipe
 from nvfp4kit.reporting.progress import Progress
@@ -186,7 +186,8 @@ class _Student:
             parts = parts_of(layer, made, model.device)
             fake = FakeQuantized.of(parts, group.format, model.dtype, activations)
             self._layers[layer.name] = fake
-            if group.format.tensor_type.has_block_scales and group is not model.head_group:
+            has_codes = group.format.tensor_type.has_block_scales
+            if has_codes and group is not model.head_group and EXACT not in made:
                 self.trained[f"{layer.name}.{CODES}"] = _TrainedCodes(fake.weight, parts)
 
     def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -23,7 +23,7 @@ from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError
 from nvfp4kit.formats.grids import E2M1, E4M3
 from nvfp4kit.formats.spec import DENSE
-from nvfp4kit.methods.rtn import search_scales
+from nvfp4kit.methods.rtn import casts_exactly, search_scales
 from nvfp4kit.models.layers import Group
 from nvfp4kit.recipe.schema import Recipe
 
@@ -31,6 +31,8 @@ from nvfp4kit.recipe.schema import Recipe
 FALLBACK = "fallback/"
 UNREACHED = "never reached by text, so rounded without data"
 SELDOM = "an expert seldom chosen, so calibrated on other tokens too"
+# Other keys mark an expert that the router gave no token, and weights that lost nothing.
+NEVER_CHOSEN, EXACT = "never chosen", "exact"
 INPUT_HEADROOM = 4
 
 
@@ -57,9 +59,14 @@ def quantize_layerwise(
         if recipe.activations and group.format.needs_input_scale:
             scale = _input_scale(group, batches, model.processes).to(model.device)
             made = {f"{layer.name}.{group.format.input_scale}": scale for layer in group.layers}
+        routed = sum(len(x.weights) - x.borrowed for x in batches)
+        if group.layers[0].expert and not any(model.processes.gather(routed)):
+            made[NEVER_CHOSEN] = torch.tensor(1)
+        if casts_exactly(group, weights):
+            return made | search_scales(group, weights) | {EXACT: torch.tensor(1)}
         if not batches:
             made[FALLBACK + UNREACHED] = torch.tensor(1)
-        elif 2 * sum(x.borrowed for x in batches) > sum(len(x.weights) for x in batches):
+        elif sum(x.borrowed for x in batches) > routed:
             made[FALLBACK + SELDOM] = torch.tensor(1)
         if not recipe.learns:
             return made | recipe.quantizer(group, weights)
@@ -121,3 +128,11 @@ def count_fallbacks(groups: list[Group], store: Store) -> dict[str, int]:
         for key in store.starting_with(group.name, FALLBACK):
             counts[key.removeprefix(FALLBACK)] += len(group.layers)
     return dict(counts)
+
+
+def unreached_experts(groups: list[Group], store: Store) -> list[str]:
+    """The stored names of the experts that the router never chose."""
+    unchosen = (
+        x for x in groups if x.layers[0].expert and store.starting_with(x.name, NEVER_CHOSEN)
+    )
+    return list(dict.fromkeys(group.name.rpartition(".")[0] for group in unchosen))

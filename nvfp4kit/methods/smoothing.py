@@ -14,6 +14,7 @@ from nvfp4kit.calibration.structure import Feed, Norm
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.spec import DENSE
 from nvfp4kit.kernels.quantize import finite_largest
+from nvfp4kit.methods.rtn import is_fp4
 from nvfp4kit.models.layers import Layer
 
 # Inputs that will be quantized themselves gain from more smoothing.
@@ -34,6 +35,8 @@ def smoothing_scales(
         if key is None or any(group.format is DENSE for group in groups + own):
             continue
         readers = [layer for group in groups for layer in group.layers]
+        if any(is_fp4(model.read(group.layers[0])) for group in groups + own):
+            continue  # Scaled, they would no longer cast exactly.
         inputs = _relative_rms(fisher[f"inputs/{groups[0].unit}"].to(model.device))
         weights = _relative_rms(torch.stack([_column_squares(model, x) for x in readers]).sum(0))
         s = ((inputs / weights) ** alpha).clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR)

@@ -115,6 +115,8 @@ class Renamer:
         self._converters = [c for c in conversions if isinstance(c, WeightConverter)]
         self._renamings = [c for c in conversions if not isinstance(c, WeightConverter)]
         self.expected = model.state_dict()
+        # A tensor that transformers splits on loading fills more parameters than its `target`.
+        self.split_off = [x for c in self._converters for x in c.target_patterns[1:]]
         self._prefix = model.base_model_prefix
 
     def targets(self, keys: Iterable[str]) -> dict[str, tuple[str | None, list[Any]]]:
@@ -143,7 +145,7 @@ def match_layers(
     """
     renamer = Renamer(model)
     layers, targets = [], {}
-    reshaped, places = False, renamer.targets(entries)
+    places = renamer.targets(entries)
     for key, entry in entries.items():
         target, operations = places[key]
         converted = bool(operations)
@@ -170,10 +172,7 @@ def match_layers(
             bias = f"{layer.name}.bias"
             if layer.expert and bias in entries and f"{target}_bias" in renamer.expected:
                 targets[bias] = f"{target}_bias"
-        reshaped |= converted and not (layer and layer.expert)
-    # A tensor that transformers splits on loading fills more parameters than it names.
-    if not reshaped:
-        _check_complete(model, set(targets.values()), layers)
+    _check_complete(model, set(targets.values()), layers, renamer.split_off)
     # A checkpoint's own choice of layers is taken as it is.
     plain = [] if packed else [x.module for x in layers if not (x.obstacle or x.expert)]
     read = read_directly(model, plain)
@@ -261,11 +260,13 @@ def is_standard_experts(module: nn.Module) -> bool:
     return form_of(module) is not None
 
 
-def _check_complete(model: PreTrainedModel, present: set[str], layers: list[Layer]) -> None:
+def _check_complete(
+    model: PreTrainedModel, present: set[str], layers: list[Layer], optional: list[str]
+) -> None:
     for pair in model.all_tied_weights_keys.items():
         if present.intersection(pair):
             present.update(pair)
-    optional = model._keys_to_ignore_on_load_missing or ()
+    optional = [*optional, *(model._keys_to_ignore_on_load_missing or ())]
     for name, _ in model.named_parameters():
         if name not in present and not any(re.search(pattern, name) for pattern in optional):
             raise CheckpointError(f"config.json implies a tensor {name}, but no shard has it")

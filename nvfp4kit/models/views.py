@@ -1,5 +1,5 @@
-"""Shows a source's tensors as plain dense ones: FP8 decoded, an adapter merged, experts apart
-and ties stored once."""
+"""Shows a source's tensors as plain dense ones: FP8 and MXFP4 decoded, an adapter merged,
+experts apart and ties stored once."""
 
 import os
 import re
@@ -17,6 +17,7 @@ from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.formats.spec import CODES, FP8, KV_SCALES, SCALES
 from nvfp4kit.models.adapter import Adapter
+from nvfp4kit.models.mxfp4 import find_mxfp4
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.stacked import Slab, plain_names, unstack
 
@@ -105,7 +106,14 @@ def _tied_once(source: Source) -> Shards:
 
 
 def _decoded(source: Source, shards: Shards) -> Shards:
-    entries = shards.entries
+    derived, hidden = {}, set()
+    for key, stored in find_mxfp4(shards.entries):
+        nbytes = sum(map(shards.stored_bytes, stored[:2]))
+        derived[key] = _Derived(
+            Entry(source.dtype, stored.shape), nbytes, partial(stored.read, shards)
+        )
+        hidden.update(stored[:2])
+    entries = {key: entry for key, entry in shards.entries.items() if key not in hidden}
     stated = stated_in(source.settings)
     config = stated if isinstance(stated, dict) else {}
     narrow = [key for key, entry in entries.items() if entry.dtype in _FP8 and len(entry.shape) > 1]
@@ -114,18 +122,17 @@ def _decoded(source: Source, shards: Shards) -> Shards:
         for key, (dtype, _) in entries.items()
         if key.endswith(".weight") and dtype.itemsize == 1 and dtype not in _FP8
     ]
-    if foreign or (stated and not narrow):
+    if foreign or (stated and not (narrow or derived)):
         method = config.get("quant_method")
         held = foreign[0] if foreign else "a quantization_config"
         evidence = f"by {method}" if method else f"it holds {held}"
         raise CheckpointError(
             f"{source.name} is already quantized ({evidence}). Start from the original model."
         )
-    if not narrow:
+    if not (narrow or derived):
         return shards
     check_rotations(source.name, config)
-    derived = {}
-    hidden = {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
+    hidden |= {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
     for key in narrow:
         names = f"{key}_scale_inv", f"{key}_scale", re.sub(r"weight$", "scale", key)
         scale = next((name for name in names if name in entries and name != key), None)
@@ -162,7 +169,9 @@ def _read_fp8(
     shards: Shards, key: str, scale_key: str, block: list[int], device: torch.device,
     index: int | None,
 ) -> Tensor:  # fmt: skip
-    values, scales = shards.read(key, device, index).float(), shards.read(scale_key, device).float()
+    values, scales = shards.read(key, device, index).float(), shards.read(scale_key, device)
+    # MXFP8 stores each power of two as a plain byte.
+    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
     scales = scales if index is None or scales.numel() == 1 else scales[index]
     n, k = values.shape[-2:]
     rows, columns = block
