@@ -21,6 +21,7 @@ _MEDIA = {kind + ending for kind in ("image", "video", "audio") for ending in ("
 _CONTEXT = ("input", "context")  # Alpaca and Dolly keep these beside an instruction.
 KEYS = {"text", "system", *_TURNS, *_MEDIA, *_CONTEXT, *(key for pair in _PAIRS for key in pair)}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_JSON = json.JSONEncoder(ensure_ascii=False, default=str)
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's
 
 
@@ -84,7 +85,7 @@ def document_of(record: Any, place: str) -> Document:
             f"{place} needs `text`, a list of `messages`, or `prompt` and `completion`"
         )
     try:
-        json.dumps(document, ensure_ascii=False, default=str).encode()
+        _JSON.encode(document).encode()
     except UnicodeEncodeError as error:  # Tokenizers need valid Unicode.
         raise InputError(f"{place} holds half of a Unicode surrogate pair") from error
     except RecursionError as error:

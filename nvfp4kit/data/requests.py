@@ -145,7 +145,7 @@ def _located(turn: Message, folder: Path, files: list[Path]) -> Message:
         return turn
     parts = list(map(_part, turn["content"]))
     for part in parts:
-        for key in ("image", "path", "url"):
+        for key in ("image", "path", "url", "image_url"):
             if isinstance(name := part.get(key), str) and not re.match(r"data:|\w\w+://", name):
                 files.append(folder / os.path.expanduser(name))  # noqa: PTH111 (it cannot raise)
                 part[key] = str(files[-1].absolute())

@@ -8,12 +8,13 @@ import pytest
 from click.testing import CliRunner
 
 import nvfp4kit
+import tiny_vision
 from nvfp4kit.checkpoint.staging import locked
 from nvfp4kit.generation.requests import Request
 from nvfp4kit.generation.runner import Runner
 from nvfp4kit_cli import session
 from nvfp4kit_cli.main import main
-from tiny_models import set_config
+from tiny_models import convert, set_config
 
 HI = {"role": "user", "content": "Hi"}
 REQUESTS = [
@@ -187,3 +188,30 @@ def test_chat_forgets_the_oldest_turns_when_the_context_is_full(packed):
     assert "leaves no room" in chat(packed, "x" * 200, status=1).stderr
     (packed / "chat_template.jinja").unlink()
     assert "no chat template" in chat(packed, "", status=1).stderr
+
+
+def test_an_image_reaches_the_model_by_every_route(tmp_path):
+    folder = convert(tiny_vision.save("llava", tmp_path / "source"), tmp_path / "packed")
+    tiny_vision.picture(0).save(path := tmp_path / "a.png")
+    tiny_vision.picture(1).save(tmp_path / "b.png")
+    model, options = nvfp4kit.load(folder), {"max_new_tokens": 8, "logprobs": True}
+    wanted = nvfp4kit.generate(model, tiny_vision.chat(path, "Hi"), **options)
+    assert wanted.text != nvfp4kit.generate(model, [HI], **options).text
+    for result in (
+        run("generate", folder, "Hi", "--image", path, "--max-new-tokens", 8),
+        chat(folder, f"/image {path}\nHi"),
+        chat(folder, "Hi", "--image", path),
+    ):
+        assert result.stdout_bytes.decode() == wanted.text + "\n"
+    gap, text = {"type": "image"}, {"type": "text", "text": "Hi"}
+    records = [
+        {"prompt": "Hi", "image": "a.png"},
+        {"messages": [HI | {"content": [gap, text]}], "images": ["a.png"]},
+        {"messages": [HI | {"content": [gap | {"path": "a.png"}, text]}]},
+        {"prompt": "Hi", "image": "b.png"},
+    ]
+    requests = save(tmp_path / "in.jsonl", [record | options for record in records])
+    lines = run("generate", folder, "--requests", requests).stdout.splitlines()
+    assert [json.loads(x)["logprobs"] == wanted.logprobs for x in lines] == [True] * 3 + [False]
+    (tmp_path / "b.png").write_text("no image")
+    assert "line 4: the image" in run("generate", folder, "--requests", requests, status=1).stderr
