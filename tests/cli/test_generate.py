@@ -165,9 +165,9 @@ def test_chat_answers_with_the_conversation_so_far(packed, model):
 def test_ctrl_c_stops_an_answer_and_keeps_the_cache(packed, monkeypatch):
     read, shown, logits = [], [], Runner.logits
 
-    def count(runner, model, pieces, *args):
+    def count(runner, pieces, *args):
         read.append(sum(len(piece.ids) for piece in pieces))
-        return logits(runner, model, pieces, *args)
+        return logits(runner, pieces, *args)
 
     def show(text):
         shown.append(text)
