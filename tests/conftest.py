@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 
@@ -23,6 +24,13 @@ def pytest_runtest_setup(item):
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Each worker has one core, but the kernels must still be tested on several threads.
         torch.set_num_threads(2 if item.path.parent.name == "kernels" else 1)
+
+
+def pytest_runtest_teardown(item):
+    # Several workers share a card, and each would keep the memory of its largest test.
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)
