@@ -7,7 +7,6 @@ invariance keeps the other requests out of that, so a run that resumes gives the
 import hashlib
 import json
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,7 +18,7 @@ import click
 
 import nvfp4kit
 from nvfp4kit.checkpoint.hub import at_revision
-from nvfp4kit.data.files import decode, json_records, read_records
+from nvfp4kit.data.files import json_records, read_records
 from nvfp4kit.data.requests import RESULT_KEYS, Request, read_requests
 from nvfp4kit.errors import InputError, OutputError
 from nvfp4kit_cli import display, session
@@ -34,7 +33,7 @@ def run_requests(
 ) -> None:  # fmt: skip
     if given == "-":
         name = "standard input"
-        records = json_records(decode(sys.stdin.buffer, name), name)
+        records = json_records(session.standard_input(), name)
     else:
         name, records = given, read_records(given)
     requests = read_requests(records, name, Path(given).expanduser().parent)
@@ -66,7 +65,8 @@ def run_requests(
     samples = [sample for key in keys for sample in results[key]]
     cut = sum(sample["finish_reason"] == "length" for sample in samples)
     empty = sum(not sample["text"].strip() for sample in samples)
-    advice = " An instruction-tuned model needs --chat." if empty and not defaults["chat"] else ""
+    is_plain = not defaults["chat"] and any(isinstance(x.prompt, str) for x in requests)
+    advice = " An instruction-tuned model needs --chat." if empty and is_plain else ""
     display.note(
         f"Wrote {len(keys):,} result(s){f' to {output}' if target else ''}: {cut:,} reached "
         f"max_new_tokens or the end of the context, and {empty:,} have no text.{advice}"

@@ -1,6 +1,7 @@
 """What `generate` and `chat` share: their options, the model, and why a completion ended."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import nvfp4kit
+from nvfp4kit.data.files import MOST_BYTES, decode
 from nvfp4kit_cli import display, options
 
 if TYPE_CHECKING:
@@ -98,6 +100,12 @@ def starting_up() -> Iterator[Callable[[], None]]:
         yield started
     finally:
         started()
+
+
+def standard_input(limit: int = MOST_BYTES) -> str:
+    if sys.stdin is None:
+        raise click.ClickException("standard input is closed")
+    return decode(sys.stdin.buffer, "standard input", limit)
 
 
 def show_text(text: str) -> None:

@@ -25,6 +25,8 @@ Ctrl-C stops an answer. End a line with \\ to go on in the next."""
 @session.generating(max_new_tokens=1024)
 def chat(system: str | None, images: tuple[str, ...], **settings: Any) -> None:
     """Talk with CHECKPOINT. Each turn reuses the KV cache of those before it."""
+    if sys.stdin is None:
+        raise click.ClickException("standard input is closed")
     loader = session.Loader.taken_from(settings)
     with session.starting_up():
         conversation = _Conversation(*loader.load(), system, settings)

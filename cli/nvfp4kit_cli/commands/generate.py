@@ -1,5 +1,4 @@
 import json
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -7,7 +6,6 @@ from typing import Any
 import click
 
 import nvfp4kit
-from nvfp4kit.data.files import decode
 from nvfp4kit.reporting.progress import silent
 from nvfp4kit_cli import display, options, session
 
@@ -44,8 +42,7 @@ def generate(
     assert prompt is not None
     if prompt == "-":
         # `echo` and editors end a text with a newline, which the same text as an argument lacks.
-        text = decode(sys.stdin.buffer, "standard input", MOST_PROMPT_BYTES)
-        prompt = text.removesuffix("\n")
+        prompt = session.standard_input(MOST_PROMPT_BYTES).removesuffix("\n")
     if system or images:
         chat = [*session.opening(system), session.message(prompt, list(map(Path, images)))]
         return _continue(loader, chat, settings, as_json)
