@@ -28,6 +28,7 @@ from nvfp4kit.generation.fusion import fuse
 from nvfp4kit.generation.fusion.recurrent import StepStates
 from nvfp4kit.generation.fusion.rewriter import ours
 from nvfp4kit.generation.snapshots import FRESH
+from nvfp4kit.generation.static_states import Place
 from nvfp4kit.generation.tracing import Trace, Untraceable
 from nvfp4kit.invariance.forward import InvariantForward
 from nvfp4kit.invariance.model import outside_guarantee
@@ -51,12 +52,13 @@ _PRIMES = (13, 17, 19, 23, 29, 31, 41, 43, 47, 53, 59, 61, 67, 71, 79, 83, 89, 9
 
 
 class _Uncached(DynamicCache):
-    """Keeps nothing. The keys and values that pass through it are noted."""
+    """Keeps nothing. What passes through it is noted."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(config=model.config)
         self.passed: list[Tensor] = []
         self.order: list[int] = []
+        self.places: list[Place] = []
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         self.passed += keys, values
@@ -66,11 +68,13 @@ class _Uncached(DynamicCache):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return 0
 
-    def update_conv_state(self, conv_states: Tensor, *_: Any, **__: Any) -> Tensor:
-        return conv_states
+    def update_conv_state(self, x: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Any:
+        self.places.append(Place(layer_idx, "conv_states", state_idx, True))
+        return x
 
-    def update_recurrent_state(self, recurrent_states: Any, *_: Any, **__: Any) -> Any:
-        return recurrent_states
+    def update_recurrent_state(self, x: Tensor, layer_idx: int, state_idx: int = 0) -> Any:
+        self.places.append(Place(layer_idx, "recurrent_states", state_idx, x.stride(-1) != 1))
+        return x
 
 
 class Program:
@@ -108,7 +112,7 @@ class Program:
             torch.zeros(size, dtype=torch.long, device=self.device)
             for size in (tokens, tokens, wanted, 0, 0)
         )
-        cache.passed, cache.order = [], []
+        cache.passed, cache.order, cache.places = [], [], []
 
         def work() -> list[Tensor]:
             inputs = {"logits_to_keep": rows} if self.selects_rows else {}
@@ -126,9 +130,10 @@ class Program:
         attentions = trace.graph.find_nodes(op="call_function", target=ours.attention.default)
         # Layers that share their keys and values count once.
         attentions = [*{node.args[1:3]: node for node in attentions}.values()]
-        # Whether layer i of a transformers cache holds just what the i-th attention reads.
+        # Whether a transformers cache holds, in order, just what each attention reads.
         read = [arg for node in attentions for arg in node.args[1:3]]
-        self.mirrors_cache = passed == read and cache.order == list(range(len(attentions)))
+        self.mirrors_cache = passed == read and cache.order == sorted(set(cache.order))
+        self.cache_layers, self.places = cache.order, cache.places
         self._limit_reach(trace, nodes[1])
         self.windows = [min(node.args[7] or self.reach, self.reach) for node in attentions]
         self.layers, self.states = fuse(trace, nodes[3], nodes[4])

@@ -14,7 +14,7 @@ import transformers
 
 import nvfp4kit
 from nvfp4kit import generate
-from nvfp4kit.generation import engine, tracing
+from nvfp4kit.generation import engine, steps, tracing
 from nvfp4kit.generation.cache import PagedCache
 from nvfp4kit.generation.program import CACHE_NAMES, Program, program_of
 from nvfp4kit.generation.runner import Runner
@@ -130,17 +130,41 @@ def test_padding_and_pieces_change_no_bit(family, load, device):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_transformers_generate_has_the_bits_of_a_forward_pass(family, load, device):
+def test_transformers_generate_is_replayed_with_the_bits_of_a_forward_pass(family, load, device):
     model, ids = load(family), torch.randint(1, 256, (2, 9), device=device)
     ids[0, :4] = 0
     done = model.generate(
         ids, attention_mask=(ids != 0).long(), max_new_tokens=8, min_new_tokens=8, do_sample=False,
         output_logits=True, return_dict_in_generate=True,
     )  # fmt: skip
+    cache = next(done[name] for name in CACHE_NAMES if name in done)
+    assert steps._steppers[cache].steps == 7
     for row, logits, padding in zip(
         done.sequences, torch.stack(done.logits, 1), (4, 0), strict=True
     ):
         assert torch.equal(logits, forward(model, row[padding:-1].tolist())[-8:].float())
+
+
+@torch.no_grad()
+def test_a_replayed_step_leaves_the_state_alone_if_the_model_has_changed(load, device):
+    model, ids = load("qwen3_5_text"), torch.randint(256, (1, 16), device=device)
+    cache = transformers.DynamicCache(config=model.config)
+    name = next(name for name in CACHE_NAMES if name in inspect.signature(model.forward).parameters)
+    logits = []
+    for start, end in pairwise([0, *range(3, 13), 15, 16]):
+        if start == 10:
+            model.model.layers[0].linear_attn.note = "a change"
+        logits.append(model(input_ids=ids[:, start:end], return_dict=True, **{name: cache}).logits)
+        assert start != 9 or steps._steppers[cache].steps == 7
+    assert torch.equal(torch.cat(logits, 1)[0], forward(model, ids[0].tolist()))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_beam_search_finds_the_same_without_a_cache(family, load):
+    model = load(family)
+    ids = torch.tensor([[5, 6, 7, 5, 6]], device=model.device)
+    beams = functools.partial(model.generate, ids, max_new_tokens=8, num_beams=2, do_sample=False)
+    assert torch.equal(beams(), beams(use_cache=False))
 
 
 @pytest.mark.parametrize("seed", range(12))

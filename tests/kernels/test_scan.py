@@ -81,7 +81,14 @@ def test_a_scan_has_the_same_bits_in_pieces_in_a_batch_and_in_slots(kind, device
     assert torch.equal(states[1:], final)
 
 
-@pytest.mark.parametrize("kind", ["delta", "delta with gates", "kimi", "mamba2", "mamba"])
+def test_a_long_run_has_the_bits_of_short_ones(device):
+    r = recurrence("delta", 600, device)
+    first, state = scan(changed(r, lambda x: x[:300]), 1)
+    second, _ = scan(changed(r, lambda x: x[300:]), 1, state)
+    assert torch.equal(scan(r, 1)[0], torch.cat([first, second]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_gradients_by_chunks_are_those_of_the_recurrence(kind):
     r = changed(recurrence(kind, 70, "cpu"), torch.Tensor.float)
     initial = torch.randn(1, *r.v.shape[1:], r.k.shape[2])

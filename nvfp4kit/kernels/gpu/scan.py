@@ -22,6 +22,7 @@ from nvfp4kit.kernels.gpu.split_k import operand, read
 from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 L2_EPS = gl.constexpr(spec.L2_EPS)
+LONG_RUN = 512
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 SQUARE = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -228,6 +229,9 @@ def scan(
     longest, lanes = runs.longest if runs else tokens // count, min(padded // 4, 8)
     by_element = r.A is not None and r.A.shape[1] > 1
     rows = 128 // lanes * (1 if by_element else 2)
+    # A long run has about one program for each multiprocessor. Started early, they would crowd on
+    # those that the kernel before leaves first.
+    is_long = longest >= max(LONG_RUN, tokens / 2) and padded <= 128
     inputs, parts = zip(*map(rows_of, (*r[:4], r.v if r.beta is None else r.beta)), strict=True)
     launch(
         _kernel, (count * groups * ceil_div(shared, rows),), y.device,
@@ -236,5 +240,6 @@ def scan(
         BETA=None if r.beta is None else "logit" if r.beta_is_logit else "given",
         DECAYS="element" if by_element else "channel" if r.dt.shape[2] > 1 else "head",
         GROUPS=groups, SHARED=shared, V=y.shape[2], K=depth, LANES=lanes,
-        TILES=padded // 4 // lanes, ROWS=rows, TOKENS=4 if longest == 1 else 16,
+        TILES=padded // 4 // lanes, ROWS=rows, TOKENS=4 if longest == 1 else 32 if is_long else 16,
+        launch_pdl=not is_long,
     )  # fmt: skip
