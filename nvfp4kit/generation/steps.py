@@ -11,13 +11,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import PreTrainedModel, cache_utils
+from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from nvfp4kit.generation.graphs import Replayed
 from nvfp4kit.generation.program import CACHE_NAMES, Program, program_of
+from nvfp4kit.generation.static_states import StaticStates, can_take
 from nvfp4kit.invariance.forward import InvariantForward
+from nvfp4kit.invariance.positions import offsets_of
 from nvfp4kit.kernels.attend import attend_to_cache
 from nvfp4kit.kernels.devices import on_device
 from nvfp4kit.kernels.paged import KVCache
@@ -30,6 +32,12 @@ _EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_log
 _UNDERSTOOD = {
     "input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep",
     *CACHE_NAMES, *_EXTRA_OUTPUTS,
+}  # fmt: skip
+_PLAIN_LAYERS = {
+    getattr(cache_utils, name, None) for name in (
+        "DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer",
+        "LinearAttentionAndFullAttentionLayer", "DummyLayer",
+    )
 }  # fmt: skip
 
 
@@ -55,6 +63,10 @@ class _StaticStep(NamedTuple):
         return attend_to_cache(q[:, :, None], *rest, **options)[:, 0]
 
 
+def _with_keys(cache: DynamicCache) -> list[Any]:
+    return [layer for layer in cache.layers if isinstance(layer, DynamicLayer)]
+
+
 def _halves(layers: list[Any]) -> list[Tensor]:
     return [half for layer in layers for half in (layer.keys, layer.values)]
 
@@ -62,14 +74,17 @@ def _halves(layers: list[Any]) -> list[Tensor]:
 class _Stepper:
     """Takes over the storage of one DynamicCache, whose layers become views of a static one."""
 
-    def __init__(self, program: Program, layers: list[Any], length: int) -> None:
-        self.program, self.steps = program, 0
+    def __init__(self, program: Program, cache: DynamicCache, batch: int, length: int) -> None:
+        self.program, self.steps, layers = program, 0, _with_keys(cache)
+        self._states = (
+            StaticStates(cache, program.places, program.states) if program.states else None
+        )
         self.capacity = -(-(length + length // 4 + 128) // 256) * 256
         self._layers: list[KVCache] = []
         for layer in layers:
             halves = []
             for given in (layer.keys, layer.values):
-                batch, heads, kept, width = given.shape
+                _, heads, kept, width = given.shape
                 halves.append(given.new_zeros(batch, heads, self.capacity, width))
                 halves[-1][:, :, length - kept : length] = given
             self._layers.append(KVCache(*halves))
@@ -78,17 +93,19 @@ class _Stepper:
         self._graph = Replayed(program.device)
         self._lent = _halves(layers)
 
-    def serves(self, layers: list[Any], length: int) -> bool:
+    def serves(self, cache: DynamicCache, length: int) -> bool:
         """Whether the cache is as the last step left it, and there is room for another."""
-        untouched = list(map(id, _halves(layers))) == list(map(id, self._lent))
+        untouched = list(map(id, _halves(_with_keys(cache)))) == list(map(id, self._lent))
+        untouched &= not self._states or self._states.are_in(cache)
         return untouched and length < min(self.capacity, self.program.reach)
 
     def step(
-        self, model: PreTrainedModel, layers: list[Any], length: int, ids: Tensor, positions: Tensor
-    ) -> Tensor | None:
+        self, model: PreTrainedModel, cache: DynamicCache, length: int, ids: Tensor,
+        positions: Tensor,
+    ) -> Tensor | None:  # fmt: skip
         """The logits, or None if the model has changed. Finding that out takes a good part of a
         step's time, so it is done while the GPU replays the step."""
-        is_replayed = self._graph.is_recorded
+        is_replayed, layers = self._graph.is_recorded, _with_keys(cache)
         if not is_replayed and program_of(model) is not self.program:
             return None
         torch.stack([ids[:, 0], positions, length - positions], out=self._inputs)
@@ -103,6 +120,8 @@ class _Stepper:
             if layer.is_sliding:
                 layer.cumulative_length = length + 1
         self._lent = _halves(layers)
+        if self._states:
+            self._states.advance(cache)
         self.steps += 1
         return logits
 
@@ -111,7 +130,7 @@ class _Stepper:
         places = positions + padding
         slots = self._rows * self.capacity + places
         cache = _StaticStep(self._layers, slots, padding.int(), (places + 1).int(), {})
-        return self.program(ids, positions, self._rows, cache)
+        return self.program(ids, positions, self._rows, cache, self._states and self._states.step)
 
 
 # None marks a cache that is not worth taking over, as when beam search reorders it at each step.
@@ -134,12 +153,12 @@ def _fast_step(model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
         or cache.offloading
         or torch.is_autocast_enabled(ids.device.type)
         or not all(map(_is_plain, cache.layers))
-        or not (length := cache.get_seq_length())
-        or (stepper := _stepper_for(model, cache, length)) is None
-        or (positions := _positions(ids, mask, inputs.get("position_ids"), length)) is None
+        or not (length := _length(cache, mask))
+        or (stepper := _stepper_for(model, cache, len(ids), length)) is None
+        or (positions := _positions(ids, mask, inputs.get("position_ids"), length, cache)) is None
     ):
         return None
-    if (logits := stepper.step(model, cache.layers, length, ids, positions)) is None:
+    if (logits := stepper.step(model, cache, length, ids, positions)) is None:
         del _steppers[cache]
         return None
     output = stepper.program.output_type
@@ -148,11 +167,18 @@ def _fast_step(model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
 
 
 def _is_plain(layer: Any) -> bool:
-    known = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
-    return known and layer.is_initialized and not getattr(layer, "record_past", False)
+    return type(layer) in _PLAIN_LAYERS and not getattr(layer, "record_past", False)
 
 
-def _positions(ids: Tensor, mask: Any, positions: Any, length: int) -> Tensor | None:
+def _length(cache: DynamicCache, mask: Any) -> int:
+    """The tokens in the cache, or 0 if a layer has none. Without attention any number serves."""
+    if layers := _with_keys(cache):
+        return all(layer.is_initialized for layer in layers) and layers[0].get_seq_length()
+    has_states = any(any(getattr(x, "has_previous_state", {}).values()) for x in cache.layers)
+    return has_states and (mask.shape[-1] - 1 if isinstance(mask, Tensor) else 1)
+
+
+def _positions(ids: Tensor, mask: Any, positions: Any, length: int, cache: Any) -> Tensor | None:
     """Each sequence's position, if the inputs say no more than how it is padded on the left."""
     mask = ids.new_ones(len(ids), length + 1) if mask is None else mask
     if not isinstance(mask, Tensor) or mask.shape != (len(ids), length + 1):
@@ -162,27 +188,34 @@ def _positions(ids: Tensor, mask: Any, positions: Any, length: int) -> Tensor | 
     usual = (real[:, 1:] >= real[:, :-1]).all() & real[:, -1].all()
     if positions is not None:
         usual &= (positions == own).all()
+    elif (offsets := offsets_of(cache)) is not None:
+        usual &= (offsets == 0).all()
     return own[:, 0] if usual else None
 
 
 def _holds_what_is_read(cache: Any, program: Program) -> bool:
     """A cache takes its windows from the config, and may drop keys that the model's masks show."""
-    kept = [layer.sliding_window if layer.is_sliding else program.reach for layer in cache.layers]
-    alike = program.mirrors_cache and len(kept) == len(program.windows)
+    layers = _with_keys(cache)
+    kept = [layer.sliding_window if layer.is_sliding else program.reach for layer in layers]
+    numbers = [index for index, layer in enumerate(cache.layers) if isinstance(layer, DynamicLayer)]
+    alike = program.mirrors_cache and numbers == program.cache_layers
+    alike = alike and can_take(cache, program.places, program.states)
     return alike and all(map(operator.le, program.windows, kept))
 
 
-def _stepper_for(model: PreTrainedModel, cache: DynamicCache, length: int) -> _Stepper | None:
+def _stepper_for(
+    model: PreTrainedModel, cache: DynamicCache, batch: int, length: int
+) -> _Stepper | None:
     if cache in _steppers:
         last = _steppers[cache]
-        if last is None or last.serves(cache.layers, length):
+        if last is None or last.serves(cache, length):
             return last
         if last.steps < WORTHWHILE_STEPS:
             _steppers[cache] = None
             return None
     program, stepper = program_of(model), None
     if program and length < program.reach and _holds_what_is_read(cache, program):
-        stepper = _Stepper(program, cache.layers, length)
+        stepper = _Stepper(program, cache, batch, length)
     _steppers[cache] = stepper
     return stepper
 
@@ -201,6 +234,5 @@ class _Forward(InvariantForward):
 
 
 def add_fast_steps(model: PreTrainedModel) -> None:
-    """For a text-only decoder. Others keep state beside the cache, such as RoPE offsets."""
-    if is_causal(model) and model.config.get_text_config() is model.config:
+    if is_causal(model):
         model.forward = _Forward(model, model.forward.on_change, model.forward.override)

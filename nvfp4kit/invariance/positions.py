@@ -72,10 +72,16 @@ def skip_padding(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     mask = mask if getattr(mask, "ndim", 0) == 2 else outer
     # One row of positions that the caller did not give is the outer model's plain count.
     counted = given is None or (outer is not None and given.shape[:-1] == (1,))
-    if not counted or getattr(mask, "ndim", 0) != 2 or len(args) > 2:
+    if not counted or len(args) > 2 or (tokens := _tokens(args, kwargs)) is None:
         return None
-    if (tokens := _tokens(args, kwargs)) is None:
-        return None
+    if getattr(mask, "ndim", 0) != 2:
+        # Some hybrids, such as Bamba, count from 0 whatever the cache holds.
+        cache = _cache_among(kwargs.values())
+        layers = getattr(cache, "layers", ())
+        if given is not None or not any(hasattr(layer, "conv_states") for layer in layers):
+            return None
+        positions = torch.arange(tokens.shape[1], device=tokens.device) + cache.get_seq_length()
+        return args, kwargs | {"position_ids": positions[None]}
     positions = _counted(mask, tokens.shape[1])
     if (pad := getattr(decoder, "position_of_padding", None)) is not None:
         # RoBERTa and its kin count from the padding token's id, and pass over that token.

@@ -119,7 +119,8 @@ def launch(
         stream = torch._C._cuda_getCurrentRawStream(device.index)
         return known[0][(*grid, 1, 1)](*args, *known[1], stream=stream)
     constants["ARCH"] = arch = card(device).arch
-    run = partial(kernel[grid], *args, **constants, launch_pdl=arch >= 90, enable_fp_fusion=False)
+    constants["launch_pdl"] = arch >= 90 and constants.get("launch_pdl", True)
+    run = partial(kernel[grid], *args, **constants, enable_fp_fusion=False)
     with _scalar_floats() if arch >= 100 else nullcontext():
         compiled = _compile_and_run(kernel, run)
     if compiled is not None:
