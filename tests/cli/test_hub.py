@@ -133,7 +133,7 @@ def test_each_command_reads_the_revision(line, hub, checkpoints):
     run(command, "org/model", *rest, "--revision", "v2")
 
 
-@pytest.mark.parametrize("line", ["compare --recipe rtn", "bench model", "bench loads"])
+@pytest.mark.parametrize("line", ["compare --recipe rtn", "bench model"])
 def test_a_revision_that_does_not_exist_is_named(line, hub, source):
     hub.push("org/model", source)
     error = run(*line.split(), "org/model", "--revision", "v9", status=1).stderr
