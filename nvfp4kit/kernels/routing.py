@@ -1,4 +1,4 @@
-"""An MoE router as one op: logits, scores, top-k and the routing weights. The first wins a tie."""
+"""Top-k, and a whole MoE router as one op. The first wins a tie."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nvfp4kit.kernels.activations import activation, activation_torch
 from nvfp4kit.kernels.dense import autocast, linear
-from nvfp4kit.kernels.ops import body, check, library_op
+from nvfp4kit.kernels.ops import FLOATS, body, check, library_op
 from nvfp4kit.kernels.probabilities import softmax
 from nvfp4kit.kernels.reduce import row_sum
 
@@ -29,20 +29,43 @@ class Routing(NamedTuple):
     wide_weights: bool = False
 
 
-def _top(keys: Tensor, k: int) -> Tensor:
-    return keys.sort(dim=-1, descending=True, stable=True).indices[..., :k].contiguous()
+def top_k_torch(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    # Adding zero turns -0.0 into 0.0, which a GPU's radix sort would tell apart.
+    choices = (x + 0).sort(descending=True, stable=True).indices[..., :k].contiguous()
+    return x.gather(-1, choices), choices
+
+
+def _fake_top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(*x.shape[:-1], k), x.new_empty(*x.shape[:-1], k, dtype=torch.long)
+
+
+@library_op(_fake_top_k, None)
+def _top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    if not (x.is_cuda and x.numel()):
+        return top_k_torch(x, k)
+    body("routing", x).top_k(x, *(outputs := _fake_top_k(x, k)))
+    return outputs
+
+
+def top_k(x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k largest along the last axis, and their places. torch's own choice among equal numbers
+    may depend on the shape."""
+    if x.dtype not in FLOATS or not 0 < k <= min(x.shape[-1], 32) or x.shape[-1] > 1024:
+        return top_k_torch(x, k)  # More than one warp holds.
+    values, choices = _top_k(x.detach(), k)
+    return x.gather(-1, choices) if x.requires_grad else values, choices
 
 
 def _choose(logits: Tensor, scores: Tensor, bias: Tensor | None, routing: Routing) -> Tensor:
     if bias is None and routing.groups == 1:
-        return _top(logits, routing.k)  # Scores may tie where the logits do not.
+        return top_k_torch(logits, routing.k)[1]  # Scores may tie where the logits do not.
     keys = scores if bias is None else scores + bias.float()
     if routing.groups > 1:
         keys = keys.unflatten(1, (routing.groups, -1))
-        kept = _top(keys.topk(routing.group_top).values.sum(-1), routing.kept)
+        kept = top_k_torch(keys.topk(routing.group_top).values.sum(-1), routing.kept)[1]
         dropped = keys.new_ones(keys.shape[:2], dtype=torch.bool).scatter(1, kept, False)
         keys = keys.masked_fill(dropped[..., None], -torch.inf).flatten(1)
-    return _top(keys, routing.k)
+    return top_k_torch(keys, routing.k)[1]
 
 
 def _scores(logits: Tensor, routing: Routing) -> Tensor:

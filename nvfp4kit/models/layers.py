@@ -255,11 +255,6 @@ def _layer(
     return Layer(name, path, shape, obstacle="not a plain linear layer")
 
 
-def is_standard_experts(module: nn.Module) -> bool:
-    """Whether it is a block of experts that our kernels run."""
-    return form_of(module) is not None
-
-
 def _check_complete(
     model: PreTrainedModel, present: set[str], layers: list[Layer], optional: list[str]
 ) -> None:

@@ -15,10 +15,11 @@ from nvfp4kit import kernels
 from nvfp4kit.kernels.activations import TWINS
 from nvfp4kit.kernels.dense import autocast
 from nvfp4kit.kernels.moe import NO_GATE, Gate, Stack, combine, grouped_matmul, pairs_by_expert
+from nvfp4kit.kernels.routing import top_k
 from nvfp4kit.models.experts import Form, form_of
 from nvfp4kit.runtime.fingerprint import has_global_hooks, has_own_forward, is_hooked
 from nvfp4kit.runtime.linear import FP8Linear, NVFP4Linear, Seal, end_to_end, has_own_code
-from nvfp4kit.runtime.routers import fused_router
+from nvfp4kit.runtime.routers import fused_router, with_stable_top_k
 
 # Takes rows, one for each token or for each pair, and the choices. Gives each pair's output.
 Outputs = Callable[[Tensor, Tensor], Tensor]
@@ -272,13 +273,15 @@ class NVFP4Experts(Experts):
 
 
 def kernel_forward(module: nn.Module) -> Callable[..., Any] | None:
-    """A batch-invariant `forward`, if the module is a router or dense experts that we know, or an
+    """A batch-invariant `forward`, if the module is a router, a block of dense experts, or an
     MoE block that would run every expert on every token."""
     if isinstance(module, Experts) or not has_own_forward(module):
         return None
     if form := form_of(module):
         return partial(_dense_experts, form)
-    return fused_router(module) if "Router" in type(module).__name__ else sparse_block(module)
+    if "Router" in type(module).__name__:
+        return fused_router(module) or with_stable_top_k
+    return sparse_block(module)
 
 
 def _dense_experts(
@@ -303,7 +306,7 @@ def _dense_experts(
 def _chosen_only(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     x = hidden_states.flatten(0, -2)
     scores, logits = block.router(x)
-    weights, choices = scores.topk(block.top_k)
+    weights, choices = top_k(scores, block.top_k)
     return block.experts(x, choices, weights) + block.shared_expert(x), logits
 
 

@@ -1,20 +1,43 @@
-"""Finds the `Routing` that a model's router computes, by running it on a probe."""
+"""Finds the `Routing` that a model's router computes, by running it on a probe. Any other router
+keeps its own code, with our top-k."""
 
 import copy
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from nvfp4kit.kernels.routing import SCORES, Routing, route, select_torch
+from nvfp4kit.kernels.routing import SCORES, Routing, route, select_torch, top_k
 from nvfp4kit.runtime.fingerprint import is_hooked
 
 _GIVEN = "given"  # A bias on the choice that is no tensor of the router's, but its second argument.
 _TOKENS, _INPUTS = 64, 32
+
+
+class StableTopK(TorchFunctionMode):
+    """Within it, `topk` takes the earliest of equal scores, and always sorts."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_stable_topk if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs or {})
+
+
+def _stable_topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    values, places = top_k((input if largest else -input).movedim(dim, -1), k)
+    found = values if largest else -values, places
+    return torch.return_types.topk([part.movedim(-1, dim) for part in found])
+
+
+def with_stable_top_k(router: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with nullcontext() if torch.compiler.is_compiling() else StableTopK():
+        return type(router).forward(router, *args, **kwargs)
 
 
 def _route(

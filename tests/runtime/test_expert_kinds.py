@@ -11,7 +11,8 @@ from nvfp4kit import Recipe
 from nvfp4kit.generation.program import program_of
 from nvfp4kit.kernels.moe import NO_GATE, Gate
 from nvfp4kit.models.experts import form_of
-from nvfp4kit.runtime.moe import _fused_gate, kernel_forward
+from nvfp4kit.runtime.moe import _fused_gate
+from nvfp4kit.runtime.routers import fused_router
 from tiny_models import build, convert, edit_tensors, save, stored_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:these layers are outside")
@@ -28,12 +29,16 @@ KINDS = {
         "layers_block_type": ["attention", "moe"], "moe_latent_size": 32, "n_group": 4,
         "topk_group": 2, "moe_shared_expert_intermediate_size": 80, "routed_scaling_factor": 2.5,
     },
+    "gemma4_text": {
+        "enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 48,
+        "hidden_size_per_layer_input": 0, "global_head_dim": 16,
+    },
     "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 3},
 }  # fmt: skip
 RECIPES = {
     "nvfp4": Recipe(),
     "dense": Recipe(skip=["experts"]),
-    "w4a4 and fp8": Recipe(activations=True, pin={"1.*.experts": "fp8"}, calibration_rows=2),
+    "w4a4 and fp8": Recipe(activations=True, pin={"1.*experts": "fp8"}, calibration_rows=2),
 }
 
 
@@ -76,12 +81,12 @@ def test_it_matches_transformers_and_replays_with_the_same_bits(
     model = nvfp4kit.load(packed, device, "bfloat16")
     blocks = [x for x in model.modules() if isinstance(x, nvfp4kit.NVFP4Experts)]
     assert all(x.is_grouped() for x in blocks) and bool(blocks) == (recipe != "dense")
-    assert program_of(model) or family == "nemotron_h"
+    assert program_of(model)
     prompts = [[1, 2, 3], list(range(5, 25))]
     written = nvfp4kit.generate(
         model, prompts, max_new_tokens=4, return_logits=True, stop_tokens=()
     )
-    for prompt, completion in zip(prompts, written if program_of(model) else [], strict=False):
+    for prompt, completion in zip(prompts, written, strict=True):
         ids = torch.tensor([prompt + completion.tokens[:-1]], device=device)
         assert torch.equal(model(ids).logits[0, len(prompt) - 1 :], completion.logits)
 
@@ -127,27 +132,27 @@ def test_the_gate_is_learned_and_follows_a_change(sources, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "settings", "is_known"),
+    ("family", "name", "is_known"),
     [
-        ("qwen3_moe", "Qwen3MoeTopKRouter", {}, True),
-        ("gpt_oss", "GptOssTopKRouter", {}, True),
-        ("granitemoe", "GraniteMoeTopKRouter", {}, True),
-        ("deepseek_v3", "DeepseekV3TopkRouter", {}, True),
-        ("nemotron_h", "NemotronHTopkRouter", {}, True),
-        ("deepseek_v4", "DeepseekV4TopKRouter", {}, True),
-        ("minimax_m2", "MiniMaxM2TopKRouter", {}, True),
-        ("lfm2_moe", "Lfm2MoeTopKRouter", {}, False),  # It adds 1e-6 to the sum of the weights.
-        ("phimoe", "PhimoeTopKRouter", {}, False),
+        ("qwen3_moe", "Qwen3MoeTopKRouter", True),
+        ("gpt_oss", "GptOssTopKRouter", True),
+        ("granitemoe", "GraniteMoeTopKRouter", True),
+        ("deepseek_v3", "DeepseekV3TopkRouter", True),
+        ("nemotron_h", "NemotronHTopkRouter", True),
+        ("deepseek_v4", "DeepseekV4TopKRouter", True),
+        ("minimax_m2", "MiniMaxM2TopKRouter", True),
+        ("lfm2_moe", "Lfm2MoeTopKRouter", False),  # It adds 1e-6 to the sum of the weights.
+        ("phimoe", "PhimoeTopKRouter", False),
     ],
 )
 @torch.no_grad()
-def test_a_router_is_fused_only_if_that_gives_its_own_result(family, name, settings, is_known):
-    config = transformers.AutoConfig.for_model(family, hidden_size=64, **settings)
+def test_a_router_is_fused_only_if_that_gives_its_own_result(family, name, is_known):
+    config = transformers.AutoConfig.for_model(family, hidden_size=64)
     module = getattr(getattr(transformers.models, family), f"modeling_{family}")
     router = getattr(module, name)(config).eval()
     for tensor in router.state_dict().values():
         tensor.normal_(0, 0.1)
-    fused = kernel_forward(router)
+    fused = fused_router(router)
     assert (fused is not None) == is_known
     if is_known:
         given = [torch.randn(50, 64)] + [torch.randn(256) / 9] * (family == "minimax_m2")

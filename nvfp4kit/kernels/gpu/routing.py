@@ -16,10 +16,43 @@ LOWEST = tl.constexpr(-(1 << 31))
 
 
 @triton.jit
-def _ordered(x: tl.tensor) -> tl.tensor:
-    """Floats as integers in the same order, whose maximum over a warp takes one instruction."""
-    bits = (x + 0.0).to(tl.int32, bitcast=True)
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+def _select(
+    x: tl.tensor, values: tl.tensor, each: tl.tensor, live: tl.tensor, COUNT: tl.constexpr,
+    K: tl.constexpr, WIDTH: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The `values` at the K largest live x, and which of `each` those are. Floats are compared and
+    picked as integers, whose maximum over a warp takes one instruction."""
+    keys, bits = (x + 0.0).to(tl.int32, bitcast=True), values.to(tl.int32, bitcast=True)
+    keys, ranks = tl.where(live, keys ^ (keys >> 31 & 0x7FFFFFFF), LOWEST), tl.arange(0, WIDTH)
+    choices, found = ranks * 0, ranks * 0
+    for rank in tl.static_range(K):
+        first = tl.min(tl.where(keys == tl.max(keys, 0), each, COUNT - 1), 0)
+        chosen = live & (each == first)
+        keys = tl.where(chosen, LOWEST, keys)
+        choices = tl.where(ranks == rank, first, choices)
+        found = tl.where(ranks == rank, tl.max(tl.where(chosen, bits, LOWEST), 0), found)
+    return found.to(tl.float32, bitcast=True), choices
+
+
+@triton.jit
+def _top_k(
+    X: tl.tensor, Values: tl.tensor, Choices: tl.tensor, COUNT: tl.constexpr, K: tl.constexpr,
+    SLOTS: tl.constexpr, WIDTH: tl.constexpr, ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    row, each, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, SLOTS), tl.arange(0, WIDTH)
+    await_inputs(ARCH)
+    x = tl.load(X + row * COUNT + each, each < COUNT).to(tl.float32)
+    values, choices = _select(x, x, each, each < COUNT, COUNT, K, WIDTH)
+    tl.store(Values + row * K + ranks, values, ranks < K)
+    tl.store(Choices + row * K + ranks, choices, ranks < K)
+
+
+def top_k(x: Tensor, values: Tensor, choices: Tensor) -> None:
+    count, k = x.shape[-1], values.shape[-1]
+    launch(
+        _top_k, (x.numel() // count,), x.device, x.contiguous(), values, choices, COUNT=count, K=k,
+        SLOTS=power_of_two(count), WIDTH=power_of_two(k), num_warps=1,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -68,15 +101,7 @@ def _route(
     if GROUPS > 1:
         live = live.reshape(ROWS, SLOTS)
         live = (live & _kept_groups(x.reshape(ROWS, SLOTS), live, KEPT, TOP)).reshape(ROWS * SLOTS)
-    keys, bits = tl.where(live, _ordered(x), LOWEST), scores.to(tl.int32, bitcast=True)
-    choices, found = ranks * 0, ranks * 0
-    for rank in tl.static_range(K):
-        first = tl.min(tl.where(keys == tl.max(keys, 0), each, EXPERTS - 1), 0)
-        chosen = live & (each == first)
-        keys = tl.where(chosen, LOWEST, keys)
-        choices = tl.where(ranks == rank, first, choices)
-        found = tl.where(ranks == rank, tl.max(tl.where(chosen, bits, LOWEST), 0), found)
-    weights = found.to(tl.float32, bitcast=True)
+    weights, choices = _select(x, scores, each, live, EXPERTS, K, WIDTH)
     if NORMALIZED:
         weights = tl.div_rn(weights, tl.sum(weights, 0) + 1e-20)
     tl.store(Weights + token * K + ranks, weights * scale, ranks < K)
