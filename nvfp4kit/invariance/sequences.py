@@ -14,12 +14,13 @@ from weakref import ref
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import _get_current_function_mode
 from torch.utils._pytree import tree_map
 from transformers import Cache, PreTrainedModel
 
 from nvfp4kit.runtime import attention
 from nvfp4kit.runtime.masks import Rows
+from nvfp4kit.runtime.routers import StableTopK
 
 _noted = threading.local()  # a decoder's positions, on their way to its table
 
@@ -213,28 +214,13 @@ class _RowByRow(Method):
         return pooled, added
 
 
-class _StableTopK(TorchFunctionMode):
-    """Of equal scores, a sparse attention's indexer takes the earliest. torch's choice among them
-    depends on the length of the row. Its ReLU makes many scores zero."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_stable_topk if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs or {})
-
-
-def _stable_topk(
-    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Any:
-    # Adding zero turns -0.0 into 0.0, which a GPU's radix sort would tell apart.
-    ranked = (input + 0).sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
-
-
 def _start_stable_topk(*_: Any) -> None:
+    """An indexer's ReLU ties many scores at zero, and torch's choice follows the row's length."""
     if not torch.compiler.is_compiling():
-        _StableTopK().__enter__()
+        StableTopK().__enter__()
 
 
 def _end_stable_topk(*_: Any) -> None:
     mode = None if torch.compiler.is_compiling() else _get_current_function_mode()
-    if isinstance(mode, _StableTopK):
+    if isinstance(mode, StableTopK):
         mode.__exit__(None, None, None)

@@ -3,7 +3,7 @@ import torch
 
 from nvfp4kit.kernels import moe
 from nvfp4kit.kernels.norms import Norm, norm_add_norm
-from nvfp4kit.kernels.routing import Routing, route, route_torch
+from nvfp4kit.kernels.routing import Routing, route, route_torch, top_k
 from support import assert_rounded, random_weight
 
 
@@ -128,3 +128,13 @@ def test_routing_takes_the_best_and_the_first_of_a_tie(routing, biased, dtype, d
     for rows in (1, 4, 17):
         for alone, together in zip(route(x[-rows:], *given), route(x, *given), strict=True):
             assert torch.equal(alone, together[-rows:])
+
+
+@pytest.mark.parametrize(("count", "k"), [(60, 6), (512, 1), (1100, 40)])
+def test_top_k_takes_the_first_of_a_tie(count, k, device):
+    x = (torch.randint(-9, 3, (3, 7, count), device=device) / 4).bfloat16()
+    x[0, 0, 2:] = -torch.inf
+    values, places = top_k(x, k)
+    wanted = x.cpu().sort(descending=True, stable=True)
+    assert torch.equal(values.cpu(), wanted.values[..., :k])
+    assert torch.equal(places.cpu(), wanted.indices[..., :k])

@@ -103,6 +103,7 @@ def launch_row_kernels():
     outputs = short, torch.empty(64, 2), torch.empty(64, 2, dtype=torch.long)
     for routing in (Routing(2), Routing(2, "sqrt_softplus", True, 2.5, 4, 2)):
         gpu.routing.route(short, short, short[0], short[0], routing, outputs)
+    gpu.routing.top_k(short, *outputs[1:])
     gpu.moe.combine(halves(128, 64), outputs[1], halves(64, 64))
 
 
