@@ -3,9 +3,11 @@
 import base64
 import io
 import json
+import re
 import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,6 +48,16 @@ def test_every_layout_gives_the_same_result(model, tmp_path):
     ]  # fmt: skip
     other, first, *rest = generate(model, [chat(x, "Hi") for x in (picture(1), *forms)], **OPTIONS)
     assert other != first and rest == [first] * len(rest)
+
+
+def test_the_manuals_example_runs(folder, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "generation.md").read_text("utf-8")
+    (example,) = re.findall(r"```py\n(.*?)```", page, re.S)
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(folder, "smolvlm")
+    picture(0).save("photo.png")
+    exec(example, {"nvfp4kit": nvfp4kit, "print": (printed := []).append})
+    assert printed == [generate(nvfp4kit.load(folder), chat(picture(0), "What is this?")).text]
 
 
 def test_a_photo_is_turned_upright():
