@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 import nvfp4kit
 import tiny_vision
+from nvfp4kit.generation.steps import _Stepper
 from support import real_model, relative_error
 from tiny_models import convert
 from tiny_vision import FAMILIES, by_token, chat, inputs_of, picture
@@ -138,3 +140,17 @@ def test_an_image_may_come_in_a_later_chunk(qwen):
         )  # fmt: skip
         logits, cache = [*logits, output.logits], cache_of(output)
     assert torch.equal(torch.cat(logits, 1), model(**row).logits)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_transformers_generate_replays_its_steps_after_images(family, folders, device):
+    model = nvfp4kit.load(folders(family), device)
+    processor = tiny_vision.processor(family, folders(family))
+    batch = batched([inputs_of(model, processor, prompt) for prompt in PROMPTS])
+    options = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    with mock.patch.object(_Stepper, "step", autospec=True, side_effect=_Stepper.step) as steps:
+        found = model.generate(**batch, max_new_tokens=5, **options).logits
+    assert steps.call_count == 4
+    model.lm_head.register_forward_hook(lambda *_: None)  # A hooked model is not replayed.
+    wanted = model.generate(**batch, max_new_tokens=5, **options).logits
+    assert torch.equal(torch.stack(found), torch.stack(wanted))
