@@ -31,7 +31,7 @@ CACHE_FIELD = next(n for n in CACHE_NAMES if n in CausalLMOutputWithPast.__datac
 _EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 _UNDERSTOOD = {
     "input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep",
-    *CACHE_NAMES, *_EXTRA_OUTPUTS,
+    "mm_token_type_ids", *CACHE_NAMES, *_EXTRA_OUTPUTS,
 }  # fmt: skip
 _PLAIN_LAYERS = {
     getattr(cache_utils, name, None) for name in (
@@ -88,7 +88,7 @@ class _Stepper:
                 halves.append(given.new_zeros(batch, heads, self.capacity, width))
                 halves[-1][:, :, length - kept : length] = given
             self._layers.append(KVCache(*halves))
-        self._inputs = torch.zeros(3, batch, dtype=torch.long, device=program.device)
+        self._inputs = torch.zeros(4, batch, dtype=torch.long, device=program.device)
         self._rows = torch.arange(batch, device=program.device)
         self._graph = Replayed(program.device)
         self._lent = _halves(layers)
@@ -108,7 +108,9 @@ class _Stepper:
         is_replayed, layers = self._graph.is_recorded, _with_keys(cache)
         if not is_replayed and program_of(model) is not self.program:
             return None
-        torch.stack([ids[:, 0], positions, length - positions], out=self._inputs)
+        offsets = offsets_of(cache)
+        shifted = positions if offsets is None else positions + offsets[:, 0]
+        torch.stack([ids[:, 0], positions, length - positions, shifted], out=self._inputs)
         logits, views = self._graph(self._logits)[:, None].clone(), []
         for layer, static in zip(layers, self._layers, strict=True):
             first = max(length + 2 - layer.sliding_window, 0) if layer.is_sliding else 0
@@ -126,11 +128,11 @@ class _Stepper:
         return logits
 
     def _logits(self) -> Tensor:
-        ids, positions, padding = self._inputs
+        ids, positions, padding, shifted = self._inputs
         places = positions + padding
         slots = self._rows * self.capacity + places
         cache = _StaticStep(self._layers, slots, padding.int(), (places + 1).int(), {})
-        return self.program(ids, positions, self._rows, cache, self._states and self._states.step)
+        return self.program(ids, shifted, self._rows, cache, self._states and self._states.step)
 
 
 # None marks a cache that is not worth taking over, as when beam search reorders it at each step.
@@ -155,7 +157,7 @@ def _fast_step(model: PreTrainedModel, inputs: dict[str, Any]) -> Any:
         or not all(map(_is_plain, cache.layers))
         or not (length := _length(cache, mask))
         or (stepper := _stepper_for(model, cache, len(ids), length)) is None
-        or (positions := _positions(ids, mask, inputs.get("position_ids"), length, cache)) is None
+        or (positions := _positions(ids, mask, inputs, length, offsets_of(cache))) is None
     ):
         return None
     if (logits := stepper.step(model, cache, length, ids, positions)) is None:
@@ -178,18 +180,22 @@ def _length(cache: DynamicCache, mask: Any) -> int:
     return has_states and (mask.shape[-1] - 1 if isinstance(mask, Tensor) else 1)
 
 
-def _positions(ids: Tensor, mask: Any, positions: Any, length: int, cache: Any) -> Tensor | None:
-    """Each sequence's position, if the inputs say no more than how it is padded on the left."""
+def _positions(ids: Tensor, mask: Any, inputs: Any, length: int, offsets: Any) -> Tensor | None:
+    """Each sequence's count of tokens so far, if the inputs say no more than how it is padded on
+    the left and what the cache knows of RoPE's `offsets`."""
     mask = ids.new_ones(len(ids), length + 1) if mask is None else mask
     if not isinstance(mask, Tensor) or mask.shape != (len(ids), length + 1):
         return None
     real = mask != 0
     own = real.sum(1, keepdim=True) - 1
     usual = (real[:, 1:] >= real[:, :-1]).all() & real[:, -1].all()
-    if positions is not None:
-        usual &= (positions == own).all()
-    elif (offsets := offsets_of(cache)) is not None:
-        usual &= (offsets == 0).all()
+    if offsets is not None and offsets.shape != own.shape:
+        return None
+    if (positions := inputs.get("position_ids")) is not None:
+        axes = positions[-3:] if positions.ndim == 3 else positions  # A fourth counts the tokens.
+        usual &= (axes == (own if offsets is None else own + offsets)).all()
+    if (types := inputs.get("mm_token_type_ids")) is not None:
+        usual &= (types[:, -1] == 0).all()
     return own[:, 0] if usual else None
 
 
