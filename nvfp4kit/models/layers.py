@@ -135,6 +135,11 @@ class Renamer:
                 return name, next(used, [])
         return None, []
 
+    def next_to(self, target: str, number: int) -> str | None:
+        """Another of the parameters that a rule splits tensors among, given the first."""
+        rules = (c.target_patterns for c in self._converters if len(c.target_patterns) > number)
+        return next((target.replace(x[0], x[number]) for x in rules if x[0] in target), None)
+
 
 def match_layers(
     model: PreTrainedModel, entries: Mapping[str, Entry], packed: Container[str] = ()
@@ -150,13 +155,9 @@ def match_layers(
         target, operations = places[key]
         converted = bool(operations)
         expert = _expert_named(key)
-        if expert and not target:
-            # The family's own checkpoints are stacked, so transformers has no rule for this one.
-            leaves = [f"{expert.role}_proj"] + ["gate_up_proj"] * (expert.role != "down")
-            found = (renamer.target(f"{key.rsplit('.', 3)[0]}.{leaf}")[0] for leaf in leaves)
-            target = next(filter(None, found), None)
-            converted = bool(target)
-            expert = expert._replace(merged=False)
+        if expert:
+            target, expert = _expert_place(model, renamer, key, target, expert)
+            converted |= bool(target and not expert.merged)
         shape = entry.shape
         if target:
             targets[key] = target
@@ -225,6 +226,24 @@ def _head(model: PreTrainedModel, layers: list[Layer], targets: dict[str, str]) 
 def _expert_named(key: str) -> Expert | None:
     found = _EXPERT.fullmatch(key)
     return Expert(int(found[1]), ROLES[found[2]]) if found and found[2] in ROLES else None
+
+
+def _expert_place(
+    model: PreTrainedModel, renamer: Renamer, key: str, target: str | None, expert: Expert
+) -> tuple[str | None, Expert]:  # fmt: skip
+    """The stacked parameter that an expert's weight belongs in, and its place there."""
+    if not target:  # The family's own checkpoints are stacked, so transformers has no rule for it.
+        block, leaf = key.rsplit(".", 3)[0], f"{expert.role}_proj"
+        names = [f"{block}.{leaf}", f"{block.removesuffix('.experts')}.{leaf}.weight"]
+        names += [f"{block}.gate_up_proj"] * (expert.role != "down")
+        found = filter(None, (renamer.target(name)[0] for name in names))
+        stacks = (name for name in found if renamer.expected[name].ndim == 3)
+        return next(stacks, None), expert._replace(merged=False)
+    form = form_of(owner_of(model, target))
+    later, number = divmod(expert.number, form.experts) if form else (0, 0)
+    if later and (other := renamer.next_to(target, later)):  # as for ERNIE's vision experts
+        return other, expert._replace(number=number)
+    return target, expert
 
 
 def _layer(

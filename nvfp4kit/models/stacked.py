@@ -70,8 +70,8 @@ def _slabs(
     if len(saved) == form.experts * len(roles) > len(form.stacks[leaf]):  # The family's own names.
         prefix = saved[0].rsplit(".", 3)[0]
         leaves = {ROLES[name.split(".")[-2]]: name.split(".")[-2] for name in saved}
-    elif not key.endswith(leaf):
-        prefix = path
+    elif not prefix.endswith("experts"):
+        prefix += ".experts"
     alternate = form.interleaved or "Interleave" in steps
     return {
         f"{prefix}.{expert}.{leaves[role]}.weight": Slab(
