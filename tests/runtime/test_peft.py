@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch
 import nvfp4kit
 import tiny_models
 from nvfp4kit import NVFP4KitError, NVFP4Linear, NVFP4Tensor
+from nvfp4kit.kernels.lora import add_lora
 from support import relative_error
 
 peft = pytest.importorskip("peft")
@@ -150,3 +152,32 @@ def test_siblings_are_saved_with_one_scale_after_one_has_outgrown_it(packed, tmp
 
     assert not nvfp4kit.inspect(tmp_path / "saved", check=True).problems
     torch.testing.assert_close(nvfp4kit.load(tmp_path / "saved", "cpu")(IDS).logits, wanted)
+
+
+@pytest.mark.parametrize("variant", ["plain", "autocast", "dropout", "checkpointing"])
+def test_the_fused_layer_has_pefts_bits_and_gradients(variant, mixed, device, dtype):
+    model = nvfp4kit.load(mixed, device, dtype)
+    if variant == "checkpointing":
+        model.gradient_checkpointing_enable()
+    tuned = lora(model, lora_dropout=0.3 * (variant == "dropout")).train()
+    learned, ids = [x for x in tuned.parameters() if x.requires_grad], IDS.to(device)
+
+    def run():
+        torch.manual_seed(0)
+        with torch.autocast(device, torch.bfloat16, variant == "autocast"):
+            output = tuned(ids, labels=ids, use_cache=False)
+        gradients = torch.autograd.grad(output.loss, learned)
+        return output.logits, torch.cat([x.flatten() for x in gradients])
+
+    with mock.patch("nvfp4kit.kernels.lora.add_lora", wraps=add_lora) as fused:
+        logits, gradients = run()
+        assert fused.call_count >= 14
+        fused.reset_mock()
+        for layer in tuned.modules():  # A hook leaves the layer to PEFT's own code.
+            if isinstance(layer, peft.tuners.lora.Linear):
+                layer.lora_A.default.register_forward_hook(lambda *_: None)
+        wanted = run()
+        assert not fused.called
+    assert torch.equal(logits, wanted[0])
+    is_wide = dtype == torch.float32 and variant != "autocast"
+    assert relative_error(gradients, wanted[1]) < (1e-5 if is_wide else 0.02)
