@@ -55,9 +55,7 @@ def update_weights(model: nn.Module, named_tensors: "Mapping[str, Tensor] | Iter
                 raise InputError(f"named_tensors must hold (name, tensor) pairs, not {pair!r:.40}")
     update.complete()
     update.write()
-    for module in model.modules():
-        if module is model or isinstance(module, PreTrainedModel):
-            drop_prefixes(module)
+    drop_prefixes(model)
 
 
 class _Stack:
@@ -207,7 +205,9 @@ class _Update:
             if layer._fields.get("multiplier"):
                 layer._fields = layer._fields | {"multiplier": None}
         # A replayed step relies only on siblings having equal scales, which they still have.
-        accept_values(x.packed_weight().global_scale for x in self._packed if x in self._groups)
+        scales = (x.packed_weight().global_scale for x in self._packed if x in self._groups)
+        with torch.inference_mode(False), torch.no_grad():
+            accept_values(self._model, scales)
 
 
 def _targets(model: nn.Module) -> Iterable[tuple[str, Any]]:

@@ -12,7 +12,9 @@ from nvfp4kit.formats.awq import AWQTensor
 from nvfp4kit.formats.base import QuantizedTensor
 from nvfp4kit.formats.grids import E2M1, E4M3, Grid
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor, global_scale_for
-from nvfp4kit.formats.spec import BLOCK
+from nvfp4kit.formats.spec import BLOCK, CODES, SCALES
+from nvfp4kit.kernels.dequantize import dequantize
+from nvfp4kit.kernels.ops import body
 from nvfp4kit.kernels.quantize import largest_magnitude, pack
 
 # Rounding to nearest is used if it keeps at least this share of a change.
@@ -25,6 +27,16 @@ def refitted(scale: float, largest: float) -> float:
     return scale * global_scale_for(largest * scale)
 
 
+def _packed(w: Tensor, largest: float) -> NVFP4Tensor:
+    """On a GPU this spares `from_parts`, whose checks wait for the device twice."""
+    parts = pack(w, largest, "search")
+    if w.is_cpu or not w.numel():
+        return NVFP4Tensor.from_parts(parts)
+    scale = w.new_full((1,), global_scale_for(largest), dtype=torch.float32)
+    tiles = body("retile", w).retile(parts[CODES], parts[SCALES])
+    return NVFP4Tensor(tiles[0], tiles[1], scale, (len(w), w.shape[1]))
+
+
 def nearest(old: Any, w: Tensor, largest: float, scale: float | None = None) -> Any:
     """w in the form of `old`, as the recipe fast rounds it, or with a given NVFP4 tensor scale."""
     if isinstance(old, AWQTensor):
@@ -35,8 +47,8 @@ def nearest(old: Any, w: Tensor, largest: float, scale: float | None = None) -> 
         parts = old.nearest(w.reshape(old.scales.numel(), -1), largest)
         return old.from_parts({k: parts[k].view(x.shape) for k, x in old.parts().items()})
     if scale is None or scale == global_scale_for(largest):
-        return old.from_parts(pack(w, largest, "search"))
-    unscaled = old.from_parts(pack(w.float() * scale, 0.0, "search"))
+        return _packed(w, largest)
+    unscaled = _packed(w.float() * scale, 0.0)
     return replace(unscaled, global_scale=unscaled.global_scale * scale)
 
 
@@ -54,7 +66,7 @@ def nearest_experts(stack: Tensor, largest: list[float], parts: int) -> list[NVF
     # The scales are powers of two, so a product is exact in any type with FP32's range.
     kind = torch.bfloat16 if stack.dtype == torch.bfloat16 else torch.float32
     scaled = stack * scales.to(kind)[:, None, None]
-    tall = NVFP4Tensor.from_parts(pack(scaled.flatten(0, 1), 0.0, "search"))
+    tall = _packed(scaled.flatten(0, 1), 0.0)
     whole = tall.code_tiles, tall.scale_tiles, scales.repeat_interleave(parts)
     pieces = zip(*(x.chunk(len(stack) * parts) for x in whole), strict=True)
     return [NVFP4Tensor(codes, blocks, scale, (n // parts, k)) for codes, blocks, scale in pieces]
@@ -77,9 +89,11 @@ def with_change(old: Any, w: Tensor) -> QuantizedTensor:
         scale = old.global_scale.item()
         if largest * scale > (E2M1.top + 1) * E4M3.top:
             scale = refitted(scale, largest)
-    before, new = old.dequantize(), nearest(old, w, largest, scale)
+    before, new = dequantize(old, torch.float32), nearest(old, w, largest, scale)
     change = (w - before).flatten()
-    if (new.dequantize() - before).flatten().dot(change) > KEPT * change.dot(change):
+    if dequantize(new, torch.float32).sub_(before).flatten().dot(change) > KEPT * change.dot(
+        change
+    ):
         return new
     steps = scales = old.scales.float().reshape(-1, 1)
     if isinstance(old, NVFP4Tensor):

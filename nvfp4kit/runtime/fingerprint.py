@@ -6,8 +6,8 @@ One `==` then checks thousands of values, in C.
 
 import re
 import sys
-from collections.abc import Container, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -116,6 +116,14 @@ def _namespaces(classes: Iterable[type]) -> list[Mapping[Any, Any]]:
     ]
 
 
+class Derived(NamedTuple):
+    """A shortcut's own tensor, which it has computed from some of the model's."""
+
+    tensor: Tensor
+    sources: list[Tensor]
+    compute: Callable[[], Tensor]
+
+
 class Fingerprint:
     """A model's modules, attributes, configs, hooks, tensors and code, as they are now.
 
@@ -126,7 +134,11 @@ class Fingerprint:
     A module whose `state_summary()` is not None answers with it for itself and its children.
     """
 
-    def __init__(self, model: nn.Module, copied: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, copied: Iterable[Tensor] = (), derived: Iterable[Derived] = ()
+    ) -> None:
+        self._derived = list(derived)
+        copied = [*copied, *(x for each in self._derived for x in each.sources)]
         modules: list[Any] = [model]
         self._summaries = {}
         for module in modules:
@@ -144,7 +156,11 @@ class Fingerprint:
         self._values = torch.cat(self._copied) if self._copied else None
         _live.add(self)
 
-    def _accept(self, addresses: Container[int]) -> None:
+    def _accept(self, addresses: set[int]) -> None:
+        for tensor, sources, compute in self._derived:  # in the order in which they were made
+            # The storage, since the tensor may be a view that repeats its elements.
+            tensor.untyped_storage().copy_(compute().untyped_storage())
+            addresses = addresses | {x.data_ptr() for x in sources}
         if self._values is not None:
             known = self._values.split(list(map(len, self._copied)))
             pairs = zip(self._copied, known, strict=True)
@@ -164,9 +180,10 @@ class Fingerprint:
 _live: WeakSet[Fingerprint] = WeakSet()
 
 
-def accept_values(tensors: Iterable[Tensor]) -> None:
-    """Have every fingerprint take these tensors' present values for the ones that it knows. The
-    caller vouches that no shortcut is the worse for the change."""
-    addresses = {tensor.data_ptr() for tensor in tensors}
+def accept_values(model: nn.Module, tensors: Iterable[Tensor]) -> None:
+    """Bring the model's shortcuts up to date with its values, by deriving their tensors again.
+    The caller vouches that no comparison of these `tensors` would now go another way."""
+    addresses, modules = {tensor.data_ptr() for tensor in tensors}, set(model.modules())
     for fingerprint in list(_live):
-        fingerprint._accept(addresses)
+        if not modules.isdisjoint(fingerprint._below):
+            fingerprint._accept(addresses)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.base import QuantizedTensor
+from nvfp4kit.kernels.dequantize import dequantize
 from nvfp4kit.models.rounding import with_change
 from nvfp4kit.runtime.callers import running_method
 
@@ -99,7 +100,7 @@ class PackedWeight(Tensor):
         if method == "unmerge" and earlier:  # Subtracting would leave the rounding errors behind.
             layer.take(earlier.pop())
             return self
-        dense = old.dequantize()
+        dense = dequantize(old, torch.float32)
         func(dense, *tree_map_only(Tensor, Tensor.detach, args), **kwargs)
         new = with_change(old, dense.float())
         if method == "merge":

@@ -11,8 +11,9 @@ import tiny_models
 from nvfp4kit import NVFP4KitError, Recipe
 from nvfp4kit.formats.awq import AWQTensor
 from nvfp4kit.generation.program import program_of
+from nvfp4kit.models.rounding import nearest
 from nvfp4kit.runtime.linear import AWQLinear
-from support import relative_error
+from support import needs_gpu, relative_error
 
 PROMPT = list(range(3, 80))
 MIXED = Recipe(pack_head=True, pin={"*o_proj": "fp8", "*.1.mlp.*": "fp8"})
@@ -20,7 +21,7 @@ Q, K = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qk")
 
 
 def logits(model):
-    options = {"max_new_tokens": 5, "stop_tokens": (), "return_logits": True}
+    options = {"max_new_tokens": 5, "stop_tokens": (), "return_logits": True, "reuse_cache": True}
     return nvfp4kit.generate(model, PROMPT, **options).logits
 
 
@@ -52,11 +53,15 @@ def through_one_buffer(model):
 
 @pytest.mark.parametrize(("family", "recipe"), [
     ("llama", "fast"), ("gemma", MIXED), ("gpt2", "fast"), ("qwen3_moe", "fast"),
-    ("gpt_oss", "fast"), ("llama4_text", "fast"),
+    ("gpt_oss", "fast"), ("llama4_text", "fast"), ("qwen3_5_text", "fast"),
 ])  # fmt: skip
 def test_an_update_is_a_fresh_quantization_that_keeps_the_program(family, recipe, device):
     settings = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 96}
     settings = settings if family in ("gpt_oss", "llama4_text") else {}
+    if family == "qwen3_5_text":
+        settings = {"layer_types": ["linear_attention", "full_attention"]}
+        settings |= {f"linear_num_{x}_heads": 2 for x in ("key", "value")}
+        settings |= {f"linear_{x}_head_dim": 16 for x in ("key", "value")}
     trainer = tiny_models.build(family, dtype=torch.bfloat16, **settings).to(device)
     sampler = packed_copy(trainer, recipe)
     before, program = logits(sampler), program_of(sampler)
@@ -157,3 +162,11 @@ def test_a_layer_keeps_its_awq_factors():
     nvfp4kit.update_weights(model, {"0.weight": 9 * w})
     assert torch.equal(model[0].pre_quant_scale, factors)
     assert relative_error(model(torch.eye(64)).T, 9 * w) < 0.12
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(1, 16), (37, 48), (64, 1040)])
+def test_the_tiles_of_any_shape_are_those_of_a_checkpoint(shape):
+    w = torch.randn(shape, device="cuda")
+    wanted = nvfp4kit.quantize_tensor(w)
+    assert_same(vars(nearest(wanted, w, w.abs().max().item())), vars(wanted))
