@@ -3,10 +3,12 @@
 People upload outputs, so a side file is copied only if it is on the allowlist or a config names it.
 """
 
+import atexit
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterator
+import tempfile
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from nvfp4kit.checkpoint.folder import (
     module_folders,
     optional_json,
 )
+from nvfp4kit.checkpoint.modelopt import SIDE_FILE
 
 MOST_LISTED = 20
 # What the tokenizers, processors and generation of transformers and sentence-transformers read.
@@ -123,7 +126,12 @@ def _named_by_configs(folder: Path) -> Iterator[Path]:
 def copy_side_files(source: Path, target: Path, card: str = CARD) -> None:
     """`card` is the name that the source's own card gets."""
     # The card comes last, so that it replaces a file that the source has under the name `card`.
-    for path in sorted(side_files(source), key=lambda path: path.name.lower() == CARD.lower()):
+    paths = sorted(side_files(source), key=lambda path: path.name.lower() == CARD.lower())
+    _copy(paths, source, target, card)
+
+
+def _copy(paths: list[Path], source: Path, target: Path, card: str) -> None:
+    for path in paths:
         name = path.relative_to(source)
         copy = target / (card if str(name).lower() == CARD.lower() else name)
         copy.parent.mkdir(parents=True, exist_ok=True)
@@ -133,6 +141,26 @@ def copy_side_files(source: Path, target: Path, card: str = CARD) -> None:
             copy.write_text(json.dumps(public, indent=2) + "\n", encoding="utf-8")
         else:
             shutil.copyfile(path, copy)
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    """And a processor, without the card and licence."""
+    _copy([path for path in side_files(source) if not is_document(path)], source, target, CARD)
+
+
+def with_tokenizer(origin: Path | None, save: Callable[[Path], object]) -> Path:
+    """A folder, which lasts as long as the process, with the side files of `origin`. What `save`
+    writes into it takes the place of their tokenizer."""
+    folder = Path(tempfile.mkdtemp(prefix="nvfp4kit-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    if origin:
+        copy_side_files(origin, folder)
+        for path in filter(is_tokenizer_file, list(folder.iterdir())):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if (origin / SIDE_FILE).is_file():
+            shutil.copyfile(origin / SIDE_FILE, folder / SIDE_FILE)
+    save(folder)
+    return folder
 
 
 def left_behind(folder: Path, used: Collection[Path]) -> list[str]:

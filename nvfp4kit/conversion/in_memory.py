@@ -2,9 +2,7 @@
 
 import copy
 import json
-import shutil
 import tempfile
-import weakref
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,7 +22,7 @@ from nvfp4kit.checkpoint.folder import CONFIG, locate, read_json
 from nvfp4kit.checkpoint.hub import is_hub_id
 from nvfp4kit.checkpoint.layers import Quantized, from_parts
 from nvfp4kit.checkpoint.shards import CPU, Entry, Shards
-from nvfp4kit.checkpoint.side_files import copy_side_files, is_tokenizer_file, without_private
+from nvfp4kit.checkpoint.side_files import with_tokenizer, without_private
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.conversion.calibrate import Calibrator, read_calibration_text
 from nvfp4kit.conversion.estimate import check_memory, estimate
@@ -102,14 +100,7 @@ def _side_folder(model: PreTrainedModel, tokenizer: Any) -> Path | None:
         return origin
     if not hasattr(tokenizer, "save_pretrained"):
         raise InputError(f"tokenizer must be a tokenizer or a processor, not {tokenizer!r:.40}")
-    folder = Path(tempfile.mkdtemp(prefix="nvfp4kit-"))
-    weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
-    if origin:
-        copy_side_files(origin, folder)
-        for path in filter(is_tokenizer_file, list(folder.iterdir())):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-    tokenizer.save_pretrained(folder)
-    return folder
+    return with_tokenizer(origin, tokenizer.save_pretrained)
 
 
 class _Held(Shards):

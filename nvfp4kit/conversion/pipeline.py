@@ -24,7 +24,8 @@ from nvfp4kit.distributed import ProcessGroup, local_rank, process_group
 from nvfp4kit.errors import CalibrationError, InputError, NVFP4KitError, first_line
 from nvfp4kit.kernels.devices import choose_device, on_device
 from nvfp4kit.models.source import Source
-from nvfp4kit.models.views import open_dense
+from nvfp4kit.models.unpacked import to_quantize
+from nvfp4kit.models.views import dense_view
 from nvfp4kit.recipe.schema import Recipe, read_recipe
 from nvfp4kit.reporting.progress import Progress, silent
 
@@ -87,7 +88,9 @@ def quantize(
         device = choose_device(rank)
     with on_device(device), process_group(distributed, device) as processes:
         with processes.together():
-            source = open_dense(at_revision(model, revision))
+            stored = Source.open(at_revision(model, revision))
+            exact = dense_view(stored)
+            source = to_quantize(stored, exact)
         if not processes.is_main:
             progress, announce = silent, None
         run = _Run(
@@ -100,7 +103,7 @@ def quantize(
         if reason:
             report.not_calibrated = reason
     if evaluate and report.written and processes.is_main:
-        _score(report, source, run)
+        _score(report, exact, run)
     return report
 
 

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
@@ -19,7 +19,7 @@ from nvfp4kit.checkpoint.folder import read_json
 from nvfp4kit.checkpoint.shards import Entry, Shards, open_shards
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.models.layers import Renamer, owner_of, tied_partners
-from nvfp4kit.models.source import ADAPTER_CONFIG, Source
+from nvfp4kit.models.source import ADAPTER_WEIGHTS, Source
 
 # Settings that only describe the training, or whose whole effect shows in the saved tensors.
 _INERT = {
@@ -64,8 +64,9 @@ class Adapter:
     def __init__(self, source: Source, entries: Mapping[str, Entry]) -> None:
         self._name = source.name
         model = source.skeleton
-        self._settings = self._read_settings(read_json(source.folder / ADAPTER_CONFIG))
-        self.tensors = open_shards(source.folder, "adapter_model.safetensors", "adapter_model.bin")
+        config: Any = source.adapter
+        self._settings = self._read_settings(read_json(config))
+        self.tensors = open_shards(config.parent, *ADAPTER_WEIGHTS)
         renamer = Renamer(model)
         targets = {key: renamer.target(key) for key in entries}
         stored = {
