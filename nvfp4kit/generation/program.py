@@ -143,7 +143,7 @@ class Program:
         kept = {id(x) for x in tree_leaves([vars(layer) for layer in cache.layers])}
         if not kept.isdisjoint(map(id, trace.constants.values())):
             raise Untraceable("its cache holds state of a kind that we do not know")
-        self.compared = trace.compared
+        self.copied = trace.compared, trace.derived
         # A graph may be replayed before a change to the model is noticed, and must find its memory.
         self._memory = [tensor.untyped_storage() for tensor in trace.constants.values()]
         self._function = tracing.to_function(trace)
@@ -258,7 +258,7 @@ def program_of(model: PreTrainedModel) -> Program | None:
         program = _attempt(model)
         # A fingerprint holds the model's hooks. One that holds the model would keep it for ever.
         if program or _patched_module(model) is None:
-            _programs[model] = Fingerprint(model, program.compared if program else ()), program
+            _programs[model] = Fingerprint(model, *program.copied if program else ()), program
         return program
 
 

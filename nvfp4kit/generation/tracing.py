@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nvfp4kit.kernels.ops import FAKES, IMPLEMENTATIONS
+from nvfp4kit.runtime.fingerprint import Derived
 
 aten = torch.ops.aten
 # These read a tensor's memory without an op that the dispatcher would show.
@@ -42,6 +43,7 @@ class Trace:
     compared: list[Tensor] = field(
         default_factory=list
     )  # constants whose values a rewrite has used
+    derived: list[Derived] = field(default_factory=list)  # constants made from other constants
 
     def placeholder(self, like: Tensor | None = None) -> Node:
         with self.graph.inserting_before(None):  # at the start
@@ -51,6 +53,11 @@ class Trace:
     def constant(self, tensor: Tensor) -> Node:
         self.constants[node := self.placeholder(tensor)] = tensor
         return node
+
+    def derive(self, sources: list[Tensor], compute: Callable[[], Tensor]) -> Node:
+        """A constant that `compute` makes from the values of `sources`."""
+        self.derived.append(Derived(compute(), sources, compute))
+        return self.constant(self.derived[-1].tensor)
 
     def value(self, node: Node) -> Any:
         """What stands for a scale when two are compared: its values, if it is a constant."""
@@ -203,10 +210,22 @@ def ancestors(node: Node) -> set[Node]:
 
 def evaluate(node: Node, known: Mapping[Node, Any]) -> Any:
     """One value of a graph, from those of the placeholders that it depends on."""
+    return deferred(node, known)()
+
+
+def deferred(node: Node, known: Mapping[Node, Any]) -> Callable[[], Any]:
+    """`evaluate`, for later, when the graph has changed."""
     if node in known:
-        return known[node]
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: evaluate(arg, known))
-    return node.target(*args, **kwargs)  # type: ignore[operator]
+        return lambda value=known[node]: value  # type: ignore[misc]
+    target: Any = node.target
+    inputs = {each: deferred(each, known) for each in node.all_input_nodes}
+    given = node.args, node.kwargs
+
+    def compute() -> Any:
+        args, kwargs = torch.fx.map_arg(given, lambda each: inputs[each]())
+        return target(*args, **kwargs)
+
+    return compute
 
 
 def prune(trace: Trace) -> None:

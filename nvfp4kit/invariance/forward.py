@@ -9,6 +9,7 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 
+from nvfp4kit.invariance.lora import lora_forward
 from nvfp4kit.invariance.mode import call_in_mode, call_outside_mode, uncovered_on
 from nvfp4kit.invariance.recurrent import recurrent_forward
 from nvfp4kit.invariance.warning import describe, warn_outside
@@ -118,7 +119,7 @@ class InvariantForward:
 
 
 def _kernel_forward(module: nn.Module) -> Callable[..., Any] | None:
-    return kernel_forward(module) or recurrent_forward(module)
+    return kernel_forward(module) or recurrent_forward(module) or lora_forward(module)
 
 
 def is_container(module: nn.Module) -> bool:

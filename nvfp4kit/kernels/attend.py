@@ -9,6 +9,7 @@ query's result has the same bits whatever the batch, the other queries or the ma
 either side of its own. One that sees no key gets zeros.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.errors import InputError
-from nvfp4kit.kernels.ops import FLOATS, as_number, backward_of, body, check, library_op
+from nvfp4kit.kernels.attend_backward import attention_backward
+from nvfp4kit.kernels.ops import FLOATS, as_number, body, check, library_op
 
 WIDEST_HEAD = 512
 SEGMENT = 512  # keys. Moving a query's keys by a multiple of this changes no bit.
@@ -109,16 +111,11 @@ def prepare_mask(mask: Tensor, origin: Tensor | None = None) -> KeyMask:
     return KeyMask(mask, spans, origin.int())
 
 
-def _twin(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
-    names = "causal", "window", "scale", "softcap", "sinks", "chunked"
-    return attention_torch(q, k, v, mask, **dict(zip(names, rest[2:], strict=True))).transpose(1, 2)
-
-
 def _output_like(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
-@library_op(_output_like, backward_of(_twin))
+@library_op(_output_like, partial(attention_backward, attention_torch))
 def _attention(
     q: Tensor,
     k: Tensor,

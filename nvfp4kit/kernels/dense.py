@@ -48,13 +48,19 @@ def matmul_torch(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return (y if bias is None else y + bias.float()).to(a.dtype)
 
 
+def gradient_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Gradients need not be invariant, so a GPU takes cuBLAS, which splits an adapter's long sums.
+    On a CPU ours is far faster than torch's in 16-bit types."""
+    return torch.ops.aten.matmul(a, b) if a.is_cuda else matmul(a, b)
+
+
 def _backward(
     needed: Any, gradients: Any, a: Tensor, b: Tensor, bias: Tensor | None, *_: bool
 ) -> Any:
     (gradient,) = gradients
     return (
-        _matmul(gradient, b.mT, None) if needed[0] else None,
-        _matmul(a.mT, gradient, None) if needed[1] else None,
+        gradient_matmul(gradient, b.mT) if needed[0] else None,
+        gradient_matmul(a.mT, gradient) if needed[1] else None,
         gradient.sum((0, 1)) if bias is not None and needed[2] else None,
         None,
     )[: len(needed)]

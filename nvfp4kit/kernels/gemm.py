@@ -18,7 +18,8 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
 from nvfp4kit.kernels.activations import gated_activation
-from nvfp4kit.kernels.dense import matmul, matmul_torch
+from nvfp4kit.kernels.dense import gradient_matmul, matmul_torch
+from nvfp4kit.kernels.dequantize import dequantize
 from nvfp4kit.kernels.inputs import QuantizedInputs, check_scale, fp4_inputs, round_to_nvfp4_torch
 from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op, needs_dispatcher
 
@@ -36,7 +37,7 @@ def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
         raise NotImplementedError("a packed weight and its scales cannot be trained")
     (gradient,) = gradients
     weight = NVFP4Tensor(parts[0], parts[1], parts[2], (n, x.shape[1]))
-    to_x = matmul(gradient, weight.dequantize(x.dtype)) if needed[0] else None
+    to_x = gradient_matmul(gradient, dequantize(weight, x.dtype)) if needed[0] else None
     to_bias = gradient.sum(0) if bias is not None and needed[4] else None
     return to_x, None, None, None, to_bias, None, None
 

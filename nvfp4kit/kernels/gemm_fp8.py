@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.fp8 import FP8Tensor
-from nvfp4kit.kernels.dense import matmul, matmul_torch
+from nvfp4kit.kernels.dense import gradient_matmul, matmul_torch
 from nvfp4kit.kernels.gemm import joined_matmul
 from nvfp4kit.kernels.ops import as_rows, check, check_vector, library_op
 
@@ -23,7 +23,8 @@ def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
     (values, scales, bias), (gradient,) = inputs, gradients
     if needed[1] or needed[2]:
         raise NotImplementedError("an FP8 weight and its scales cannot be trained")
-    to_x = matmul(gradient, FP8Tensor(values, scales).dequantize(x.dtype)) if needed[0] else None
+    weight = FP8Tensor(values, scales)
+    to_x = gradient_matmul(gradient, weight.dequantize(x.dtype)) if needed[0] else None
     return to_x, None, None, gradient.sum(0) if bias is not None and needed[3] else None
 
 

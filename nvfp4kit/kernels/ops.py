@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from nvfp4kit.errors import InputError
 
@@ -84,7 +85,7 @@ def _import(module: str, on_gpu: bool) -> Any:
         raise InputError("the GPU kernels need Triton, which is not installed") from error
 
 
-def needs_dispatcher(*args: Any) -> bool:
+def needs_dispatcher(*args: Any, autograd: bool = True) -> bool:
     """Whether anything traces or differentiates a call with these arguments."""
     if (
         torch.compiler.is_compiling()
@@ -98,11 +99,16 @@ def needs_dispatcher(*args: Any) -> bool:
         raise NotImplementedError("nvfp4kit's kernels have no forward-mode gradients")
     for arg in args:
         if type(arg) in _PLAIN:
-            if arg.is_meta or (arg.requires_grad and torch.is_grad_enabled()):
+            if arg.is_meta or (arg.requires_grad and autograd and torch.is_grad_enabled()):
                 return True
         elif arg is not None and isinstance(arg, Tensor):
             return True
     return False
+
+
+def is_traced(*args: Any) -> bool:
+    """Whether more than plain autograd is at work on a call with these arguments."""
+    return needs_dispatcher(*args, autograd=False) or torch._C._are_functorch_transforms_active()
 
 
 def library_op(
@@ -133,9 +139,18 @@ def library_op(
         if backward:
             op.register_autograd(differentiate, setup_context=save)
 
+        def forward(ctx: Any, *args: Any) -> Any:
+            save(ctx, args, None)
+            with torch._C._AutoDispatchBelowADInplaceOrView():  # or its output may count as a view
+                return run(*args)
+
+        # Training needs only this, which takes a third of the dispatcher's time.
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+        function: Any = type(name, (torch.autograd.Function,), methods)
+
         def call(*args: Any) -> Any:
             if needs_dispatcher(*args):
-                return op(*args)
+                return op(*args) if backward is None or is_traced(*args) else function.apply(*args)
             result = run(*args)
             if watcher := _watcher.get():
                 watcher(name, args, result)
@@ -156,8 +171,17 @@ def backward_of(twin: Callable[..., Any]) -> Callable[..., Any]:
             given = dict(zip(places, tensors, strict=True))
             return twin(*(given.get(i, arg) for i, arg in enumerate(inputs)))
 
-        _, pull_back, *_ = torch.func.vjp(of_needed, *(inputs[i] for i in places))
-        found = iter(pull_back(gradients if len(gradients) > 1 else gradients[0]))
+        tensors = [inputs[i] for i in places]
+        if torch.is_grad_enabled() or is_traced(*tensors):
+            _, pull_back, *_ = torch.func.vjp(of_needed, *tensors)
+            found = iter(pull_back(gradients if len(gradients) > 1 else gradients[0]))
+        else:  # The same, in half the time.
+            with torch.enable_grad():
+                tensors = [x.detach().requires_grad_() for x in tensors]
+                outputs = tree_leaves(of_needed(*tensors))
+            live = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
+            outputs, given = zip(*live, strict=True)
+            found = iter(torch.autograd.grad(outputs, tensors, given, materialize_grads=True))
         return [next(found) if need else None for need in needed]
 
     return backward

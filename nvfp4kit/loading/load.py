@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any, Literal
@@ -55,23 +56,27 @@ def load(
 
     `kv_cache` quantizes keys and values, in `generate` and in plain forward passes alike.
     `device_map` and `max_memory`, in place of `device`, spread the model as in transformers.
+    The folder of a LoRA adapter gives a PeftModel: the checkpoint that it names, with it unmerged.
     """
     path = at_revision(path, revision)
+    if device_map is not None and device is not None:
+        raise InputError("give load a device or a device_map, not both")
+    if device_map is None and max_memory is not None:
+        raise InputError('max_memory needs a device_map, such as "auto"')
+    source, device = Source.open(path), choose_device(device) if device_map is None else CPU
+    model = load_source(replace(source, adapter=None), device, dtype, quantize_activations)
     if device_map is not None:
-        if device is not None:
-            raise InputError("give load a device or a device_map, not both")
         from nvfp4kit.loading.device_map import spread
 
-        model = load_source(Source.open(path), CPU, dtype, quantize_activations)
         model = spread(model, device_map, max_memory)
-    elif max_memory is not None:
-        raise InputError('max_memory needs a device_map, such as "auto"')
-    else:
-        model = load_source(Source.open(path), choose_device(device), dtype, quantize_activations)
     if kv_cache is not None:
         from nvfp4kit.runtime.attention import quantize_kv_cache
 
         quantize_kv_cache(model, kv_cache)
+    if source.adapter:
+        from nvfp4kit.loading.adapters import with_adapter
+
+        return with_adapter(model, source.adapter)
     return model
 
 

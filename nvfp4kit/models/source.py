@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,21 @@ from nvfp4kit import __version__
 from nvfp4kit.checkpoint.contents import Contents, read_contents
 from nvfp4kit.checkpoint.folder import CONFIG, fingerprint, locate, read_json, write_json
 from nvfp4kit.checkpoint.headers import PICKLE, SINGLE
-from nvfp4kit.checkpoint.hub import is_hub_id, split_revision
+from nvfp4kit.checkpoint.hub import at_revision, is_hub_id, split_revision
 from nvfp4kit.checkpoint.modelopt import SIDE_FILE
 from nvfp4kit.checkpoint.naming import natural
 from nvfp4kit.checkpoint.quant_config import quantization_of
 from nvfp4kit.checkpoint.shards import Shards, open_shards
-from nvfp4kit.checkpoint.side_files import is_document, left_behind, side_files, without_private
-from nvfp4kit.errors import CheckpointError, first_line
+from nvfp4kit.checkpoint.side_files import (
+    copy_tokenizer,
+    is_document,
+    is_tokenizer_file,
+    left_behind,
+    side_files,
+    with_tokenizer,
+    without_private,
+)
+from nvfp4kit.errors import CheckpointError, NVFP4KitError, first_line
 from nvfp4kit.kernels.ops import FLOATS
 
 if TYPE_CHECKING:  # Importing these takes seconds, which a plain error should not wait for.
@@ -30,6 +38,7 @@ if TYPE_CHECKING:  # Importing these takes seconds, which a plain error should n
     from nvfp4kit.models.layers import Match
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 # Settings in a config with which transformers would download and run a kernel.
 _KERNEL_SETTINGS = ("attn_implementation", "experts_implementation")
 MOST_LAYERS = 4096
@@ -42,7 +51,7 @@ class Source:
     folder: Path
     settings: dict[str, Any]  # config.json
     shards: Shards
-    adapter: Path | None = None  # the config of a PEFT adapter beside the weights
+    adapter: Path | None = None  # the config of a PEFT adapter for these weights
 
     @classmethod
     def open(cls, model: str | os.PathLike[str], *, with_adapter: bool = True) -> "Source":
@@ -53,13 +62,38 @@ class Source:
         folder = locate(model)
         adapter = folder / ADAPTER_CONFIG if (folder / ADAPTER_CONFIG).exists() else None
         if adapter and not (folder / CONFIG).exists():
-            raise CheckpointError(f"{name} holds only an adapter. Put the model's files beside it.")
+            return cls._below(name, adapter, hub_id is not None)
         try:
             settings = without_private(read_json(folder / CONFIG))
         except RecursionError:
             raise CheckpointError(f"{folder / CONFIG} is nested too deeply") from None
         shards = open_shards(folder)
         return cls(name, hub_id, folder, settings, shards, adapter if with_adapter else None)
+
+    @classmethod
+    def _below(cls, name: str, adapter: Path, is_from_hub: bool) -> "Source":
+        """The model that an adapter's config names, with the adapter's tokenizer if it has one."""
+        stated, own = read_json(adapter), adapter.parent
+        base, revision = stated.get("base_model_name_or_path"), stated.get("revision")
+        try:
+            if not (isinstance(base, str) and base.isprintable() and base):
+                raise CheckpointError(f"{ADAPTER_CONFIG} has no base_model_name_or_path")
+            if is_from_hub and not is_hub_id(base):  # It must not pull in the user's own files.
+                raise CheckpointError(f"an adapter from the hub may not name the folder {base}")
+            if not (is_from_hub or Path(base).exists()) and (own.parent / base).is_dir():
+                base = str(own.parent / base)
+            base = at_revision(base, str(revision)) if revision and is_hub_id(base) else base
+            if (locate(base) / ADAPTER_CONFIG).exists():
+                raise CheckpointError(f"{base} has an adapter of its own")
+            source = cls.open(base)
+        except NVFP4KitError as error:
+            raise CheckpointError(
+                f"{name} holds only an adapter, and its model cannot be opened: {error}"
+            ) from error
+        folder = source.folder
+        if any(map(is_tokenizer_file, side_files(own))):
+            folder = with_tokenizer(folder, partial(copy_tokenizer, own))
+        return cls(name, None, folder, source.settings, source.shards, adapter)
 
     @property
     def commit(self) -> str | None:
@@ -77,8 +111,7 @@ class Source:
         if self.adapter:
             raise CheckpointError(
                 f"{self.name} has an adapter beside its packed weights, which would not be "
-                f"applied. Move {ADAPTER_CONFIG} and its weights to a folder of their own, or "
-                "beside the original model, where `quantize` merges them."
+                "applied. `generate` applies it, and `quantize` merges it."
             )
         return contents
 
@@ -87,6 +120,7 @@ class Source:
         """Every file of the model that holds no weights."""
         indexes = [self.folder / f"{name}.index.json" for name in (SINGLE, PICKLE)]
         configs = [self.folder / CONFIG, self.folder / SIDE_FILE, *indexes, self.adapter]
+        configs += [self.adapter.with_name(name) for name in ADAPTER_WEIGHTS if self.adapter]
         return [path for path in configs if path and path.is_file()] + side_files(self.folder)
 
     @property

@@ -20,6 +20,7 @@ from nvfp4kit.models.adapter import Adapter
 from nvfp4kit.models.mxfp4 import find_mxfp4
 from nvfp4kit.models.source import Source
 from nvfp4kit.models.stacked import Slab, plain_names, unstack
+from nvfp4kit.models.unpacked import Unpacked, is_nvfp4
 
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 _OTHER_FORMATS = (CODES, "weight_scale_2", "qweight", "weight_zero_point", "_blocks")
@@ -61,7 +62,8 @@ def open_dense(model: str | os.PathLike[str]) -> Source:
 
 
 def dense_view(source: Source) -> Source:
-    shards = _decoded(source, _tied_once(source))
+    is_packed = source.adapter and is_nvfp4(source)
+    shards = Unpacked(source) if is_packed else _decoded(source, _tied_once(source))
     if source.adapter:
         source, shards = _merged(source, shards)
     viewed = replace(source, shards=_experts_apart(source.skeleton, shards))

@@ -134,6 +134,8 @@ def launch_recurrences():
 def launch_rounding():
     w, packed = torch.empty(64, 64), torch.empty(64, 32, dtype=torch.uint8)
     gpu.quantize.quantize(w, packed, packed[:, :4], 1.0, (-3, 8), 0x7E)
+    gpu.retile.retile(packed, packed[:, :4])
+    gpu.dequantize.dequantize(w.int(), w.int(), torch.ones(1), halves(64, 32))
     gpu.inputs.round_to_nvfp4(w, torch.ones(1))
     gpu.inputs.round_to_fp8(w, None)
     gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, E2M1, True)

@@ -116,7 +116,6 @@ def test_packed_weights_do_not_run_without_the_adapter_beside_them(packed, tmp_p
     for path in (tmp_path / "tuned").glob("adapter_*"):
         shutil.copy(path, packed)
     for call in (
-        lambda: nvfp4kit.load(packed),
         lambda: nvfp4kit.evaluate(packed, windows=1),
         lambda: nvfp4kit.convert(packed, tmp_path / "out", layout="dense"),
     ):

@@ -2,6 +2,7 @@
 their readers."""
 
 from collections import defaultdict
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -74,8 +75,7 @@ def join_siblings(rewriter: Rewriter) -> None:
             continue
         with rewriter.trace.graph.inserting_before(min(nodes)):
             copied = [held[bias] for bias in biases if bias]
-            rewriter.trace.compared += copied
-            bias = rewriter.trace.constant(torch.cat(copied)) if copied else None
+            bias = rewriter.trace.derive(copied, partial(torch.cat, copied)) if copied else None
             weight = [*map(rewriter.trace.constant, stacked), *weights[0][2:]]  # type: ignore[arg-type]
             joined = rewriter.call(
                 x, (shape_of(x)[0], sum(widths)), _quantized_matmul, x, weight, bias, widths

@@ -105,8 +105,7 @@ def _folded(rewriter: Rewriter, node: Any) -> Node | None:
     trace = rewriter.trace
     if node is None or node in trace.constants or not (sources := _sources(rewriter, node)):
         return node
-    trace.compared += sources
-    return trace.constant(tracing.evaluate(node, trace.constants))
+    return trace.derive(sources, tracing.deferred(node, trace.constants))
 
 
 def _unrepeated(rewriter: Rewriter, node: Node) -> Node:
