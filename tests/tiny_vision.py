@@ -117,7 +117,7 @@ def packed(tmp_path_factory, family):
 
 
 class StandIn:
-    """For the two families whose processors need torchvision."""
+    """For the families whose processors need torchvision, as Gemma 4's did in transformers 5.17."""
 
     def __init__(self, family, folder):
         kind, settings = FAMILIES[family][3:5]
@@ -132,14 +132,19 @@ class StandIn:
         if "image_grid_thw" in inputs:
             inputs["pixel_values"] = inputs["pixel_values"].view(-1, 3, 8, 8)
             counts = inputs["image_grid_thw"].prod(1) // 4
-        else:
+        elif "image_sizes" in inputs:
             counts = (inputs["image_sizes"] // 16).prod(1)
+        else:
+            counts = torch.as_tensor(inputs.pop("num_soft_tokens_per_image"))
         text = text.replace("<image>", "{}").format(*("<image>" * n for n in counts.tolist()))
-        return {**self.tokenizer(text, return_tensors="pt"), **inputs}
+        inputs |= self.tokenizer(text, return_tensors="pt")
+        if "image_position_ids" in inputs:
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE).long()
+        return inputs
 
 
 def processor(family, folder):
-    if family in ("mistral3", "kimi_k25"):
+    if family in ("mistral3", "kimi_k25", "gemma4"):
         return StandIn(family, folder)
     return load_processor(folder, transformers.AutoConfig.from_pretrained(folder))
 

@@ -84,13 +84,13 @@ def _plain(image: Image.Image) -> Image.Image:
 
 def load_processor(folder: Path, config: PreTrainedConfig) -> Any:
     try:
-        try:
-            found = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-        except ImportError:
-            found = _for_images_alone(folder, config)
+        found = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # Each processor fails in its own way.
-        reason = first_line(error)
-        raise CheckpointError(f"cannot read the processor in {folder}: {reason}") from error
+        try:
+            found = _for_images_alone(folder, config)
+        except Exception:
+            reason = first_line(error)
+            raise CheckpointError(f"cannot read the processor in {folder}: {reason}") from error
     if not hasattr(found, "image_processor"):
         raise CheckpointError(f"{folder} has no image processor")
     return found
@@ -103,9 +103,9 @@ def _for_images_alone(folder: Path, config: PreTrainedConfig) -> Any:
     settings = {name: x for name, x in kind.get_processor_dict(folder)[0].items() if name in named}
     parts = dict.fromkeys(kind.get_attributes())
     parts["tokenizer"] = load_tokenizer(folder, config)
-    parts["image_processor"] = transformers.AutoImageProcessor.from_pretrained(
-        folder, trust_remote_code=False
-    )
+    saved = transformers.ImageProcessingMixin.get_image_processor_dict(folder)[0]
+    name = saved["image_processor_type"].removesuffix("Fast").removesuffix("Pil")
+    parts["image_processor"] = getattr(transformers, f"{name}Pil").from_dict(saved)
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     return lenient(**settings | parts)
 
