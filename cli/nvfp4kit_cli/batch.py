@@ -43,9 +43,8 @@ def run_requests(
             raise OutputError(f"{output} is the file of requests. Choose another output.")
         _check_free(target, overwrite)
     defaults = _NO_OPTION | defaults
-    with session.starting_up() as started:
+    with session.starting_up():
         model_facts = _model_facts(loader)
-        started()
     keys = [_digest(request, defaults, model_facts) for request in requests]
     results: dict[str, list[Json]] = {}
     lines = (_line(request, results[key]) for request, key in zip(requests, keys, strict=True))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -97,9 +98,25 @@ def starting_up() -> Iterator[Callable[[], None]]:
 
     gc.disable()
     try:
+        _import_model_list()
         yield started
     finally:
         started()
+
+
+def _import_model_list() -> None:
+    """`import transformers` reads the source of every model to list their names, and so does
+    `import transformers.models`, in 0.3 s. It caches the first list, but under another path."""
+    import transformers
+
+    utils, models = transformers.utils.import_utils, Path(transformers.__file__).parent / "models"
+    if scan := getattr(utils, "create_import_structure_from_path", None):
+        same = {str(models / "__init__.py"): models}
+        utils.create_import_structure_from_path = lambda path: scan(same.get(path, path))
+        try:
+            import_module("transformers.models")
+        finally:
+            utils.create_import_structure_from_path = scan
 
 
 def standard_input(limit: int = MOST_BYTES) -> str:

@@ -3,6 +3,9 @@
 import gc
 import json
 import signal
+import subprocess
+import sys
+from importlib import import_module
 
 import pytest
 from click.testing import CliRunner
@@ -215,3 +218,13 @@ def test_an_image_reaches_the_model_by_every_route(tmp_path):
     assert [json.loads(x)["logprobs"] == wanted.logprobs for x in lines] == [True] * 3 + [False]
     (tmp_path / "b.png").write_text("no image")
     assert "line 4: the image" in run("generate", folder, "--requests", requests, status=1).stderr
+
+
+def test_the_short_way_to_transformers_models_finds_the_same_ones():
+    script = (
+        "from nvfp4kit_cli.session import starting_up\n"
+        "with starting_up(): import transformers.models as models\n"
+        "print(sorted(models.__all__))"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert printed.stdout == f"{sorted(import_module('transformers.models').__all__)}\n"
