@@ -1,7 +1,7 @@
 """Generation through transformers' own steps, for a model that has no program.
 
-transformers prepares the cache and the masks of a batch. We choose the tokens, and drop each row
-as it finishes.
+transformers prepares the cache and the masks of a batch. We choose the tokens, and drop the rows
+that have finished.
 """
 
 import inspect
@@ -19,7 +19,9 @@ from nvfp4kit.generation.program import is_near
 from nvfp4kit.generation.requests import Request
 from nvfp4kit.generation.sampling import Choice, Row
 from nvfp4kit.generation.scheduler import MOST_ROWS
+from nvfp4kit.generation.steps import forget_cache
 from nvfp4kit.invariance.model import outside_guarantee
+from nvfp4kit.invariance.sparse import counts_padding
 from nvfp4kit.models.source import position_limit
 from nvfp4kit.runtime.attention import NAME
 
@@ -105,6 +107,8 @@ def _ignores_padding(model: PreTrainedModel) -> bool:
     """Layers outside the guarantee may read padding, or pool tokens at fixed places in the row."""
     if model.config.is_encoder_decoder or not outside_guarantee(model):
         return True
+    if any(map(counts_padding, model.modules())):
+        return False
     ids = torch.arange(15, device=model.device)[None]
     mask = (ids >= 3).long()
     positions = {"position_ids": (ids - 3).clamp(min=0)}
@@ -141,7 +145,7 @@ def _generate(
         model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any,
         generation_config: Any, **inputs: Any,
     ) -> None:  # fmt: skip
-        ids, rows = input_ids, batch
+        ids, rows, limit = input_ids, batch, position_limit(model.config)
         output = model._prefill(ids, generation_config, inputs)
         while True:
             logits = output.logits[:, -1].to(model.device, model.dtype).contiguous()
@@ -153,7 +157,12 @@ def _generate(
             advance(choice.deliver())
             if not (live := [index for index, each in enumerate(rows) if not each.finished]):
                 return
-            if drops_rows and len(live) < len(rows):
+            # A batch of a new size is recorded anew for replay, so rows go a few at a time.
+            if (
+                drops_rows
+                and len(live) < len(rows)
+                and (4 * len(live) <= 3 * len(rows) or ids.shape[1] > limit)
+            ):
                 kept, rows = ids.new_tensor(live), [rows[index] for index in live]
                 ids, inputs = ids[kept], {name: _rows_of(x, kept) for name, x in inputs.items()}
             count = 1 if inputs["use_cache"] else None
@@ -175,4 +184,5 @@ def _rows_of(value: Any, kept: Tensor) -> Any:
     """Of a cache, or of a mask or positions [..., batch, tokens]."""
     if isinstance(value, Cache):
         value.reorder_cache(kept)
+        forget_cache(value)
     return value[..., kept, :] if isinstance(value, Tensor) and value.ndim > 1 else value

@@ -16,10 +16,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from nvfp4kit.generation.graphs import Replayed
-from nvfp4kit.generation.program import CACHE_NAMES, Program, program_of
+from nvfp4kit.generation.program import CACHE_NAMES, Program, attempt, program_of
 from nvfp4kit.generation.static_states import StaticStates, can_take
 from nvfp4kit.invariance.forward import InvariantForward
 from nvfp4kit.invariance.positions import offsets_of
+from nvfp4kit.invariance.rope_scaling import longrope_by_token
 from nvfp4kit.kernels.attend import attend_to_cache
 from nvfp4kit.kernels.devices import on_device
 from nvfp4kit.kernels.paged import KVCache
@@ -74,8 +75,11 @@ def _halves(layers: list[Any]) -> list[Tensor]:
 class _Stepper:
     """Takes over the storage of one DynamicCache, whose layers become views of a static one."""
 
-    def __init__(self, program: Program, cache: DynamicCache, batch: int, length: int) -> None:
-        self.program, self.steps, layers = program, 0, _with_keys(cache)
+    def __init__(
+        self, usual: Program, program: Program, cache: DynamicCache, batch: int, length: int
+    ) -> None:
+        """It runs `program`, for as long as the model's is still the `usual` one."""
+        self._usual, self.program, self.steps, layers = usual, program, 0, _with_keys(cache)
         self._states = (
             StaticStates(cache, program.places, program.states) if program.states else None
         )
@@ -106,7 +110,7 @@ class _Stepper:
         """The logits, or None if the model has changed. Finding that out takes a good part of a
         step's time, so it is done while the GPU replays the step."""
         is_replayed, layers = self._graph.is_recorded, _with_keys(cache)
-        if not is_replayed and program_of(model) is not self.program:
+        if not is_replayed and program_of(model) is not self._usual:
             return None
         offsets = offsets_of(cache)
         shifted = positions if offsets is None else positions + offsets[:, 0]
@@ -115,7 +119,7 @@ class _Stepper:
         for layer, static in zip(layers, self._layers, strict=True):
             first = max(length + 2 - layer.sliding_window, 0) if layer.is_sliding else 0
             views.append([half.narrow(2, first, length + 1 - first) for half in static[:2]])
-        if is_replayed and program_of(model) is not self.program:
+        if is_replayed and program_of(model) is not self._usual:
             return None
         for layer, (keys, values) in zip(layers, views, strict=True):
             layer.keys, layer.values = keys, values
@@ -132,7 +136,9 @@ class _Stepper:
         places = positions + padding
         slots = self._rows * self.capacity + places
         cache = _StaticStep(self._layers, slots, padding.int(), (places + 1).int(), {})
-        return self.program(ids, shifted, self._rows, cache, self._states and self._states.step)
+        return self.program(
+            ids, shifted, self._rows, cache, self._states.step if self._states else None
+        )
 
 
 # None marks a cache that is not worth taking over, as when beam search reorders it at each step.
@@ -219,11 +225,29 @@ def _stepper_for(
         if last.steps < WORTHWHILE_STEPS:
             _steppers[cache] = None
             return None
-    program, stepper = program_of(model), None
-    if program and length < program.reach and _holds_what_is_read(cache, program):
-        stepper = _Stepper(program, cache, batch, length)
+    usual, stepper = program_of(model), None
+    program = _past_longropes_switch(model, usual) if usual and length >= usual.reach else usual
+    if usual and program and length < program.reach and _holds_what_is_read(cache, program):
+        stepper = _Stepper(usual, program, cache, batch, length)
     _steppers[cache] = stepper
     return stepper
+
+
+def forget_cache(cache: Any) -> None:
+    """After a change to it that will not come at every step, so that it is taken over again."""
+    _steppers.pop(cache, None)
+
+
+_long_programs: WeakKeyDictionary[Program, Program | None] = WeakKeyDictionary()
+
+
+def _past_longropes_switch(model: PreTrainedModel, usual: Program) -> Program | None:
+    """A program only for decoding: it would give a long prompt's early tokens the wrong angles."""
+    if usual not in _long_programs:
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        with longrope_by_token():
+            _long_programs[usual] = attempt(model) if rope.get("rope_type") == "longrope" else None
+    return _long_programs[usual]
 
 
 class _Forward(InvariantForward):

@@ -1,6 +1,7 @@
 """Our attention kernel, behind transformers' attention and mask interfaces."""
 
 import inspect
+import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -63,14 +64,17 @@ def _tuned(module: Any, query: Tensor, key: Tensor, rows: Rows | None) -> Tensor
 
 
 def attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None,
     dropout: float = 0.0, scaling: float | None = None, is_causal: bool | None = None,
     softcap: float | None = None, position_bias: Tensor | None = None,
     indices: Tensor | None = None, s_aux: Tensor | None = None, sinks: Tensor | None = None,
-    output_attentions: bool | None = None, nvfp4kit_rows: Rows | None = None, **others: Any,
+    block_indices: Tensor | None = None, output_attentions: bool | None = None,
+    nvfp4kit_rows: Rows | None = None, **others: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """`indices` [batch, queries, k] are the only keys that each query sees, as in DeepSeek's
-    sparse attention. Sinks come as `s_aux` [heads], or as `sinks` [batch, heads, queries, 1].
+    sparse attention, and `block_indices` number blocks of keys, as in MiniMax's. Sinks come as
+    `s_aux` [heads], or as `sinks` [batch, heads, queries, 1].
+
     An argument that is not named here is refused, unless it has no effect."""
     if unknown := [name for name, x in others.items() if x is not None and name not in _SPENT]:
         _refuse_unknown(module, unknown, query, key, value)
@@ -82,14 +86,22 @@ def attend(
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     mask: Any = attention_mask
     causal, kind = mask is None and bool(is_causal), Causal()
+    block = 1
+    if block_indices is not None:
+        indices, block = block_indices, module.config.index_block_size
     if state := maskless():
         if indices is not None:  # Up to its budget, sparse attention selects every key.
-            state.limits.append(module.config.index_topk)
+            state.limits.append(block * _budget(module.config))
             mask, causal, indices = None, True, None
         if hasattr(attention_mask, "causal"):
             mask, causal, kind = None, True, attention_mask.causal  # type: ignore[union-attr]
     if indices is not None:
-        mask = both(mask, selected(indices, key.shape[2]))
+        if causal and nvfp4kit_rows:  # The model has left padding to the kernel too.
+            mask, causal = (
+                nvfp4kit_rows.causal_mask(query.shape[2], key.shape[2], key.device),
+                False,
+            )
+        mask = both(mask, selected(indices, block, query.shape[1], key.shape[2]))
     if position_bias is not None:
         mask = both(mask, position_bias)
     weights = None
@@ -98,7 +110,7 @@ def attend(
     is_plain = not softcap and s_aux is None and sinks is None
     if output_attentions or "attentions" in collected or (dropout and not is_plain):
         inputs = module, query, key, value, _spelled_out(mask, causal, query, key)
-        extras = {"softcap": softcap, "s_aux": s_aux, "sinks": sinks}
+        extras: dict[str, Any] = {"softcap": softcap, "s_aux": s_aux, "sinks": sinks}
         y, weights = _eager(*inputs, dropout=dropout, scaling=scaling, **extras)
         if dropout:
             return y, weights
@@ -131,6 +143,12 @@ def attend(
         sinks=s_aux if sinks is None else sinks[..., 0].transpose(1, 2),
     )  # fmt: skip
     return y.transpose(1, 2), weights
+
+
+def _budget(config: PreTrainedConfig) -> int:
+    """How many keys or blocks an indexer selects."""
+    named = (x for name, x in vars(config).items() if re.match("index.*_(topk|budget)", name))
+    return min(named, default=0)
 
 
 def _spelled_out(mask: Tensor | None, causal: bool, query: Tensor, key: Tensor) -> Tensor:

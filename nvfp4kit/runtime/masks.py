@@ -17,6 +17,7 @@ from transformers.masking_utils import sdpa_mask
 
 from nvfp4kit.kernels import KeyMask, prepare_mask
 from nvfp4kit.kernels.attend import SEGMENT
+from nvfp4kit.kernels.sizes import ceil_div
 
 
 class Causal(NamedTuple):
@@ -111,6 +112,16 @@ class Rows(NamedTuple):
             layout = _layout(None if self.real is None else self.real != 0, dropped, own, device)
         return layout if own == keys else layout.with_more_keys(own, keys)
 
+    def causal_mask(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        """For a cache that drops no keys."""
+        places = torch.arange(keys, device=device)
+        seen = places <= torch.arange(-queries, 0, device=device)[:, None] + self.tokens
+        if self.real is None:
+            real = places >= self.layout(keys, False, device).origin[:, None]
+        else:
+            real = F.pad(self.real != 0, (0, keys))[:, :keys]
+        return seen & real[:, None, None]
+
 
 @torch.compiler.assume_constant_result
 def _needs_eager_mask(config_type: type) -> bool:
@@ -168,12 +179,14 @@ def diagonal_blocks(mask: Tensor) -> list[int] | None:
     return mask.blocks  # type: ignore[attr-defined]
 
 
-def selected(indices: Tensor, keys: int) -> Tensor:
-    """A boolean mask. An index of -1 selects nothing."""
-    places = indices.long().where(indices >= 0, keys)
-    mask = places.new_zeros(*places.shape[:-1], keys + 1, dtype=torch.bool)
-    mask = mask.scatter(-1, places, True)[..., :keys]
-    return mask[:, None] if mask.ndim == 3 else mask
+def selected(indices: Tensor, block: int, heads: int, keys: int) -> Tensor:
+    """A boolean mask, from the numbers [batch, queries, k] or [batch, groups of heads, queries, k]
+    of blocks of keys. An index of -1 selects nothing."""
+    blocks = ceil_div(keys, block)
+    places = indices.long().where(indices >= 0, blocks)
+    mask = places.new_zeros(*places.shape[:-1], blocks + 1, dtype=torch.bool)
+    mask = mask.scatter(-1, places, True).repeat_interleave(block, -1)[..., :keys]
+    return mask[:, None] if mask.ndim == 3 else mask.repeat_interleave(heads // mask.shape[1], 1)
 
 
 def both(first: Tensor | None, second: Tensor) -> Tensor:

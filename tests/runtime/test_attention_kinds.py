@@ -1,15 +1,16 @@
 """Each kind of attention gives transformers' logits, with the same bits however tokens arrive."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import nvfp4kit
-from nvfp4kit.generation.program import program_of
+from nvfp4kit.generation.program import Program, program_of
 from nvfp4kit.generation.steps import add_fast_steps
-from nvfp4kit.invariance.model import make_invariant
+from nvfp4kit.invariance.model import make_invariant, outside_guarantee
 from tiny_models import SMALL, build
 
 pytestmark = pytest.mark.filterwarnings("ignore:these layers are outside")
@@ -39,6 +40,14 @@ KINDS = {
     }),
     "sparse": ("deepseek_v32", SPARSE),
 }  # fmt: skip
+OTHERS = {
+    "compressors": ("deepseek_v4", COMPRESSED),
+    "blocks": ("minimax_m3_vl_text", {
+        "layer_types": ["minimax_m3_sparse"] * 2, "mlp_layer_types": ["dense"] * 2,
+        "dense_intermediate_size": 96, "index_n_heads": 2, "index_head_dim": 16,
+        "index_block_size": 4, "index_topk_blocks": 3,
+    }),
+}  # fmt: skip
 
 
 def invariant(plain, device):
@@ -49,11 +58,14 @@ def invariant(plain, device):
 
 
 def plain_model(kind):
-    family, changes = (KINDS | SCALED | {"compressors": ("deepseek_v4", COMPRESSED)})[kind]
+    family, changes = (KINDS | SCALED | OTHERS)[kind]
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this version of transformers has no {family}")
     plain = build(family, SMALL, pad_token_id=0, **changes).requires_grad_(False)
     plain.set_attn_implementation("eager")
+    for buffer in plain.state_dict().values():
+        if buffer.shape == (1,):  # Gemma 4's gain for each block starts at 1.
+            buffer.uniform_(0.5, 1.5)
     return plain
 
 
@@ -97,6 +109,21 @@ def test_compressed_attention_is_right_and_invariant(device):
     found = model(ids.to(device)).logits.cpu()
     torch.testing.assert_close(found, plain(ids).logits, rtol=0, atol=1e-4)
     assert_verifies(model, tokens=20)
+
+
+def test_blocks_of_keys_are_selected_as_transformers_selects_them(device):
+    # Older versions take a position for a place in the row, which is wrong with any padding.
+    shorter = 22 if hasattr(transformers.masking_utils, "create_compression_mask") else 30
+    plain, (ids, mask) = plain_model("blocks"), left_padded([30, shorter], "cpu")
+    model, positions = invariant(plain, device), (mask.cumsum(1) - 1).clamp(min=0)
+    found = model(ids.to(device), attention_mask=mask.to(device)).logits.cpu()
+    wanted = plain(ids, attention_mask=mask, position_ids=positions).logits
+    torch.testing.assert_close(found[mask == 1], wanted[mask == 1], rtol=0, atol=1e-4)
+    assert program_of(model).reach == 12
+    assert "count the padding" in str(outside_guarantee(model))
+    prompts, options = [ids[0], ids[0, 3:]], {"max_new_tokens": 2, "return_logits": True}
+    together, alone = (nvfp4kit.generate(model, x, **options)[-1] for x in (prompts, prompts[1:]))
+    assert torch.equal(together.logits, alone.logits)
 
 
 def test_an_indexer_takes_the_earliest_of_equal_scores(device):
@@ -154,8 +181,10 @@ def assert_rows_generate_as_forward(model, lengths, steps):
 def test_each_row_passes_longropes_switch_at_its_own_length(device):
     model = invariant(plain_model("longrope"), device)
     program = program_of(model)
-    assert_rows_generate_as_forward(model, [15, 12, 3], 7)
+    with mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as spy:
+        assert_rows_generate_as_forward(model, [15, 12, 3], 12)
     assert program_of(model) is program
+    assert spy.call_args.args[0].reach == 2048  # The late steps are replayed too.
 
 
 @pytest.mark.parametrize("family", ["whisper", "trocr", "plbart", "blenderbot-small"])

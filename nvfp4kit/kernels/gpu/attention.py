@@ -48,6 +48,10 @@ class Route(NamedTuple):
     keys: int
     width: int
     most_programs: int = 1 << 30
+    slices: int = 1  # of a value, each `width` wide
+
+    def grid(self, jobs: int) -> tuple[int, int]:
+        return min(jobs, self.most_programs // self.slices), self.slices
 
 
 @triton.jit(do_not_specialize=["segments", "count"])
@@ -124,28 +128,34 @@ def _rows_aligned(x: Tensor) -> Tensor:
     )
 
 
+def _hopper_width(dv: int) -> int:
+    return min(max(power_of_two(dv), 64), 256)
+
+
 def uses_hopper_route(q: Tensor, dv: int) -> bool:
-    fits = q.itemsize == 2 and q.shape[-1] == dv and dv % 8 == 0 and dv <= 256
+    dk = q.shape[-1]
+    fits = q.itemsize == 2 and dk % 8 == dv % 8 == 0 and dk <= 2 * _hopper_width(dv)
     return fits and card(q.device).arch == 90
 
 
-def _hopper_route(k: Tensor, v: Tensor, depth: int, rows: int, sequences: int) -> Route:
-    width, processors = max(power_of_two(depth), 64), card(k.device).processors
-    keys, resident = (128, 2) if width <= 128 else (64, 1)
-    kernel = attention_hopper.kernel
+def _hopper_route(k: Tensor, v: Tensor, dk: int, dv: int, rows: int, sequences: int) -> Route:
+    width, processors = _hopper_width(dv), card(k.device).processors
+    keys, resident = 128 if width <= 128 else 64, 2 if max(dk, dv) <= 128 else 1
+    kernel, slices = attention_hopper.kernel, ceil_div(dv, width)
     if k.itemsize == 1:
-        return Route(kernel, (k, v), {}, 64, keys, width, resident * processors)
+        return Route(kernel, (k, v), {}, 64, keys, width, resident * processors, slices)
     operands = describe(k, [1, 1, keys, width]), describe(v, [1, 1, keys, width])
-    if rows > 64 and sequences * ceil_div(rows, 64) > processors:
-        return Route(kernel, operands, {"maxnreg": 168}, 128, keys, width, processors)
+    # Shared memory has no room for 128 queries that are wider than 256.
+    if rows > 64 and dk <= 256 and sequences * ceil_div(rows, 64) > processors:
+        return Route(kernel, operands, {"maxnreg": 168}, 128, keys, width, processors, slices)
     registers = {"maxnreg": 128 if resident == 2 else 168}
-    return Route(kernel, operands, registers, 64, keys, width, resident * processors)
+    return Route(kernel, operands, registers, 64, keys, width, resident * processors, slices)
 
 
 def _route(q: Tensor, k: Tensor, v: Tensor, dv: int, rows: int, sequences: int) -> Route:
-    if uses_hopper_route(q, dv):
-        return _hopper_route(k, v, dv, rows, sequences)
     dk = q.shape[-1]
+    if uses_hopper_route(q, dv):
+        return _hopper_route(k, v, dk, dv, rows, sequences)
     wk, wv = max(power_of_two(dk), 16), max(power_of_two(dv), 16)
     row_bytes = max(wk, wv) * q.itemsize
     if q.itemsize == 2 and row_bytes <= 256:
@@ -157,7 +167,7 @@ def _route(q: Tensor, k: Tensor, v: Tensor, dv: int, rows: int, sequences: int) 
     if k.itemsize == 1 and card(k.device).arch >= 100:
         stages = 1  # There Triton 3.6 fails to pipeline a loop that dequantizes.
     operands = k, v, k.stride()[:3], v.stride()[:3]
-    options = {"DK": dk, "WK": wk, "num_warps": warps, "num_stages": stages}
+    options = {"WK": wk, "num_warps": warps, "num_stages": stages}
     return Route(attention_portable.kernel, operands, options, rows, keys, wv)
 
 
@@ -168,7 +178,8 @@ def _factors(scale: float, softcap: float, *cache_scales: float) -> tuple[float,
 
 
 def _parts_for(y: Tensor, segments: int, route: Route) -> Tensor:
-    return y.new_empty((y.shape[:-1].numel(), segments, route.width + 4), dtype=torch.float32)
+    shape = y.shape[:-1].numel(), segments, route.slices * route.width + 4
+    return y.new_empty(shape, dtype=torch.float32)
 
 
 def _by_token(sinks: Tensor | None) -> tuple[Tensor | None, int]:
@@ -191,7 +202,7 @@ def attention(
     sinks: Tensor | None = None, chunked: bool = False,
 ) -> Tensor:  # fmt: skip
     q, k, v = map(_rows_aligned, (q, k, v))
-    (batch, heads, q_length, _), (_, key_heads, k_length, dv) = q.shape, v.shape
+    (batch, heads, q_length, dk), (_, key_heads, k_length, dv) = q.shape, v.shape
     rows, sequences = q_length * heads // key_heads, batch * key_heads
     route = _route(q, k, v, dv, rows, sequences)
     jobs = sequences * ceil_div(rows, route.rows)
@@ -206,12 +217,13 @@ def attention(
     shape = key_heads, heads // key_heads, causal, chunked, softcap > 0, split, single
     bands = ceil_div(k.nbytes + v.nbytes, BAND_BYTES) if k_length <= BANDED_KEYS else 1
     launch(
-        route.kernel, (min(jobs * segments, route.most_programs),), q.device,
+        route.kernel, route.grid(jobs * segments), q.device,
         *route.operands, q, mask, spans, origin, out, q.stride()[:3],
         (0, 0, 0) if mask is None else mask.stride()[:3], 0 if origin is None else origin.stride(0),
         q_length, k_length, window or k_length, sequences, segments, ceil_div(sequences, bands),
         (None,) * 4, 0, 0, _factors(scale, softcap, 1.0, 1.0), _by_token(None if split else sinks),
-        C=constants(*shape, route.rows, route.keys, dv, route.width, False, 16), **route.options,
+        C=constants(*shape, route.rows, route.keys, dk, dv, route.width, False, 16),
+        **route.options,
     )  # fmt: skip
     if split:
         _merge(out, y, sinks, None, None)
@@ -223,7 +235,7 @@ def paged_attention(
     sinks: Tensor | None = None, chunked: bool = False,
 ) -> Tensor:  # fmt: skip
     q, (starts, lengths, table, most_queries) = _rows_aligned(q), sequences
-    (tokens, heads, _), key_heads, dv = q.shape, cache.keys.shape[1], cache.value_depth
+    (tokens, heads, dk), key_heads, dv = q.shape, cache.keys.shape[1], cache.value_depth
     count, most_keys, group = len(table), table.shape[1] * PAGE.value, heads // key_heads
     rows = most_queries * group
     route = _route(q, cache.keys, cache.values, dv, rows, count * key_heads)
@@ -244,13 +256,13 @@ def paged_attention(
     out = _parts_for(y, segments, route) if split else y
     shape = key_heads, group, True, chunked, softcap > 0, split, split or not long
     launch(
-        route.kernel, (min(tiles * key_heads * segments, route.most_programs),), q.device,
+        route.kernel, route.grid(tiles * key_heads * segments), q.device,
         *route.operands, q, None, None, None, out, (q.stride(0), q.stride(1), q.stride(0)),
         (0, 0, 0), 0, most_queries, most_keys, window, count * key_heads, segments, tiles,
         (starts, lengths, table, listed), table.stride(0), tokens,
         _factors(scale, softcap, cache.key_scale, cache.value_scale),
         _by_token(None if split else sinks),
-        C=constants(*shape, route.rows, route.keys, dv, route.width, True, cache.bits),
+        C=constants(*shape, route.rows, route.keys, dk, dv, route.width, True, cache.bits),
         **route.options,
     )  # fmt: skip
     if split:

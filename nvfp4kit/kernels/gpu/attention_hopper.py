@@ -7,6 +7,9 @@ output of the job before it.
 
 A quantized cache has no producer. The warpgroup dequantizes each block into shared memory, and
 asks L2 for the next.
+
+A key may be two tiles wide, and then takes two turns in the ring. The sums of a value that wide
+would not fit the registers, so the grid's second axis gives each half to a program of its own.
 """
 
 from triton.experimental import gluon
@@ -23,6 +26,17 @@ from nvfp4kit.kernels.gpu.rows import request
 
 # Four threads to a row leave each with only two rows to work out the addresses of.
 LINES = gl.constexpr(gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0]))
+
+
+@gluon.constexpr_function
+def _tiles(depth: int, width: int) -> int:
+    return -(-depth // width)
+
+
+@gluon.jit
+def _first_column(C: gl.constexpr) -> gl.tensor:
+    """Of the values that this program sums."""
+    return gl.program_id(1) * C.WIDTH if C.DEPTH > C.WIDTH else 0
 
 
 @gluon.jit
@@ -73,6 +87,7 @@ def _feed(
     trial: gl.shared_memory_descriptor, sizes: gl.tuple, masking: gl.tuple, Out: gl.tensor,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
+    PIECES: gl.constexpr = _tiles(C.KEY_DEPTH, C.WIDTH)
     slots, full, empty = ring
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     if C.ROWS == 64 and sizes[6][3] is None:
@@ -93,12 +108,11 @@ def _feed(
         blocks = _plan(problem, first_row, masking, C)
         for start in range(blocks[0], blocks[1], C.KEYS):
             page, head, row = steps.locate(start, problem, sizes, C)
-            for second in gl.static_range(2):
+            for piece in gl.static_range(PIECES + 1):
+                corner = [page, head, row, piece * C.WIDTH if piece < PIECES else _first_column(C)]
                 mbarrier.wait(empty.index(slot), phase)
                 mbarrier.expect(full.index(slot), K.block_type.nbytes)
-                load_tile(
-                    V if second else K, [page, head, row, 0], full.index(slot), slots.index(slot)
-                )
+                load_tile(K if piece < PIECES else V, corner, full.index(slot), slots.index(slot))
                 slot, phase = advance(slot, phase, slots)
         turn += 1
         problem, first_row = steps.place(_job(turn), sizes, C)
@@ -113,18 +127,19 @@ def _zero_padding(Out: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _block_at(X: gl.tensor, corner: gl.tuple, C: gl.constexpr) -> tuple:
+def _block_at(X: gl.tensor, corner: gl.tuple, DEPTH: gl.constexpr, C: gl.constexpr) -> tuple:
     """The address of a block in a quantized cache, and the bytes of one of its rows."""
-    SIZE: gl.constexpr = C.DEPTH if C.BITS == 8 else (C.DEPTH // 16 * 9 + 7) // 8 * 8
+    SIZE: gl.constexpr = DEPTH if C.BITS == 8 else (DEPTH // 16 * 9 + 7) // 8 * 8
     row = (corner[0].to(gl.int64) * C.KEY_HEADS + corner[1]) * steps.PAGE + corner[2]
     return X + row * SIZE, SIZE
 
 
 @gluon.jit
 def _dequantize(
-    b: gl.shared_memory_descriptor, cache: gl.tuple, corners: gl.tuple, C: gl.constexpr
-) -> None:
-    """The barrier also keeps the other slot from being refilled while a warp still reads it."""
+    b: gl.shared_memory_descriptor, cache: gl.tuple, corners: gl.tuple, column: gl.tensor,
+    DEPTH: gl.constexpr, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """The barrier also keeps another slot from being refilled while a warp still reads it."""
     GROUPS: gl.constexpr = C.WIDTH // 16
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [1, 1, 2 * C.BITS], [32 // GROUPS, GROUPS, 1], [4, 1, 1], [2, 1, 0]
@@ -132,11 +147,10 @@ def _dequantize(
     rows = gl.arange(0, C.KEYS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
     groups = gl.arange(0, GROUPS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
     inner = gl.arange(0, 2 * C.BITS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
-    Block, size = _block_at(cache[0], corners[0], C)
-    b.store(
-        load_heads(Block + rows * size, groups, inner, True, cache[1], C.DEPTH, C.BITS, b.dtype)
-    )
-    request(_block_at(cache[0], corners[1], C)[0], C.KEYS * size, 90)
+    Block, size = _block_at(cache[0], corners[0], DEPTH, C)
+    groups += column // 16
+    b.store(load_heads(Block + rows * size, groups, inner, True, cache[1], DEPTH, C.BITS, b.dtype))
+    request(_block_at(cache[0], corners[1], DEPTH, C)[0], C.KEYS * size, 90)
     hopper.fence_async_shared()
     sync()
 
@@ -144,18 +158,23 @@ def _dequantize(
 @gluon.jit
 def _product(
     a: gl.tensor, total: gl.tensor, ring: gl.tuple, slot: gl.tensor, phase: gl.tensor,
-    corners: gl.tuple, OF_KEYS: gl.constexpr, C: gl.constexpr,
+    corners: gl.tuple, PIECE: gl.constexpr, C: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Multiply by the next block in the ring, and hand its slot back."""
+    """Multiply by the next block in the ring, and hand its slot back. The piece after the keys'
+    last is the values."""
+    OF_KEYS: gl.constexpr = PIECE * C.WIDTH < C.KEY_DEPTH
     if C.BITS == 16:
         slots, full, empty = ring
         b = slots.index(slot).reshape([C.KEYS, C.WIDTH])
         mbarrier.wait(full.index(slot), phase)
     else:
-        b = ring[0].index(0 if OF_KEYS else 1)
-        _dequantize(b, ring[1] if OF_KEYS else ring[2], corners, C)
+        b = ring[0].index(PIECE)
+        if OF_KEYS:
+            _dequantize(b, ring[1], corners, PIECE * C.WIDTH, C.KEY_DEPTH, C)
+        else:
+            _dequantize(b, ring[2], corners, _first_column(C), C.DEPTH, C)
     if OF_KEYS:
-        total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=False, is_async=True)
+        total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=PIECE > 0, is_async=True)
     else:
         total = hopper.warpgroup_mma(a, b, total, is_async=True)
     total = hopper.warpgroup_mma_wait(0, deps=[total])
@@ -175,7 +194,9 @@ def _fetch_queries(
     query, head, _ = steps.identify(lines, problem, C.GROUP)
     # The launcher has seen to it that rows start on 16-byte boundaries. This tells the compiler.
     at = steps.offsets(strides, problem, query, head) // 8 * 8
-    load_rows(q, Q + at[:, None] + across, across < C.DEPTH)
+    for piece in gl.static_range(len(q)):
+        columns = across + piece * C.WIDTH
+        load_rows(q[piece], Q + at[:, None] + columns, columns < C.KEY_DEPTH)
     async_copy.commit_group()
 
 
@@ -187,6 +208,7 @@ def _attend(
     """Takes the 64 rows of each job that follow its first `skip`."""
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.KEYS, 16])
     VALUES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.WIDTH, 16])
+    DTYPE: gl.constexpr = queries[1].dtype.element_ty
     along = gl.arange(0, C.KEYS, gl.SliceLayout(0, SCORES))
     zeros = gl.zeros([64], gl.float32, gl.SliceLayout(1, SCORES))
     nothing = (zeros + FLOOR, zeros, gl.zeros([64, C.WIDTH], gl.float32, VALUES))
@@ -223,16 +245,19 @@ def _attend(
                         steps.locate(after, problem, sizes, C),
                     )
                 scores = gl.zeros([64, C.KEYS], gl.float32, SCORES)
-                scores, slot, phase = _product(q, scores, ring, slot, phase, corners, True, C)
+                for piece in gl.static_range(len(q)):
+                    scores, slot, phase = _product(
+                        q[piece], scores, ring, slot, phase, corners, piece, C
+                    )
                 scores = steps.adjusted(
                     scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED
                 )
                 top, total, values, weights = steps.absorb(
                     (top, total, values), scores, factors[2], _column, _row_sums
                 )
-                weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, VALUES, 2))
+                weights = gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, VALUES, 2))
                 values, slot, phase = _product(
-                    weights, values, ring, slot, phase, corners, False, C
+                    weights, values, ring, slot, phase, corners, len(q), C
                 )
             # Merging one segment with nothing would change no bit.
             if C.SINGLE:
@@ -255,11 +280,13 @@ def _write(
 ) -> None:  # fmt: skip
     rows = first_row + gl.arange(0, 64, done[0].type.layout)
     if C.SPLIT:
-        out, live = steps.output_rows(Out, rows, problem, C, C.WIDTH + 4)
+        WHOLE: gl.constexpr = _tiles(C.DEPTH, C.WIDTH) * C.WIDTH
+        out, live = steps.output_rows(Out, rows, problem, C, WHOLE + 4)
         across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, done[2].type.layout))[None, :]
+        across += _first_column(C)
         gl.store(_column(out, done[2]) + across, done[2], mask=_column(live, done[2]))
-        gl.store(out + C.WIDTH, done[0], mask=live)
-        gl.store(out + C.WIDTH + 1, done[1], mask=live)
+        gl.store(out + WHOLE, done[0], mask=live)
+        gl.store(out + WHOLE + 1, done[1], mask=live)
     else:
         token, head, _ = steps.token_and_head(rows, problem, C)
         y = steps.normalized(done, sinks, token, head, _column).to(Out.dtype.element_ty)
@@ -267,9 +294,14 @@ def _write(
         LAYOUT: gl.constexpr = done[2].type.layout if C.ROWS == 64 else LINES
         rows = first_row + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
         out, live = steps.output_rows(Out, rows, problem, C, C.DEPTH)
-        across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+        across = gl.arange(0, C.WIDTH, gl.SliceLayout(0, LAYOUT))[None, :] + _first_column(C)
         y = gl.convert_layout(y, LAYOUT)
         gl.store(out[:, None] + across, y, mask=live[:, None] & (across < C.DEPTH))
+
+
+@gluon.jit
+def _pieces(q: gl.shared_memory_descriptor, FIRST: gl.constexpr, COUNT: gl.constexpr) -> tuple:
+    return (q.index(FIRST),) if COUNT == 1 else (q.index(FIRST), q.index(FIRST + 1))
 
 
 @gluon.jit(do_not_specialize=steps.SIZES)
@@ -283,18 +315,19 @@ def kernel(
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = Q.dtype.element_ty
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    q = gl.allocate_shared_memory(DTYPE, [C.ROWS // 64, 64, C.WIDTH], SWIZZLED)
+    PIECES: gl.constexpr = _tiles(C.KEY_DEPTH, C.WIDTH)
+    q = gl.allocate_shared_memory(DTYPE, [C.ROWS // 64 * PIECES, 64, C.WIDTH], SWIZZLED)
     paging += (table_stride, tokens)
     sizes = (q_length, k_length, window, sequences, segments, band, paging)
     masking = (Mask, mask_strides, Spans, Origin, origin_stride, sinks)
-    queries = (q.index(0), Q, q_strides)
+    queries = (_pieces(q, 0, PIECES), Q, q_strides)
     if C.BITS < 16:
-        slots = gl.allocate_shared_memory(DTYPE, [2, C.KEYS, C.WIDTH], SWIZZLED)
+        slots = gl.allocate_shared_memory(DTYPE, [PIECES + 1, C.KEYS, C.WIDTH], SWIZZLED)
         ring = (slots, (K, factors[3]), (V, factors[4]))
         _attend(0, queries, ring, sizes, masking, Out, factors, C)
         _zero_padding(Out, sizes, C)
     else:
-        SLOTS: gl.constexpr = 3 if C.ROWS == 64 else 4
+        SLOTS: gl.constexpr = 3 if C.ROWS == 64 and PIECES == 1 else 4
         slots = gl.allocate_shared_memory(DTYPE, [SLOTS, 1, 1, C.KEYS, C.WIDTH], K.layout)
         # The trial's mbarrier is allocated with the ring's. On its own and unused, Triton would
         # lend its memory to the output tile, and the hardware may still write the mbarrier back.
@@ -310,13 +343,11 @@ def kernel(
                 [24],
             )
         else:
+            others = (_pieces(q, PIECES, PIECES), Q, q_strides)
             gl.warp_specialize(
                 [
                     (_attend, (0, queries, ring, sizes, masking, Out, factors, C)),
-                    (
-                        _attend,
-                        (64, (q.index(1), Q, q_strides), ring, sizes, masking, Out, factors, C),
-                    ),
+                    (_attend, (64, others, ring, sizes, masking, Out, factors, C)),
                     (_feed, (K, V, ring, trial, sizes, masking, Out, C)),
                 ],
                 [4, 1],

@@ -52,7 +52,7 @@ def kernel(
     mask_strides: tl.tuple, origin_stride: tl.tensor, q_length: tl.tensor, k_length: tl.tensor,
     window: tl.tensor, sequences: tl.tensor, segments: tl.tensor, band: tl.tensor,
     paging: tl.tuple, table_stride: tl.tensor, tokens: tl.tensor, factors: tl.tuple,
-    sinks: tl.tuple, C: tl.constexpr, DK: tl.constexpr, WK: tl.constexpr, ARCH: tl.constexpr,
+    sinks: tl.tuple, C: tl.constexpr, WK: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     paging += (table_stride, tokens)
     sizes = (q_length, k_length, window, sequences, segments, band, paging)
@@ -65,7 +65,8 @@ def kernel(
     wk, wv, along = tl.arange(0, WK)[None, :], tl.arange(0, C.WIDTH)[None, :], tl.arange(0, C.KEYS)
     ranges = steps.key_ranges(query, problem, Spans, C)
     blocks = steps.plan(ranges, problem, Origin, origin_stride, C)
-    q = tl.load(Q + steps.offsets(q_strides, problem, query, head)[:, None] + wk, wk < DK, 0.0)
+    in_key = wk < C.KEY_DEPTH
+    q = tl.load(Q + steps.offsets(q_strides, problem, query, head)[:, None] + wk, in_key, 0.0)
     mask_rows = None if Mask is None else Mask + steps.offsets(mask_strides, problem, query, head)
 
     done, start = no_keys(C.ROWS, C.WIDTH), blocks[0]
@@ -76,7 +77,9 @@ def kernel(
             keys = (at + along)[:, None]
             present = (keys >= 0) & (keys < end)
             corner = steps.locate(at, problem, sizes, C)
-            k = _load_block((K, k_strides, factors[3]), corner, present, DK, WK, q.dtype, C)
+            k = _load_block(
+                (K, k_strides, factors[3]), corner, present, C.KEY_DEPTH, WK, q.dtype, C
+            )
             v = _load_block(
                 (V, v_strides, factors[4]), corner, present, C.DEPTH, C.WIDTH, q.dtype, C
             )

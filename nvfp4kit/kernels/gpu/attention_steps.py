@@ -40,8 +40,9 @@ class Constants:
     SINGLE: tl.constexpr  # no job spans two segments
     ROWS: tl.constexpr
     KEYS: tl.constexpr
+    KEY_DEPTH: tl.constexpr
     DEPTH: tl.constexpr  # of a value
-    WIDTH: tl.constexpr  # of the tile that holds one
+    WIDTH: tl.constexpr  # of the tile that holds one, or a slice of one
     PAGED: tl.constexpr
     BITS: tl.constexpr  # 8 or 4 for a quantized cache, and otherwise 16
 
