@@ -255,14 +255,14 @@ def program_of(model: PreTrainedModel) -> Program | None:
         if known and known[0].matches(model):
             return known[1]
         forget(model)
-        program = _attempt(model)
+        program = attempt(model)
         # A fingerprint holds the model's hooks. One that holds the model would keep it for ever.
         if program or _patched_module(model) is None:
             _programs[model] = Fingerprint(model, *program.copied if program else ()), program
         return program
 
 
-def _attempt(model: PreTrainedModel) -> Program | None:
+def attempt(model: PreTrainedModel) -> Program | None:
     try:
         return Program(model)
     except torch.OutOfMemoryError:

@@ -12,6 +12,7 @@ from nvfp4kit.invariance import modules, probe
 from nvfp4kit.invariance.forward import InvariantForward, is_container
 from nvfp4kit.invariance.positions import number_real_tokens
 from nvfp4kit.invariance.sequences import follow_own_sequences
+from nvfp4kit.invariance.sparse import counts_padding
 from nvfp4kit.invariance.warning import InvarianceWarning as InvarianceWarning
 from nvfp4kit.invariance.warning import describe, is_silenced, warn_outside
 from nvfp4kit.invariance.warning import no_invariance_warning as no_invariance_warning
@@ -126,5 +127,7 @@ def _probe(model: PreTrainedModel) -> list[str]:
             reasons[name] = "has attention of its own"
         elif prefill and step and prefill != step:
             reasons[name] = "decodes with other ops than it reads a prompt with"
+        elif counts_padding(forward.module()):
+            reasons[name] = "selects keys in blocks that count the padding"
         forward.watch_again()
     return [describe(name, model.get_submodule(name), why) for name, why in reasons.items()]

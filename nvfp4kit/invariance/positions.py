@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from nvfp4kit.invariance.method import Method
 from nvfp4kit.invariance.probe import is_decoder
-from nvfp4kit.invariance.sequences import Method
 
 _outer = threading.local()
 _MEDIA = re.compile("pixel_values|grid_thw|input_features|encoder_outputs")
@@ -56,12 +56,12 @@ def _note_mask(_: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
         _outer.mask = kwargs.get("attention_mask") if kwargs.get("position_ids") is None else None
 
 
-def _tokens(args: Any, kwargs: dict[str, Any]) -> Any:
+def given_tokens(args: Any, kwargs: dict[str, Any]) -> Any:
     given = [*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")]
     return next((x for x in given if x is not None), None)
 
 
-def _counted(mask: Tensor, length: int) -> Tensor:
+def counted(mask: Tensor, length: int) -> Tensor:
     return (mask.long().cumsum(1) - 1).clamp(min=0)[:, mask.shape[1] - length :]
 
 
@@ -71,18 +71,18 @@ def skip_padding(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     outer = None if torch.compiler.is_compiling() else vars(_outer).pop("mask", None)
     mask = mask if getattr(mask, "ndim", 0) == 2 else outer
     # One row of positions that the caller did not give is the outer model's plain count.
-    counted = given is None or (outer is not None and given.shape[:-1] == (1,))
-    if not counted or len(args) > 2 or (tokens := _tokens(args, kwargs)) is None:
+    is_plain = given is None or (outer is not None and given.shape[:-1] == (1,))
+    if not is_plain or len(args) > 2 or (tokens := given_tokens(args, kwargs)) is None:
         return None
     if getattr(mask, "ndim", 0) != 2:
         # Some hybrids, such as Bamba, count from 0 whatever the cache holds.
-        cache = _cache_among(kwargs.values())
+        cache = cache_among(kwargs.values())
         layers = getattr(cache, "layers", ())
         if given is not None or not any(hasattr(layer, "conv_states") for layer in layers):
             return None
         positions = torch.arange(tokens.shape[1], device=tokens.device) + cache.get_seq_length()
         return args, kwargs | {"position_ids": positions[None]}
-    positions = _counted(mask, tokens.shape[1])
+    positions = counted(mask, tokens.shape[1])
     if (pad := getattr(decoder, "position_of_padding", None)) is not None:
         # RoBERTa and its kin count from the padding token's id, and pass over that token.
         past = mask.shape[1] - tokens.shape[1]
@@ -93,7 +93,7 @@ def skip_padding(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs | {"position_ids": positions}
 
 
-def _cache_among(values: Any) -> Any:
+def cache_among(values: Any) -> Any:
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
@@ -110,14 +110,14 @@ def _mask(kwargs: dict[str, Any], tokens: Tensor, length: int) -> Tensor:
 
 def _continue_from_cache(owner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Give positions to every call for which the model would consult its own offsets."""
-    cache, tokens = _cache_among(kwargs.values()), _tokens(args, kwargs)
+    cache, tokens = cache_among(kwargs.values()), given_tokens(args, kwargs)
     past = 0 if cache is None else cache.get_seq_length()
     given = {name: value for name, value in kwargs.items() if value is not None}
     has_media = any(map(_MEDIA.search, given))
     if "position_ids" in given or len(args) > 1 or tokens is None or (has_media and not past):
         return None
     mask = _mask(kwargs, tokens, past + tokens.shape[1])
-    positions, start = _counted(mask, tokens.shape[1]), 0
+    positions, start = counted(mask, tokens.shape[1]), 0
     if has_media and not tokens.is_floating_point():
         own = given | {"input_ids": tokens, "attention_mask": mask[:, past:]}
         positions, start = owner.get_rope_index(**own)[0], mask[:, :past].sum(1, keepdim=True)
@@ -127,12 +127,12 @@ def _continue_from_cache(owner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _keep_offsets(_: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    cache = _cache_among(output.values() if isinstance(output, dict) else output)
+    cache = cache_among(output.values() if isinstance(output, dict) else output)
     if cache is None or (positions := kwargs.get("position_ids")) is None:
         return
     if positions.ndim == 3:  # Of four axes, the first counts the tokens.
         positions = positions[-3:].amax(0)
-    mask = _mask(kwargs, _tokens(args, kwargs), cache.get_seq_length() or positions.shape[1])
+    mask = _mask(kwargs, given_tokens(args, kwargs), cache.get_seq_length() or positions.shape[1])
     real = mask[:, -positions.shape[1] :] != 0
     offsets = positions.where(real, -1).amax(1, keepdim=True) + 1 - mask.sum(1, keepdim=True)
     before = offsets_of(cache)  # A row of padding alone tells nothing.
@@ -149,5 +149,5 @@ class _GenerationPositions(Method):
 
     def __call__(self, inputs: Tensor, options: dict[str, Any]) -> Tensor:
         model = self.module()
-        _offset_owner(model).rope_deltas = offsets_of(_cache_among(options.values()))
+        _offset_owner(model).rope_deltas = offsets_of(cache_among(options.values()))
         return type(model)._prepare_position_ids_for_generation(model, inputs, options)
