@@ -6,7 +6,7 @@ from typing import Any
 
 from nvfp4kit.checkpoint.folder import Json
 from nvfp4kit.checkpoint.layout import FP8_CACHE, InputRule, LayerScheme, Layout, Scheme
-from nvfp4kit.checkpoint.naming import renaming_globs
+from nvfp4kit.checkpoint.naming import aliases
 from nvfp4kit.formats.spec import FLOAT8_ARGS, NVFP4, NVFP4_AWQ, PRE_SCALE
 
 MIXED = "mixed-precision"
@@ -34,8 +34,8 @@ class CompressedTensors(Layout):
                 targets = _spellings(names, scheme)
             else:
                 targets = ["Linear", scheme.head] if scheme.head in names else ["Linear"]
-            if "lm_head" in targets:
-                targets.append(r"re:\.lm_head$")  # as some of vLLM's models call it
+            if any(name.endswith("lm_head") for name in targets):
+                targets.append("re:.*lm_head$")  # Some of vLLM's models give it a prefix.
             groups[f"group_{number}"] = {"targets": targets} | _arguments(group)
         config: Json = {
             "quant_method": self.name,
@@ -85,9 +85,12 @@ def _spellings(names: list[str], scheme: Scheme) -> list[str]:
     """Each reader matches these against its own name for a layer."""
     others = {*scheme.quantized, *scheme.ignored}.difference(names)
     modules = [scheme.modules[name] for name in names if name in scheme.modules]
-    globs = renaming_globs(names, others)
-    patterns = [f"re:{'.*'.join(map(re.escape, glob.split('*')))}$" for glob in globs]
-    return [*names, *(name for name in modules if name not in others), *patterns]
+    more = [_regex(x) if "*" in x else x for x in aliases(names, others)]
+    return list(dict.fromkeys([*names, *(x for x in modules if x not in others), *more]))
+
+
+def _regex(glob: str) -> str:
+    return f"re:{'.*'.join(map(re.escape, glob.split('*')))}$"
 
 
 def _groups(config: Json) -> list[Json]:

@@ -42,6 +42,7 @@ class Contents:
     layers: list[StoredLayer]
     others: list[str]  # the keys of no quantized layer
     spare: list[str]  # input scales that weight-only layers have no use for
+    widened: dict[str, str]  # for those of the others that are in FP8, the keys of their scales
     scheme: Scheme
 
     @property
@@ -56,14 +57,22 @@ class Contents:
     def config_to_save(self) -> Json:
         """A loaded model's `state_dict` is always in the compressed-tensors layout. Where that
         config would mislead other tools, the checkpoint keeps its own."""
-        if self.layout is DEFAULT_LAYOUT or DEFAULT_LAYOUT.cannot_hold(self.scheme):
+        as_stored = self.layout is DEFAULT_LAYOUT and not self.widened
+        if as_stored or DEFAULT_LAYOUT.cannot_hold(self.scheme):
             return self.quantization
         return quant_config.make_config(self.scheme, DEFAULT_LAYOUT)
 
 
-def read_contents(name: str, quantization: Any, headers: Mapping[str, Header]) -> Contents:
+def read_contents(
+    name: str, quantization: Any, headers: Mapping[str, Header], keeps_fp8: bool = True
+) -> Contents:
+    """FP8 layers with scales by block count as dense ones, and without `keeps_fp8` all do."""
     layout = quant_config.layout_of(name, quantization)
-    layers, others = _sort_keys(headers)
+    widened = _widened(headers, keeps_fp8)
+    inputs = (key.removesuffix("weight") + FP8.input_scale for key in widened)
+    taken = {*widened, *widened.values(), *inputs}
+    layers, others = _sort_keys({key: x for key, x in headers.items() if key not in taken})
+    others += widened
     if all(layer.format is FP8 for layer in layers):
         raise CheckpointError(f"config.json of {name} says NVFP4, but no tensor is packed")
     layers.sort(key=lambda layer: natural(layer.name))
@@ -94,7 +103,20 @@ def read_contents(name: str, quantization: Any, headers: Mapping[str, Header]) -
         kv_scales=kv_scales,
         record=quant_config.record_of(quantization),
     )
-    return Contents(layout, quantization, layers, others, spare, scheme)
+    return Contents(layout, quantization, layers, others, spare, widened, scheme)
+
+
+def _widened(headers: Mapping[str, Header], keeps_fp8: bool) -> dict[str, str]:
+    found = {}
+    for key, (kind, shape, *_) in headers.items():
+        if kind == "F8_E4M3" and _is_matrix(key, shape):
+            names = [key.removesuffix("weight") + x for x in (SCALES, f"{SCALES}_inv", "scale")]
+            if scale := next((name for name in names if name in headers), None):
+                by_row = headers[scale].shape in ((), (1,), shape[:1], (shape[0], 1))
+                plain = scale == names[0] and headers[scale].kind not in ("U8", "F8_E8M0")
+                if not (keeps_fp8 and by_row and plain):
+                    found[key] = scale
+    return found
 
 
 def _is_matrix(key: str, shape: tuple[int, ...]) -> bool:

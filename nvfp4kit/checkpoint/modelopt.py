@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from nvfp4kit.checkpoint.folder import Json
 from nvfp4kit.checkpoint.layout import FP8_CACHE, InputRule, LayerScheme, Layout, Scheme
-from nvfp4kit.checkpoint.naming import experts_of, renaming_globs
+from nvfp4kit.checkpoint.naming import aliases, experts_of
 from nvfp4kit.formats.spec import BLOCK, CODES, FP8, GLOBAL_SCALE, NVFP4, NVFP4_AWQ, Format
 
 SIDE_FILE = "hf_quant_config.json"
@@ -125,4 +125,4 @@ def _excluded(scheme: Scheme) -> list[str]:
     blocks = dict.fromkeys(filter(None, map(experts_of, scheme.ignored)))
     names = [*scheme.ignored, *blocks]
     exact = [f"{name[:-1]}[{name[-1]}]" if name in starts else name for name in names]
-    return exact + renaming_globs(names, quantized)
+    return exact + aliases(names, quantized)

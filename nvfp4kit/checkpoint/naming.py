@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 # Siblings that servers fuse into one matrix, which can have only one tensor scale.
 FUSED = [
@@ -30,10 +30,11 @@ _ALONE = re.compile(
     r"|dense|c_proj|w2|fc2.*|.*_to_h|per_layer_.*",
     re.IGNORECASE,
 )
-_IN_BLOCK = re.compile(r"(.*?(?<![^.])\d+\.)(.+)")
+_IN_BLOCK = re.compile(r"(?P<block>.*?(?<![^.])(?P<number>\d{1,9})\.)(?P<path>.+)")
 _EXPERT = re.compile(r"(.*experts)\.\d+\.\w+")
+_LATER_EXPERT = re.compile(r"experts\.[1-9]")  # Servers ask about the first alone.
 _STACK = re.compile(r"(.*experts)\.\w+(\.weight)?")
-_KEPT = ("self_attn.", "mlp.", "block_sparse_moe.")  # Servers build these under the same names.
+_KEPT = ("self_attn.", "mlp.")  # Servers build these under the same names.
 
 
 def fused_as(name: str) -> tuple[str, str]:
@@ -62,23 +63,50 @@ def experts_of(name: str) -> str | None:
 
 
 def dense_experts(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-    """For experts that stay in their stacks, the first one's layers, which servers ask about."""
+    """For experts that stay in their stacks, a layer of the first, which servers ask about."""
     stacks = (_STACK.fullmatch(key) for key, shape in shapes.items() if len(shape) == 3)
-    blocks = dict.fromkeys(found[1] for found in stacks if found)
-    return [f"{block}.0.{role}_proj" for block in blocks for role in ("gate", "up", "down")]
+    return list(dict.fromkeys(f"{found[1]}.0.down_proj" for found in stacks if found))
 
 
-def renaming_globs(names: Iterable[str], others: Iterable[str]) -> list[str]:
-    """Globs that find these layers, and none of the others, in a server that renames the modules
-    between a block and its layers, as vLLM turns `layers.0.mamba.in_proj` into `mixer.in_proj`."""
-    taken = {_glob(name) for name in others}
-    renamed = (x for x in names if (at := _IN_BLOCK.fullmatch(x)) and not at[2].startswith(_KEPT))
-    return [glob for glob in dict.fromkeys(map(_glob, renamed)) if glob not in taken and glob]
+def aliases(names: Collection[str], others: Collection[str]) -> list[str]:
+    """More names and globs for these layers, by which a server finds them and none of the others.
+    vLLM matches a config against the name that it builds a layer under, not the stored one."""
+    known = {*names, *others}
+    taken = {glob for name in others for glob in _globs(name)}
+    found = [other for name in names for other in _asked_with(name) if other not in known]
+    # The modules between a block and its layers may be renamed, as `mamba` is to `mixer`.
+    for at in filter(None, map(_IN_BLOCK.fullmatch, [*names, *found])):
+        if not (at["path"].startswith(_KEPT) or _LATER_EXPERT.search(at["path"])):
+            found += [glob for glob in _globs(at[0]) if glob not in taken][:1]
+    # In a block with both, as Falcon-H1's, attention has no name of its own, and the mixer is
+    # numbered on from the last block.
+    places = [at for name in known if (at := _IN_BLOCK.fullmatch(name))]
+    mixing, attending = (
+        {at["block"] for at in places if at["path"].startswith(part)}
+        for part in ("mamba.", "self_attn.")
+    )
+    for at in filter(None, map(_IN_BLOCK.fullmatch, names)):
+        if at["block"] in mixing and at["block"] in attending:
+            part, _, leaf = at["path"].partition(".")
+            mixer = f"model.{len(mixing) + int(at['number'])}.mixer.{leaf}"
+            found += {"mamba": [mixer], "self_attn": [at["block"] + leaf]}.get(part, [])
+    return list(dict.fromkeys(found))
 
 
-def _glob(name: str) -> str:
-    found = _IN_BLOCK.fullmatch(name)
-    return f"{found[1]}*.{name.rpartition('.')[2]}" if found and "." in found[2] else ""
+def _asked_with(name: str) -> list[str]:
+    """A server asks about all of q, k and v, though Gemma 4 may store no v. It may ask about the
+    first expert under the usual names, whatever the stored ones."""
+    parent, _, leaf = name.rpartition(".")
+    if parent.endswith("experts.0"):
+        return [f"{parent}.{role}_proj" for role in ("gate", "up", "down")]
+    return [f"{parent}.k_proj", f"{parent}.v_proj"] if leaf == "q_proj" else []
+
+
+def _globs(name: str) -> list[str]:
+    """The layer's block, any modules, and more and more of the end of its name."""
+    at = _IN_BLOCK.fullmatch(name)
+    parts = at["path"].split(".") if at else []
+    return [f"{at['block']}*.{'.'.join(parts[-n:])}" for n in range(1, len(parts)) if at]
 
 
 def natural(key: str) -> list[str]:

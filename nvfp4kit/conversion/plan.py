@@ -165,11 +165,25 @@ def make_plan(source: Source, recipe: Recipe, layout: Layout = DEFAULT_LAYOUT) -
             f"the recipe asks for {recipe.bits:g} bits a weight, but the layers that it skips or "
             f"pins bring this model to {plan.mean_bits:.3f}. Allow more bits."
         )
+    _warn_of_servers(plan)
+    return plan
+
+
+def _warn_of_servers(plan: Plan) -> None:
     if siblings := next(unknown_siblings({x.name: x.shape[1] for x in plan.layers}), None):
         warnings.warn(
             f"{', '.join(siblings)} may read one input, but are not a set of fused layers that "
             "nvfp4kit knows, so they do not share a tensor scale. A server that joins them would "
             "compute wrongly: check its log for a warning of unequal scales, or `skip` them.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return plan
+    blocks = {layer.module for layer in plan.layers if layer.expert}
+    if any(
+        x.endswith("bias") and x.rpartition(".")[0] in blocks
+        for x in plan.source.match.targets.values()
+    ):
+        warnings.warn(
+            "these experts have biases, which vLLM's NVFP4 kernels lack, so vLLM will not load the "
+            "result. nvfp4kit runs it.",
+            stacklevel=3,
+        )

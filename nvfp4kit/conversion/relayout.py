@@ -1,6 +1,5 @@
 """`convert`: the same weights in another layout, with nothing rounded again."""
 
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,22 +13,24 @@ from torch import Tensor
 
 from nvfp4kit.arguments import StrPath, check_arguments
 from nvfp4kit.checkpoint import naming
-from nvfp4kit.checkpoint.contents import canonical_key
+from nvfp4kit.checkpoint.contents import canonical_key, read_contents
 from nvfp4kit.checkpoint.folder import CARD, SOURCE_CARD
 from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.layers import ONE_FLOAT, from_parts, read_layer, read_parts
 from nvfp4kit.checkpoint.layout import Layout, Scheme
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT, LAYOUTS, write_config
+from nvfp4kit.checkpoint.scaled_fp8 import Widened
 from nvfp4kit.checkpoint.shards import CPU, Entry
 from nvfp4kit.checkpoint.side_files import copy_side_files
 from nvfp4kit.checkpoint.staging import check_output, staged
 from nvfp4kit.checkpoint.writer import ShardWriter
+from nvfp4kit.conversion.eligibility import attention_modules
 from nvfp4kit.conversion.plan import module_names
 from nvfp4kit.errors import CheckpointError, InputError
 from nvfp4kit.formats.spec import DENSE, FP8, GLOBAL_SCALE, KV_SCALES, NVFP4, PRE_SCALE, SCALES
-from nvfp4kit.models.layers import Layer
+from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.source import Source
-from nvfp4kit.models.stacked import restack, stack_name
+from nvfp4kit.models.stacked import published_name, restack, stack_name
 from nvfp4kit.reporting.progress import Progress, counter, silent
 
 Pieces = Iterator[tuple[str, Tensor]]
@@ -60,11 +61,12 @@ def convert(
     if layout not in names:
         raise InputError(f"the layout must be one of {', '.join(names)}, not {layout!r}")
     source = Source.open(at_revision(checkpoint, revision))
-    contents = source.contents
     dense = layout == DENSE.name
     kind = LAYOUTS.get(layout, DEFAULT_LAYOUT)
+    source = _widened(source, None if dense else kind)
+    contents = source.contents
     # Its own config may say more than ours would, as of folded rotations.
-    keeps_config = kind is contents.layout is DEFAULT_LAYOUT
+    keeps_config = kind is contents.layout is DEFAULT_LAYOUT and not contents.widened
     if not (dense or keeps_config) and (barred := kind.cannot_hold(contents.scheme)):
         raise InputError(
             f"{source.name} has {barred}, which the layout {layout} cannot hold. The layout "
@@ -92,15 +94,42 @@ def convert(
         scheme = None if dense else _with_module_names(source)
         config = contents.quantization if keeps_config else None
         write_config(folder, source.settings, scheme, kind, config)
+    if contents.widened and not dense:
+        count = len(contents.widened)
+        reason = f"their kind of scales is not written in the layout {layout}"
+        warnings.warn(f"{count:,} FP8 layers are widened to dense ones: {reason}", stacklevel=3)
     if left := source.left_behind:
         warnings.warn(f"left behind, as no part of the model: {', '.join(left)}", stacklevel=3)
     return target
+
+
+def _widened(source: Source, layout: Layout | None) -> Source:
+    """With the FP8 layers that the layout cannot hold as dense ones. None is the dense layout."""
+    contents = source.contents
+    if layout and layout.cannot_hold(replace(contents.scheme, kv_cache=None)):
+        contents = read_contents(source.name, source.quantization, source.shards.headers, False)
+    if not contents.widened:
+        return source
+    dtype = source.dtype if layout or _exact_in_bf16(source) else torch.float32
+    viewed = replace(source, shards=Widened(source.shards, contents, dtype))
+    vars(viewed).update(contents=contents)
+    return viewed
 
 
 def _with_module_names(source: Source) -> Scheme:
     with suppress(CheckpointError):  # A change of layout needs no model that transformers knows.
         return replace(source.contents.scheme, modules=module_names(source.packed_match.layers))
     return source.contents.scheme
+
+
+def _kv_scale_keys(source: Source) -> list[str]:
+    with suppress(CheckpointError, InputError):  # The model is unknown, or its cache is not plain.
+        model = source.skeleton
+        decoder = set(model.get_decoder().modules())
+        layers = (x for x in source.packed_match.layers if model.get_submodule(x.module) in decoder)
+        owners = attention_modules(model, [Group([x], DENSE) for x in layers if x.module])
+        return [f"{owner}.{leaf}" for owner in owners for leaf in KV_SCALES]
+    return []
 
 
 def _packed(source: Source, layout: Layout) -> _Tensors:
@@ -115,7 +144,13 @@ def _packed(source: Source, layout: Layout) -> _Tensors:
                 entry = Entry(torch.float32, layout.scale_shape(entry.numel))
             entries[f"{layer.name}.{part}"] = entry
 
+    # With a KV cache declared and no scales, servers take 1 and transformers takes garbage.
+    lacks_scales = contents.scheme.kv_cache and not contents.scheme.kv_scales
+    ones = _kv_scale_keys(source) if lacks_scales and layout is DEFAULT_LAYOUT else []
+    entries |= dict.fromkeys(ones, ONE_FLOAT)
+
     def pieces() -> Pieces:
+        yield from ((key, torch.ones(1, dtype=torch.float32)) for key in ones)
         for layer in contents.layers:
             parts = read_parts(source.shards, layer, CPU)
             from_parts(layer.name, layer.format, parts)  # which refuses a damaged one
@@ -160,7 +195,9 @@ def _decoded(source: Source) -> _Tensors:
 
     joined = {*biases.values(), *(layer.key for layer in layers)}
     copied = {x: x for x in contents.others if not x.endswith(KV_SCALES) and x not in joined}
-    return _Tensors(entries, pieces(), copied)
+    stacks = {x: published_name(model, x) for x, entry in entries.items() if len(entry.shape) == 3}
+    renamed = ((stacks.get(key, key), piece) for key, piece in pieces())
+    return _Tensors({stacks.get(key, key): x for key, x in entries.items()}, renamed, copied)
 
 
 def _exact_in_bf16(source: Source) -> bool:
@@ -169,5 +206,7 @@ def _exact_in_bf16(source: Source) -> bool:
     layers = source.contents.layers
     keys = [x.keys.get(GLOBAL_SCALE, x.keys[SCALES]) for x in layers]
     keys += [x.keys[PRE_SCALE] for x in layers if PRE_SCALE in x.keys]
-    scales = (value for key in keys for value in source.shards.read(key).unique().tolist())
-    return source.dtype == torch.bfloat16 and all(math.frexp(x)[0] == 0.5 for x in scales)
+    scales = map(source.shards.read, [*keys, *source.contents.widened.values()])
+    # Scales of one byte are exponents.
+    mantissas = (x.float().frexp().mantissa for x in scales if x.itemsize > 1)
+    return source.dtype == torch.bfloat16 and all((x == 0.5).all() for x in mantissas)
