@@ -26,6 +26,7 @@ from nvfp4kit.errors import CalibrationError, CheckpointError, InputError, first
 from nvfp4kit.formats.spec import Format
 from nvfp4kit.methods import distill, mixed_precision
 from nvfp4kit.methods.gptq import FEW_TOKENS
+from nvfp4kit.methods.input_scales import served_input_scales
 from nvfp4kit.methods.kv_scales import measure_kv_scales
 from nvfp4kit.methods.layerwise import count_fallbacks, quantize_layerwise, unreached_experts
 from nvfp4kit.methods.smoothing import smoothed_fisher, smoothing_scales
@@ -132,6 +133,8 @@ class Calibrator:
             changed = self._quantize(model, data, structure, self.store)
             summary.fallbacks = count_fallbacks(plan.quantized, self.store)
             summary.unreached_experts = unreached_experts(plan.quantized, self.store)
+        if recipe.activations:
+            changed |= served_input_scales(plan.quantized, self.store)
         if recipe.calibration == BUNDLED:  # It is short by design.
             summary.fallbacks.pop(FEW_TOKENS, None)
         if plan.kv_caches:

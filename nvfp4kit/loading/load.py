@@ -21,6 +21,7 @@ from nvfp4kit.checkpoint.headers import reading
 from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.layers import Quantized, read_layer
 from nvfp4kit.checkpoint.naming import natural
+from nvfp4kit.checkpoint.scaled_fp8 import Widened
 from nvfp4kit.checkpoint.shards import CPU, PIECE_BYTES, Shards
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
@@ -100,7 +101,7 @@ def load_source(
     """`options` are for the model's constructor."""
     contents = source.contents
     with ThreadPoolExecutor(READERS if device.type == "cuda" else 1) as pool:
-        dense = pool.map(source.shards.read, contents.others)
+        dense = pool.map(Widened(source.shards, contents, torch.float32).read, contents.others)
         batches = _batches(source.shards, contents.layers)
         weights = pool.map(partial(_read_batch, source.shards, device), batches)
         # Importing transformers' models takes seconds, in which the weights can be read.

@@ -90,6 +90,13 @@ def plain_names(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
     return {key: names[0] for key, names in found.items() if len(names) == 1 and names[0] != key}
 
 
+def published_name(model: PreTrainedModel, name: str) -> str:
+    """A parameter's key in its family's checkpoints, if only the name differs there."""
+    key, *more = _as_saved(model, name)
+    entry = Entry(torch.float32, tuple(model.get_parameter(name).shape))
+    return key if not more and Renamer(model).targets({key: entry})[key] == (name, []) else name
+
+
 def stack_name(model: PreTrainedModel, layer: Layer) -> str | None:
     """The parameter that an expert is part of, unless transformers stacks it from its own key."""
     if not layer.expert or layer.expert.merged:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from nvfp4kit.checkpoint.quant_config import check_rotations, stated_in
+from nvfp4kit.checkpoint.scaled_fp8 import read_fp8, scale_block
 from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.formats.spec import CODES, FP8, KV_SCALES, SCALES
@@ -140,48 +141,12 @@ def _decoded(source: Source, shards: Shards) -> Shards:
         scale = next((name for name in names if name in entries and name != key), None)
         if scale is None:
             raise CheckpointError(f"{key} is in FP8, but has no {SCALES} or {SCALES}_inv")
-        block = _block(key, entries[key].shape, entries[scale].shape, config)
+        block = scale_block(key, entries[key].shape, entries[scale].shape, config)
         nbytes = entries[key].nbytes + entries[scale].nbytes
-        read = partial(_read_fp8, shards, key, scale, block)
+        read = partial(read_fp8, shards, key, scale, block)
         derived[key] = _Derived(Entry(source.dtype, entries[key].shape), nbytes, read)
         hidden.add(scale)
     return _View(shards, derived, hidden)
-
-
-def _block(
-    key: str, shape: tuple[int, ...], scales: tuple[int, ...], config: dict[str, Any]
-) -> list[int]:
-    """How many rows and columns share a scale."""
-    grid = (*scales[len(shape) - 2 :], 1, 1)[:2]
-    stated = config.get("weight_block_size")
-    groups = config.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        stated = stated or (group.get("weights") or {}).get("block_structure")
-    even = [size // max(count, 1) for size, count in zip(shape[-2:], grid, strict=True)]
-    for block in (stated if isinstance(stated, list) else [], even):
-        whole = len(block) == 2 and all(type(b) is int and b > 0 for b in block)
-        if whole and grid == tuple(-(-n // b) for n, b in zip(shape[-2:], block, strict=True)):
-            return block
-    raise CheckpointError(
-        f"the scales of {key}, of shape {list(scales)}, do not fit its {list(shape)}"
-    )
-
-
-def _read_fp8(
-    shards: Shards, key: str, scale_key: str, block: list[int], device: torch.device,
-    index: int | None,
-) -> Tensor:  # fmt: skip
-    values, scales = shards.read(key, device, index).float(), shards.read(scale_key, device)
-    # MXFP8 stores each power of two as a plain byte.
-    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
-    scales = scales if index is None or scales.numel() == 1 else scales[index]
-    n, k = values.shape[-2:]
-    rows, columns = block
-    grid = -(-n // rows), -(-k // columns)
-    scales = scales.reshape(-1, *grid).repeat_interleave(rows, 1)[:, :n]
-    if grid[1] > 1:
-        scales = scales.repeat_interleave(columns, 2)[..., :k]
-    return values.mul_(scales if values.ndim > 2 else scales[0])
 
 
 def _experts_apart(model: PreTrainedModel, shards: Shards) -> Shards:
