@@ -245,7 +245,8 @@ def call_in_mode(
 ) -> tuple[Any, set[str]]:
     """Its result, and the names of the ops that the mode replaced or found uncovered. Those of
     nested calls of this kind are left out."""
-    automatic, outer, calls = _state.automatic, _state.calls, set[str]()
+    automatic, outer = _state.automatic, _state.calls
+    calls: set[str] = set()  # torch.compile cannot trace `set[str]()`.
     try:
         _state.automatic = automatic or not _state.enabled
         _state.calls = calls
