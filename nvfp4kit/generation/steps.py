@@ -32,7 +32,7 @@ CACHE_FIELD = next(n for n in CACHE_NAMES if n in CausalLMOutputWithPast.__datac
 _EXTRA_OUTPUTS = "output_attentions", "output_hidden_states", "output_router_logits"
 _UNDERSTOOD = {
     "input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep",
-    "mm_token_type_ids", *CACHE_NAMES, *_EXTRA_OUTPUTS,
+    "mm_token_type_ids", "image_grid_thw", *CACHE_NAMES, *_EXTRA_OUTPUTS,
 }  # fmt: skip
 _PLAIN_LAYERS = {
     getattr(cache_utils, name, None) for name in (
