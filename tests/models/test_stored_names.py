@@ -5,10 +5,13 @@ import shutil
 import pytest
 import torch
 import transformers
+from transformers.core_model_loading import revert_weight_conversion
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
-from nvfp4kit.models.layers import Renamer
+from nvfp4kit.checkpoint.shards import Entry
+from nvfp4kit.models.layers import Renamer, match_layers
+from nvfp4kit.models.stacked import unstack
 from tiny_models import build, convert, edit_tensors, quantization, save, set_config, stored_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:these layers are outside")
@@ -64,9 +67,7 @@ def test_kv_scales_load_beside_dense_attention_under_renamed_keys(tmp_path):
 
 def test_a_rule_that_shifts_names_holds_in_any_order_of_the_keys():
     """Kimi-K2.5's tower stores fc0 and fc1, which transformers calls fc1 and fc2."""
-    config = transformers.AutoConfig.for_model("kimi_k25", text_config={"num_hidden_layers": 1})
-    with torch.device("meta"):
-        model = transformers.AutoModelForImageTextToText.from_config(config)
+    model = skeleton("kimi_k25")
     keys = [f"vision_tower.encoder.blocks.0.mlp.fc{number}.weight" for number in (1, 0)]
     found = Renamer(model).targets(keys)
     assert [found[key][0].split(".")[-2] for key in keys] == ["fc2", "fc1"]
@@ -82,3 +83,36 @@ def test_the_report_names_each_expert_that_no_token_chose(short, tmp_path):
         source, tmp_path / "out", recipe=recipe, device="cpu", evaluate=False
     )
     assert report.calibration.unreached_experts == ["model.layers.1.mlp.experts.5"]
+
+
+def skeleton(family, **text):
+    config = transformers.AutoConfig.for_model(family, text_config={"num_hidden_layers": 2} | text)
+    with torch.device("meta"):
+        return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+def as_published(model):
+    tensors = revert_weight_conversion(model, model.state_dict())
+    return {key: Entry(x.dtype, tuple(x.shape)) for key, x in tensors.items()}
+
+
+def test_gate_and_up_may_have_a_stack_each():
+    model = skeleton("step3p7", n_routed_experts=4, mlp_layer_types=["dense", "sparse"])
+    entries = as_published(model)
+    slabs = unstack(model, entries)
+    assert slabs[key := "model.layers.1.moe.experts.3.up_proj.weight"][:2] == (
+        "model.layers.1.moe.up_proj.weight",
+        3,
+    )
+    apart = {k: x for k, x in entries.items() if k not in {slab.key for slab in slabs.values()}}
+    match = match_layers(
+        model, apart | {k: Entry(torch.float32, x.shape) for k, x in slabs.items()}
+    )
+    assert match.targets[key].endswith("layers.1.mlp.experts.gate_up_proj")
+
+
+def test_experts_may_be_numbered_through_two_blocks():
+    model = skeleton("ernie4_5_vl_moe", moe_num_experts=4, moe_k=2)
+    layers = {layer.name: layer for layer in match_layers(model, as_published(model)).layers}
+    vision = layers["model.layers.1.mlp.experts.5.up_proj"]
+    assert (vision.module.split(".")[-2], vision.expert.number) == ("vision_moe", 1)

@@ -136,7 +136,7 @@ def test_the_gate_is_learned_and_follows_a_change(sources, tmp_path):
     [
         ("qwen3_moe", "Qwen3MoeTopKRouter", True),
         ("gpt_oss", "GptOssTopKRouter", True),
-        ("granitemoe", "GraniteMoeTopKRouter", True),
+        ("mixtral", "MixtralTopKRouter", True),
         ("deepseek_v3", "DeepseekV3TopkRouter", True),
         ("nemotron_h", "NemotronHTopkRouter", True),
         ("deepseek_v4", "DeepseekV4TopKRouter", True),

@@ -164,6 +164,7 @@ def _product(
         expert, taken = item if choices else 0, min(units - job % units, last - job)
         begin, end = job % units * NARROW_SPAN, min((job % units + taken) * NARROW_SPAN, n)
         job += taken
+        factor, part_end = simd.vector(1.0), 0
         _gather_rows(a, x + item * x_batch * size, x_row, order[top : top + rows], repeats, k, kind)
         if rows == 1 and scales:
             packed.prepare_row(a, k // 16)
@@ -184,11 +185,11 @@ def _product(
                 weight = (corner, k_stride, n_stride, w_kind)
                 _dense_span(c, pitch, a, rows, panel, weight, width, k)
             for at in range(left, left + width, LANES):
-                factor = simd.vector(1.0)
-                if scales:
-                    own = expert * parts + at * parts // n
-                    factor = simd.vector(1 / simd.element(factors, own, FP32))
-                elif factors:
+                if scales and at >= part_end:
+                    part = at * parts // n
+                    part_end = (part + 1) * n // parts
+                    factor = simd.vector(1 / simd.element(factors, expert * parts + part, FP32))
+                elif factors and not scales:
                     factor = simd.load(factors + expert * n * 4, at, n, FP32, 0.0)
                 for row in range(rows):
                     value = simd.get(c + row * pitch, at - left) * factor
