@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 FUSED = [
     {"q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_proj", "g_a_proj", "o_gate_proj",
      "output_gate_proj", "index_q_proj", "index_k_proj", "sparse_indexer_q", "sparse_indexer_k",
-     "sparse_indexer_z", "q_a_proj", "kv_a_proj_with_mqa", "kv_proj"},
+     "sparse_indexer_z", "v_proj_current", "v_proj_delayed", "q_a_proj", "kv_a_proj_with_mqa",
+     "kv_proj"},
     {"query", "key", "value"},
     {"query_proj", "key_proj", "value_proj"},
     {"q", "k", "v"},
@@ -80,7 +81,7 @@ def aliases(names: Collection[str], others: Collection[str]) -> list[str]:
             found += [glob for glob in _globs(at[0]) if glob not in taken][:1]
     # In a block with both, as Falcon-H1's, attention has no name of its own, and the mixer is
     # numbered on from the last block.
-    places = [at for name in known if (at := _IN_BLOCK.fullmatch(name))]
+    places = list(filter(None, map(_IN_BLOCK.fullmatch, known)))
     mixing, attending = (
         {at["block"] for at in places if at["path"].startswith(part)}
         for part in ("mamba.", "self_attn.")

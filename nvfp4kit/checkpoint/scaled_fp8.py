@@ -35,7 +35,7 @@ class Widened(Shards):
         return self.read_exact(key, device, index).to(self.entries[key].dtype)
 
     def pieces(self, key: str) -> Iterator[Tensor]:
-        return (super() if key in self._contents.widened else self._base).pieces(key)
+        return super().pieces(key) if key in self._contents.widened else self._base.pieces(key)
 
 
 def scale_block(

@@ -127,7 +127,7 @@ def _against_model(source: Source, contents: Contents) -> Iterator[Finding]:
             module = layer.module and source.skeleton.get_submodule(layer.module)
             linear = layer.expert or (isinstance(module, torch.nn.Linear) and module is not head)
             named = is_ignored(layer.name) or is_ignored(layer.module)
-            if linear and layer.name not in shapes and not named:
+            if linear and not (named or layer.name in shapes or layer.key in contents.widened):
                 yield "dense layers that the config does not say to ignore", layer.name
 
 
