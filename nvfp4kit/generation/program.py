@@ -10,6 +10,8 @@ import logging
 import re
 import threading
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -262,9 +264,21 @@ def program_of(model: PreTrainedModel) -> Program | None:
         return program
 
 
+@contextmanager
+def _attributes_kept(model: nn.Module) -> Iterator[None]:
+    """A layer may hold its state as an attribute, and a trace would leave garbage there."""
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for now, then in before:
+            now.update({k: x for k, x in then.items() if isinstance(now.get(k), Tensor)})
+
+
 def attempt(model: PreTrainedModel) -> Program | None:
     try:
-        return Program(model)
+        with _attributes_kept(model):
+            return Program(model)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Its code may fail in any way on the stand-ins for mask and cache.

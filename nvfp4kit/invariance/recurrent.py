@@ -8,7 +8,7 @@ give what the function that it replaces gives on a probe.
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -149,11 +149,17 @@ def _copy(function: Any, home: dict[str, Any], names: dict[str, Any]) -> Functio
     return copy
 
 
+def _names_in(code: CodeType) -> set[str]:
+    """With those of its lambdas and comprehensions."""
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, CodeType))
+    return set(code.co_names).union(*inner)
+
+
 def _rebind(function: Any, home: dict[str, Any], names: dict[str, Any], seen: set[str]) -> set[str]:
     """Put in `names` our functions, and copies of the module's own that lead to them. Returns the
     names of those of ours that `function` reaches."""
     reached = set()
-    for name in inspect.unwrap(function).__code__.co_names:
+    for name in _names_in(inspect.unwrap(function).__code__):
         found = _function(home.get(name))
         if not isinstance(found, FunctionType) or name in seen:
             continue

@@ -256,3 +256,15 @@ def test_a_function_that_computes_something_else_is_left_in_place(folders, monke
     monkeypatch.setattr(recurrent, "_invariant", recurrent._invariant.__wrapped__)
     with pytest.warns(InvarianceWarning, match="Lfm2ShortConv"):
         assert not torch.equal(forward(nvfp4kit.load(folders("lfm2"), "cpu"), ids), usual)
+
+
+@pytest.mark.filterwarnings("ignore:these layers are outside")
+def test_a_trace_leaves_alone_a_state_that_a_layer_holds_itself(tmp_path):
+    source = save(build("recurrent_gemma", num_hidden_layers=3, lru_width=64), tmp_path / "source")
+    model = nvfp4kit.load(convert(source, tmp_path / "packed"), "cpu", "float32")
+    done = model.generate(
+        torch.tensor([[5, 6, 7, 8]]), max_new_tokens=4, min_new_tokens=4, do_sample=False,
+        output_logits=True, return_dict_in_generate=True,
+    )  # fmt: skip
+    wanted = forward(model, done.sequences[0, :-1].tolist())[-4:]
+    assert relative_error(torch.cat(done.logits), wanted) < 1e-4
