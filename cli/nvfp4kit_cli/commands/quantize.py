@@ -111,6 +111,9 @@ def _show_calibration(calibration: "Calibration") -> None:
     )
     for reason, count in calibration.fallbacks.items():
         click.echo(f"{count:,} layer(s) fell back: {reason}.")
+    if experts := calibration.unreached_experts:
+        rest = f", and {len(experts) - 8:,} more that --json lists" if len(experts) > 8 else ""
+        display.paragraph(f"Experts that no token chose: {', '.join(experts[:8])}{rest}")
     if done := calibration.distillation:
         click.echo(
             f"Distillation kept step {done.chosen_step:,} of {done.steps:,}. KL on "
