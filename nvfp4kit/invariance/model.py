@@ -47,19 +47,23 @@ def make_invariant(model: PreTrainedModel) -> None:
 
 
 def _give_our_attention(model: PreTrainedModel) -> None:
-    """Many decoders use transformers' attention interface without declaring it. Ours takes the
-    masks that SDPA does. Other parts keep their attention, and run it under the mode."""
+    """Many decoders use transformers' attention interface without declaring it. Other parts of
+    such a model keep their attention, and run it under the mode."""
+    text = model.config.get_text_config()
     if not model._supports_attention_backend:
-        text = model.config.get_text_config()
         model = model if text is model.config else model.get_decoder()
         if not (isinstance(model, PreTrainedModel) and probe.is_decoder(model)):
             return
-        is_hybrid = "linear_attention" in (getattr(text, "layer_types", None) or ())
-        if not (model._supports_attention_backend or model._supports_sdpa or is_hybrid):
-            return
-    if model._can_set_attn_implementation():
-        attention.register()
-        model.set_attn_implementation(attention.NAME)
+    if not model._can_set_attn_implementation():
+        return
+    # Ours takes what SDPA does. Code that was written for eager attention alone must show it.
+    is_hybrid = "linear_attention" in (getattr(text, "layer_types", None) or ())
+    is_trusted = model._supports_attention_backend or model._supports_sdpa or is_hybrid
+    own, wanted = model.config._attn_implementation, None if is_trusted else probe.run(model)
+    attention.register()
+    model.set_attn_implementation(attention.NAME)
+    if not (is_trusted or (wanted and wanted.is_near(probe.run(model)))):
+        model.set_attn_implementation(own)
 
 
 def _rename_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -29,6 +29,12 @@ class Probe(NamedTuple):
     def agrees(self) -> bool:
         return _same(self.padded, self.plain)
 
+    def is_near(self, other: "Probe | None") -> bool:
+        """Within what BF16's rounding adds up to, and far from what a wrong mask gives."""
+        if other is None:
+            return False
+        return all((a - b).norm() < 0.05 * a.norm() for a, b in zip(self, other, strict=True))
+
 
 def _same(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.nan_to_num(), b.nan_to_num())

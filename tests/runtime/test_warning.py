@@ -10,6 +10,7 @@ import tiny_vision
 from nvfp4kit.invariance import probe
 from nvfp4kit.invariance.model import InvarianceWarning, make_invariant, outside_guarantee
 from nvfp4kit.invariance.warning import no_invariance_warning
+from nvfp4kit.runtime import attention
 from tiny_models import build
 
 pytestmark = pytest.mark.filterwarnings("error::nvfp4kit.invariance.model.InvarianceWarning")
@@ -97,3 +98,17 @@ def test_the_caches_old_name_and_a_missing_mask_lose_no_tokens():
         cache = model(ids[:, :4], use_cache=True).past_key_values
         step = model(ids[:, 4:], past_key_values=cache).logits
         assert torch.equal(step, model(ids).logits[:, 4:])
+
+
+@pytest.mark.parametrize("suits", [True, False])
+def test_a_family_with_only_eager_attention_gets_ours_if_that_gives_its_logits(suits, monkeypatch):
+    model, attend = build(), attention.attend
+    model.set_attn_implementation("eager")
+    model._supports_attention_backend = model._supports_sdpa = False
+    if not suits:
+        monkeypatch.setattr(attention, "attend", lambda *a, **k: (-attend(*a, **k)[0], None))
+    with no_invariance_warning():
+        make_invariant(model)
+    monkeypatch.undo()
+    attention.register()
+    assert model.config._attn_implementation == (attention.NAME if suits else "eager")
