@@ -21,9 +21,9 @@ from nvfp4kit.recipe.schema import Recipe
 class _Random(Shards):
     def __init__(self, model: Any, device: torch.device) -> None:
         self.files, self._device = [], device
-        self.entries = {
-            k: Entry(torch.bfloat16, tuple(x.shape)) for k, x in model.named_parameters()
-        }
+        saved = model.state_dict().keys()
+        tensors = (*model.named_parameters(), *model.named_buffers())
+        self.entries = {k: Entry(torch.bfloat16, tuple(x.shape)) for k, x in tensors if k in saved}
 
     def read(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
         dtype, shape = self.entries[key]

@@ -141,7 +141,7 @@ class Images:
         for tensor in _tensors(inputs):
             tensor = tensor[:, : self.end] if self._is_by_token(tensor) else tensor
             digest.update(repr((tensor.shape, tensor.dtype)).encode())
-            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.digest()
 
     def release(self) -> None:

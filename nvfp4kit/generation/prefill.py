@@ -38,7 +38,8 @@ class Prefill:
     """What one prompt leaves. It holds no reference to the model."""
 
     def __init__(self, model: PreTrainedModel, program: Program, request: Request) -> None:
-        self.images: Any = request.images
+        assert request.images
+        self.images = request.images
         # The tower comes first, so the last calls are the decoder's.
         self._keys: deque[tuple[Tensor, Tensor]] = deque(maxlen=len(program.layers))
         self._states: deque[Tensor] = deque(maxlen=len(program.states))
@@ -87,11 +88,11 @@ class Prefill:
             torch.tensor(x, device=device)
             for x in (self.images.ids[-1:], [count], [0], [[0, 1, 1, 0, 0]])
         )
-        tables = (
+        starts, lengths, table = (
             torch.tensor(x, dtype=torch.int32, device=device)
             for x in ([0, 1], [count + 1], [list(range(pages))])
         )
-        view = PagedStep(cache.layers, place, Sequences(*tables, 1))  # type: ignore[call-arg]
+        view = PagedStep(cache.layers, place, Sequences(starts, lengths, table, 1))
         found = program(
             token, place + self.offset, row, view, StepStates(cache.states, Runs(runs, 1))
         )

@@ -53,14 +53,14 @@ def _convolution(
 
 def _depthwise(patches: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     shape = -1, *[1] * (weight.ndim - 2)
-    taps = product(*map(range, weight.shape[2:]))
-    y = reduce(torch.add, (patches[..., *i].float() * weight[:, 0, *i].view(shape) for i in taps))
+    taps: list[Any] = [(..., *tap) for tap in product(*map(range, weight.shape[2:]))]
+    y = reduce(torch.add, (patches[tap].float() * weight[tap].view(shape) for tap in taps))
     return (y if bias is None else y + bias.view(shape)).to(patches.dtype).contiguous()
 
 
 def _einsum(equation: Any, *operands: Any) -> Any:
     """Left to right, with one matmul for each operand after the first."""
-    operands = operands[0] if isinstance(operands[0], list | tuple) else operands
+    operands = tuple(operands[0]) if isinstance(operands[0], list | tuple) else operands
     if not isinstance(equation, str):
         return NotImplemented
     given, arrow, result = equation.replace(" ", "").partition("->")

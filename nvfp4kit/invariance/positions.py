@@ -117,7 +117,8 @@ def _continue_from_cache(owner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if "position_ids" in given or len(args) > 1 or tokens is None or (has_media and not past):
         return None
     mask = _mask(kwargs, tokens, past + tokens.shape[1])
-    positions, start = counted(mask, tokens.shape[1]), 0
+    positions = counted(mask, tokens.shape[1])
+    start: Tensor | int = 0
     if has_media and not tokens.is_floating_point():
         own = given | {"input_ids": tokens, "attention_mask": mask[:, past:]}
         positions, start = owner.get_rope_index(**own)[0], mask[:, :past].sum(1, keepdim=True)

@@ -109,7 +109,7 @@ def _tied_once(source: Source) -> Shards:
 
 
 def _decoded(source: Source, shards: Shards) -> Shards:
-    derived, hidden = {}, set()
+    derived, hidden = {}, set[str]()
     for key, stored in find_mxfp4(shards.entries):
         nbytes = sum(map(shards.stored_bytes, stored[:2]))
         derived[key] = _Derived(

@@ -31,8 +31,8 @@ def _stable_topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     values, places = top_k((input if largest else -input).movedim(dim, -1), k)
-    found = values if largest else -values, places
-    return torch.return_types.topk([part.movedim(-1, dim) for part in found])
+    values = values if largest else -values
+    return torch.return_types.topk((values.movedim(-1, dim), places.movedim(-1, dim)))
 
 
 def with_stable_top_k(router: nn.Module, *args: Any, **kwargs: Any) -> Any:

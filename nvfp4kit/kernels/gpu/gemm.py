@@ -5,8 +5,8 @@ kernel adds them in order; many rows add them in that same order inside one prog
 sums live in a tensor of the call's own, so streams and threads share no workspace.
 """
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ def quantized_matmul(
     steps = ceil_div(k, tiles.STEP)
     parts = ceil_div(steps, part_steps)
     stored: tuple[Tensor, ...]
-    multiply: Callable[..., None]
+    multiply: Any
     if isinstance(weight, FP8Tensor):
         stored = (aligned(weight.values.view(torch.uint8)),)
         epilogue = Epilogue(None, weight.scales.view(n), bias)
@@ -44,7 +44,8 @@ def quantized_matmul(
         stored = weight.code_tiles, weight.scale_tiles
         epilogue = Epilogue(weight.global_scale, None, bias)
     if isinstance(x, QuantizedInputs):
-        tile, multiply = tiles.blackwell_tile(m, parts), gemm_blackwell.multiply
+        tile = tiles.blackwell_tile(m, parts)
+        multiply = gemm_blackwell.multiply
     elif uses_hopper_route(x):
         tile = tiles.hopper_tile(m, n, steps, parts, card(x.device).processors)
         multiply = gemm_hopper.multiply
