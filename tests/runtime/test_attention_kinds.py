@@ -214,3 +214,20 @@ def test_verify_reports_what_a_model_raises(device):
     model.model.norm.register_forward_pre_hook(refuse_batches)
     failed = [check for check in nvfp4kit.verify(model, tokens=4).checks if not check.passed]
     assert [check.first_difference for check in failed] == ["it raises ValueError: too many rows"]
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+@pytest.mark.parametrize("kind", ["compressors", "chunks"])
+def test_checkpointing_gives_the_same_gradients(kind):
+    model, (ids, mask) = invariant(plain_model(kind), "cpu").train(), left_padded([20, 13], "cpu")
+    table = model.get_input_embeddings().weight.requires_grad_()
+
+    def gradient():
+        logits = model(ids, attention_mask=mask, use_cache=False).logits
+        table.grad = None
+        logits[mask == 1].square().mean().backward()
+        return table.grad
+
+    wanted = gradient()
+    model.gradient_checkpointing_enable()
+    torch.testing.assert_close(gradient(), wanted, rtol=1e-3, atol=1e-6)
