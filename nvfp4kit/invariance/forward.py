@@ -85,7 +85,7 @@ class InvariantForward:
             return call_in_mode(run, *given, **kwargs)[0] if needed else run(*given, **kwargs)
         first = args[0] if args else next(iter(kwargs.values()), None)
         decoding = isinstance(first, Tensor) and first.ndim > 1 and first.shape[1] == 1
-        if self._needs_mode.get(decoding) is False:
+        if self._needs_mode.get(decoding) is False or (module.training and _recomputes(module)):
             if torch._C._len_torch_function_stack():
                 return call_outside_mode(run, *given, **kwargs)
             return run(*given, **kwargs)
@@ -120,6 +120,13 @@ class InvariantForward:
 
 def _kernel_forward(module: nn.Module) -> Callable[..., Any] | None:
     return kernel_forward(module) or recurrent_forward(module) or lora_forward(module)
+
+
+def _recomputes(module: nn.Module) -> bool:
+    """Whether its class's `forward` checkpoints activations. The backward pass would then run its
+    code again without the mode, and must find the same ops."""
+    is_on = getattr(module, "gradient_checkpointing", False) and torch.is_grad_enabled()
+    return is_on and type(module).forward.__code__.co_name == "forward_with_checkpointing"
 
 
 def is_container(module: nn.Module) -> bool:
