@@ -21,7 +21,7 @@ TWINS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu2": lambda x: x.relu().square(),
-    "sqrt_softplus": lambda x: F.softplus(x).sqrt(),
+    "sqrt_softplus": lambda x: F.softplus(x.double()).sqrt().to(x.dtype),  # Rounded only once.
 }
 # For CPUs. torch's erf, unlike its gelu, runs a tail through its vector code.
 _FROM_TORCH: dict[str, Callable[[Tensor], Tensor]] = {

@@ -146,7 +146,7 @@ class _Step(NamedTuple):
 
     def __call__(self, x: Tensor, choices: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
         x = self._rounded(x, choices) if self.rounds_inputs else x
-        return grouped_matmul(x, self.stack._replace(bias=bias), choices, gate)
+        return grouped_matmul(x, Stack(*self.stack[:3], bias), choices, gate)
 
     def _rounded(self, x: Tensor, choices: Tensor) -> Tensor:
         scales: Any = self.input_scales
