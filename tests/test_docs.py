@@ -23,7 +23,7 @@ def test_the_python_examples_run(page, source, tmp_path, monkeypatch):
     exec("\n".join(blocks).replace("HuggingFaceTB/SmolLM2-135M", source.name), {})
 
 
-@pytest.mark.parametrize("page", ["cli.md", "recipes.md", "evaluation.md"])
+@pytest.mark.parametrize("page", ["cli.md", "recipes.md", "evaluation.md", "deploy.md"])
 def test_the_commands_run(page, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
