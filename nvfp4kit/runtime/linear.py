@@ -48,9 +48,10 @@ class Seal:
 def _breaking_seal(method: Callable[..., Any]) -> Any:
     @wraps(method)
     def call(layer: "QuantizedLinear", *args: Any, **kwargs: Any) -> Any:
+        result = method(layer, *args, **kwargs)  # First, since a failed `getattr` is harmless.
         if layer._intact:
             layer._intact.clear()
-        return method(layer, *args, **kwargs)
+        return result
 
     return call
 
