@@ -20,6 +20,7 @@ from nvfp4kit.generation.program import CACHE_NAMES, Program, program_of
 from nvfp4kit.generation.runner import Runner
 from nvfp4kit.invariance import recurrent
 from nvfp4kit.invariance.model import InvarianceWarning, outside_guarantee
+from nvfp4kit.kernels.cpu import scan as cpu_scan
 from nvfp4kit.kernels.paged import PAGE
 from support import relative_error
 from tiny_models import SMALL, build, convert, save
@@ -268,3 +269,14 @@ def test_a_trace_leaves_alone_a_state_that_a_layer_holds_itself(tmp_path):
     )  # fmt: skip
     wanted = forward(model, done.sequences[0, :-1].tolist())[-4:]
     assert relative_error(torch.cat(done.logits), wanted) < 1e-4
+
+
+def test_calibration_scans_with_our_kernels(tmp_path):
+    model = build("qwen3_5_text", max_position_embeddings=64, **FAMILIES["qwen3_5_text"])
+    source, recipe = (
+        save(model, tmp_path / "source"),
+        nvfp4kit.Recipe(method="gptq", calibration_rows=2),
+    )
+    with mock.patch.object(cpu_scan, "scan", wraps=cpu_scan.scan) as spy:
+        convert(source, tmp_path / "packed", recipe=recipe)
+    assert any(call.args[0].v.shape[0] >= 64 for call in spy.call_args_list)
