@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from nvfp4kit import kernels
 from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.errors import CalibrationError, NVFP4KitError, first_line
+from nvfp4kit.invariance.recurrent import recurrent_forward
 from nvfp4kit.kernels.devices import total_bytes
 from nvfp4kit.loading.offload import Linear, load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
@@ -51,6 +52,10 @@ class OffloadedModel:
             block = owner_of(self.model, name)
             if forward := sparse_block(block):
                 block.forward = partial(forward, proxy(block))
+        # transformers' own scans hold a state for each token, or for each pair within a chunk.
+        for module in self.model.modules():
+            if forward := recurrent_forward(module):
+                module.forward = partial(forward, proxy(module))
 
     def regroup(self, groups: list[Group]) -> None:
         """Take the same groups, with the formats that they have now."""
