@@ -149,6 +149,8 @@ def launch_w4a4():
 def unused_barriers(kernel):
     """Triton lends their memory to other data, which the hardware may then overwrite."""
     ir = kernel.asm["ttgir"]
+    if "warp_specialize" not in ir:  # On sm_100 Triton adds barriers of its own.
+        return set()
     handed = " ".join(re.findall(r"warp_specialize\((.*?)\)", ir)).replace(",", "").split()
     views = re.findall(r"(%\S+) = ttg.memdesc_index (%[^\[]+)", ir)
     made = re.findall(r"(%\S+) = ttg.local_alloc .*1xi64", ir)
