@@ -101,7 +101,7 @@ class InvariantForward:
 
     def watch_again(self) -> None:
         """After a run whose few tokens may not have reached every branch."""
-        self._needs_mode = {decoding: True for decoding, x in self._needs_mode.items() if x}
+        self._needs_mode = {}
 
     def _may_compute(self, module: nn.Module) -> bool:
         """Whatever one call of it shows: a leaf is there for that, as are parameters that a KV

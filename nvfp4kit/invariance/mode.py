@@ -182,7 +182,7 @@ def uncovered_on(name: str) -> tuple[str, ...]:
 
 
 def _note(name: str) -> None:
-    if _state.calls is not None:
+    if not torch.compiler.is_compiling() and _state.calls is not None:
         _state.calls.add(name)
 
 
@@ -198,9 +198,10 @@ class _Mode(TorchFunctionMode):
         if is_product and all(type(x) is Tensor and x.is_complex() and x.is_cpu for x in args):
             _note("mul")
             return _complex_product(*args)
-        route, name = ROUTES.get(func) or _COMPOSED.get(func), getattr(func, "__name__", "")
+        route = ROUTES.get(func) or _COMPOSED.get(func)
+        name = "" if torch.compiler.is_compiling() else getattr(func, "__name__", "")
         if route is None or not _routable([*args, *kwargs.values()]):
-            x = args[0] if (devices := uncovered_on(name)) and args else None
+            x = args[0] if name and (devices := uncovered_on(name)) and args else None
             if isinstance(x, Tensor) and x.is_floating_point() and x.device.type in devices:
                 _note(name)
             return func(*args, **kwargs)

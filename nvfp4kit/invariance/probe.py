@@ -7,9 +7,11 @@ in its prompt.
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -61,10 +63,40 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 def run(model: PreTrainedModel) -> Probe | None:
     """None if the model does not run on text alone."""
-    # Its code may fail in any way on inputs that it was not made for.
-    with _evaluating(model), suppress(Exception):
-        return _run_decoder(model) if is_decoder(model) else _run_encoder(model)
+    # Its code may fail in any way on inputs that it was not made for, or without some block.
+    for shortening in (_one_block_of_each_kind, nullcontext):
+        with _evaluating(model), suppress(Exception), shortening(model):  # type: ignore[operator]
+            return _run_decoder(model) if is_decoder(model) else _run_encoder(model)
     return None
+
+
+@contextmanager
+def _one_block_of_each_kind(model: PreTrainedModel) -> Iterator[None]:
+    """The others hand on their input, which spares `load` nearly all of the probe's time."""
+    count = getattr(config := model.config.get_text_config(), "num_hidden_layers", None)
+    decoder = model.base_model if config is model.config else model.get_decoder()
+    lists = (x for x in decoder.children() if isinstance(x, nn.ModuleList) and len(x) == count)
+    blocks, chosen = next(lists, ()), dict[Any, nn.Module]()
+
+    def forward(block: nn.Module, kind: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.get("hidden_states")
+        if chosen.get(kind, block) is not block:
+            return given
+        if isinstance(output := own(*args, **kwargs), Tensor) and isinstance(given, Tensor):
+            chosen[kind] = block
+        return output
+
+    with ExitStack() as patches:
+        for block, named in zip_longest(blocks, getattr(config, "layer_types", None) or ()):
+            if block is not None:
+                stand_in = partial(forward, block, (named, _kind(block, 2)), block.forward)
+                patches.enter_context(patch.object(block, "forward", stand_in))
+        yield
+
+
+def _kind(module: nn.Module, depth: int) -> tuple[Any, ...]:
+    flags = (value for value in vars(module).values() if isinstance(value, bool | str))
+    return type(module), *flags, *(_kind(child, depth - 1) for child in module.children() if depth)
 
 
 def _batch(model: PreTrainedModel) -> tuple[Tensor, Tensor]:

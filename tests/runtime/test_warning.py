@@ -112,3 +112,10 @@ def test_a_family_with_only_eager_attention_gets_ours_if_that_gives_its_logits(s
     monkeypatch.undo()
     attention.register()
     assert model.config._attn_implementation == (attention.NAME if suits else "eager")
+
+
+def test_the_probe_runs_one_block_of_each_kind():
+    types = ["sliding_attention", "sliding_attention", "full_attention", "full_attention"]
+    make_invariant(model := build("gemma3_text", num_hidden_layers=4, layer_types=types))
+    assert [bool(block.mlp.forward.calls) for block in model.model.layers] == [1, 0, 1, 0]
+    assert failures(model) == []
