@@ -21,6 +21,7 @@ from nvfp4kit.generation.sampling import Choice, Row
 from nvfp4kit.generation.scheduler import MOST_ROWS
 from nvfp4kit.generation.steps import forget_cache
 from nvfp4kit.invariance.model import outside_guarantee
+from nvfp4kit.invariance.probe import padding_token
 from nvfp4kit.invariance.sparse import counts_padding
 from nvfp4kit.models.source import position_limit
 from nvfp4kit.runtime.attention import NAME
@@ -113,8 +114,10 @@ def _ignores_padding(model: PreTrainedModel) -> bool:
     mask = (ids >= 3).long()
     positions = {"position_ids": (ids - 3).clamp(min=0)}
     positions = positions if "position_ids" in inspect.signature(model.forward).parameters else {}
-    padded = model(input_ids=ids, attention_mask=mask, **positions).logits[0, -1]
-    return is_near(padded, model(input_ids=ids[:, 3:]).logits[0, -1], model.dtype)
+    filled = ids.where(mask == 1, padding_token(model))
+    padded = model(input_ids=filled, attention_mask=mask, **positions).logits[0, 3:]
+    alone = model(input_ids=ids[:, 3:]).logits[0]
+    return all(is_near(*pair, model.dtype) for pair in zip(padded, alone, strict=True))
 
 
 def _score_prompt(model: PreTrainedModel, request: Request) -> None:
@@ -136,9 +139,10 @@ def _generate(
 ) -> None:
     prompts = [torch.tensor(request.ids) for request in batch]
     side = "right" if model.config.is_encoder_decoder else "left"  # An encoder counts its padding.
+    ones = [torch.ones_like(prompt) for prompt in prompts]
     ids, mask = (
-        pad_sequence(rows, batch_first=True, padding_side=side).to(model.device)
-        for rows in (prompts, [torch.ones_like(prompt) for prompt in prompts])
+        pad_sequence(rows, True, filler, side).to(model.device)
+        for rows, filler in ((prompts, padding_token(model)), (ones, 0))
     )
 
     def decode(
@@ -146,7 +150,9 @@ def _generate(
         generation_config: Any, **inputs: Any,
     ) -> None:  # fmt: skip
         ids, rows, limit = input_ids, batch, position_limit(model.config)
-        output = model._prefill(ids, generation_config, inputs)
+        before, output = _loose_tensors(model), model._prefill(ids, generation_config, inputs)
+        # Some families, such as RecurrentGemma, keep their rows' state on their modules.
+        may_drop = drops_rows and _loose_tensors(model).keys() <= before.keys()
         while True:
             logits = output.logits[:, -1].to(model.device, model.dtype).contiguous()
             choice = Choice(logits, [Row(each, len(each.ids)) for each in rows])
@@ -159,7 +165,7 @@ def _generate(
                 return
             # A batch of a new size is recorded anew for replay, so rows go a few at a time.
             if (
-                drops_rows
+                may_drop
                 and len(live) < len(rows)
                 and (4 * len(live) <= 3 * len(rows) or ids.shape[1] > limit)
             ):
@@ -178,6 +184,11 @@ def _generate(
         **{"input_ids": ids, "attention_mask": mask} | _image_inputs(model, batch[0]),
         **off | plain | {"max_new_tokens": steps, "eos_token_id": None}, custom_generate=decode,
     )  # fmt: skip
+
+
+def _loose_tensors(model: PreTrainedModel) -> dict[int, Tensor]:
+    """Its attributes that are neither parameters nor buffers, by identity."""
+    return {id(x): x for m in model.modules() for x in vars(m).values() if isinstance(x, Tensor)}
 
 
 def _rows_of(value: Any, kept: Tensor) -> Any:

@@ -52,6 +52,8 @@ def _describe_rows(decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if tokens is None or len(args) > 2 or decoder.config._attn_implementation != attention.NAME:
         return None
     cache, count = cache_among(kwargs.values()), tokens.shape[1]
+    if (layers := getattr(cache, "layers", ())) and not any(hasattr(x, "keys") for x in layers):
+        return None  # It has no attention, and its cache no length.
     given = args[1] if len(args) > 1 else kwargs.get("attention_mask")
     real, positions = (
         x if getattr(x, "ndim", 0) == 2 else None for x in (given, kwargs.get("position_ids"))

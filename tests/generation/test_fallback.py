@@ -58,3 +58,13 @@ def test_an_encoder_counts_no_padding():
     together = generate(model, [[5] * 9, [6, 7]], max_new_tokens=3, **OPTIONS)
     alone = generate(model, [6, 7], max_new_tokens=3, **OPTIONS)
     torch.testing.assert_close(together[1].logits, alone.logits)
+
+
+@pytest.mark.parametrize("lengths", [(5, 5, 5), (7, 3, 4)], ids=["alike", "unlike"])
+@pytest.mark.parametrize("family", ["recurrent_gemma", "mamba"])
+def test_recurrent_state_stays_with_its_row(family, lengths):
+    changes = {"block_types": ["recurrent", "attention"]} if family == "recurrent_gemma" else {}
+    model, _ = hooked(build(family, pad_token_id=258, **changes))
+    prompts, counts = [[length + row] * length for row, length in enumerate(lengths)], [2, 5, 4]
+    together = generate(model, prompts, max_new_tokens=counts, **OPTIONS)
+    assert_as_alone(model, prompts, together, counts)
