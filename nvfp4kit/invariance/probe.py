@@ -105,8 +105,14 @@ def _batch(model: PreTrainedModel) -> tuple[Tensor, Tensor]:
     tokens = torch.arange(TOKENS + PADDING, device=model.device) + config.vocab_size // 3
     mask = torch.stack([tokens >= tokens[PADDING], tokens >= 0])
     ids = torch.stack([tokens.roll(PADDING), tokens])
+    return ids.where(mask, padding_token(model)), mask.long()
+
+
+def padding_token(model: PreTrainedModel) -> int:
+    """Some layers skip only this token, or read it and find zeros."""
+    config = model.config.get_text_config()
     pad = getattr(config, "pad_token_id", None) or 0
-    return ids.where(mask, pad if 0 <= pad < config.vocab_size else 0), mask.long()
+    return pad if 0 <= pad < config.vocab_size else 0
 
 
 def _run_decoder(model: PreTrainedModel) -> Probe:
