@@ -38,7 +38,7 @@ _REPLACEMENTS: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
     }),
     "mamba2_selective_state_update": (Functions.mamba2_step, {
         "hidden_states": (2, 6, 3), "dt": (2, 6, 1), "A": (6, 1, 1), "B": (2, 2, 4), "C": (2, 2, 4),
-        "D": (6, 1), "dt_bias": (6, 1), "state": (2, 6, 3, 4),
+        "D": (6, 1), "dt_bias": (6, 1), "z": (2, 6, 3), "state": (2, 6, 3, 4),
     }),
     "mamba_selective_scan": (Functions.mamba, {
         "hidden_states": (2, 6, 5), "dt": (2, 6, 5), "A": (6, 4), "B": (2, 4, 5), "C": (2, 4, 5),

@@ -124,7 +124,7 @@ class Functions(NamedTuple):
     ) -> Any:  # fmt: skip
         """What belongs to a head comes expanded. transformers limits dt only when it has several
         tokens, and we do it for one too."""
-        if z is not None or D is None or dt_bias is None or not dt_softplus:
+        if D is None or dt_bias is None or not dt_softplus:
             return NotImplemented
         if any(x.stride(-1) and x.shape[-1] > 1 for x in (dt, A, A[..., 0], D, dt_bias)):
             return NotImplemented
@@ -133,7 +133,7 @@ class Functions(NamedTuple):
             dt_bias[:, 0], True, state, call.dt_limit, True,
         )  # fmt: skip
         state.copy_(final)
-        return y[:, 0]
+        return y[:, 0] if z is None else self.gated(z.to(y.dtype), y[:, 0], "silu")
 
     def mamba(
         self, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor,

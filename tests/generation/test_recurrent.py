@@ -40,6 +40,8 @@ FAMILIES = {
     "mamba": {"use_bias": True},
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
 }  # fmt: skip
+# Falcon-H1 has attention beside each scan, and may give the scan its gate.
+PARALLEL = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 16}
 FREE = {"stop_tokens": (), "return_logits": True}
 
 
@@ -48,7 +50,9 @@ def folders(tmp_path_factory):
     @functools.cache
     def make(family, hidden=64):
         root, sizes = tmp_path_factory.mktemp(family), SMALL | {"hidden_size": hidden}
-        settings = FAMILIES[family] | ({"num_heads": hidden // 8} if family == "mamba2" else {})
+        settings = FAMILIES.get(family, PARALLEL) | (
+            {"num_heads": hidden // 8} if family == "mamba2" else {}
+        )
         source = save(build(family, sizes, pad_token_id=0, **settings), root / "source")
         return convert(source, root / "packed")
 
@@ -114,7 +118,7 @@ def test_logits_and_gradients_are_those_of_transformers(family, folders, tmp_pat
     assert not outside_guarantee(ours)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "falcon_h1"])
 def test_padding_and_pieces_change_no_bit(family, load, device):
     model, ids = (
         load(family, "float32" if device == "cpu" else "bfloat16"),
