@@ -38,7 +38,9 @@ class _SameTensor:
 
     def __init__(self, tensor: Tensor) -> None:
         self._id, self._address, self._shape = id(tensor), tensor.data_ptr(), tensor.shape
-        self._version = None if tensor.is_inference() else tensor._version
+        # An optimizer writes to matrices at each step, and no shortcut depends on their values.
+        is_free = tensor.is_inference() or (isinstance(tensor, nn.Parameter) and tensor.ndim > 1)
+        self._version = None if is_free else tensor._version
 
     def __eq__(self, other: Any) -> bool:
         return (

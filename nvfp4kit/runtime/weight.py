@@ -50,10 +50,13 @@ class PackedWeight(Tensor):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.layer.packed_weight().dequantize(dtype)
 
+    def _dense(self) -> Tensor:
+        return dequantize(self.layer.packed_weight(), self.dtype)
+
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """A cast dequantizes, and a move to another device does not."""
         if any(isinstance(x, torch.dtype | Tensor) for x in (*args, *kwargs.values())):
-            return self.dequantize(self.dtype).to(*args, **kwargs)
+            return self._dense().to(*args, **kwargs)
         device = torch.empty(0, device=self.device).to(*args, **kwargs).device
         return self if device == self.device else _copy(self.layer.packed_weight(), device)
 
@@ -86,7 +89,7 @@ class PackedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         given = args, kwargs or {}
-        args, kwargs = tree_map_only(PackedWeight, lambda x: x.dequantize(x.dtype), given)
+        args, kwargs = tree_map_only(PackedWeight, PackedWeight._dense, given)
         return func(*args, **kwargs)
 
     def _write(self, name: str, func: Any, args: Any, kwargs: Any) -> Tensor:

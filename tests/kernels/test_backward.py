@@ -102,3 +102,13 @@ def test_compiled_gradients(options):
             x = random(batch, 2, 20, 16)
             found = (torch.autograd.grad(y.sum(), x) for y in (compiled(x), attend(x, x, x)))
             torch.testing.assert_close(*found)
+
+
+def test_a_sums_input_may_change_in_place_as_in_torch():
+    """DeepSeek's routers normalize their weights so."""
+    x, gradients = random(3, 5), []
+    for total in (kernels.row_sum, kernels.row_sum_torch):
+        weights = x.abs()
+        weights /= total(weights)[:, None]
+        gradients.append(torch.autograd.grad(weights.square().sum(), x))
+    torch.testing.assert_close(*gradients)

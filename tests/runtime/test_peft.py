@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import nvfp4kit
 import tiny_models
 from nvfp4kit import NVFP4KitError, NVFP4Linear, NVFP4Tensor
+from nvfp4kit.generation.program import program_of
 from nvfp4kit.kernels.lora import add_lora
 from support import relative_error
 
@@ -181,3 +183,17 @@ def test_the_fused_layer_has_pefts_bits_and_gradients(variant, mixed, device, dt
     assert torch.equal(logits, wanted[0])
     is_wide = dtype == torch.float32 and variant != "autocast"
     assert relative_error(gradients, wanted[1]) < (1e-5 if is_wide else 0.02)
+
+
+def test_an_optimizers_step_reaches_generate_without_a_new_trace(packed, device):
+    tuned = lora(nvfp4kit.load(packed, device))
+    ids, options = torch.arange(3, 90, device=device)[None], {"reuse_cache": True}
+    generate = partial(nvfp4kit.generate, tuned, ids[0].tolist(), max_new_tokens=1, **options)
+    before, program = generate(return_logits=True).logits, program_of(tuned)
+
+    tuned(ids, labels=ids).loss.backward()
+    torch.optim.SGD(tuned.parameters(), lr=0.1).step()
+
+    after = generate(return_logits=True).logits
+    assert torch.equal(after[0], tuned(ids).logits[0, -1]) and not torch.equal(after, before)
+    assert program is not None and program_of(tuned) is program

@@ -15,17 +15,18 @@ _SCALES = torch.arange(256, device="cpu").byte().view(torch.float8_e4m3fn).float
 
 @Kernel
 def _rows(
-    task: int, tasks: int, codes: int, scales: int, out: int, n: int, k: int, scale: float
+    task: int, tasks: int, codes: int, scales: int, out: int, n: int, k: int, scale: int
 ) -> int:
     groups, blocks = (n + 15) // 16, k // 16
     pairs = numba.carray(simd.as_pointer(codes), (groups, blocks, 4, 8, 2, 2), np.uint8)
     steps = numba.carray(simd.as_pointer(scales), (groups, (blocks + 1) // 2, 8, 2, 2), np.uint8)
     weights = numba.carray(simd.as_pointer(out), (n, blocks, 2, 4, 2), np.float32)
+    global_scale = numba.carray(simd.as_pointer(scale), 1, np.float32)[0]
     first, end = share(task, tasks, n)
     for row in range(first, end):
         group, h, g = row // 16, row // 8 % 2, row % 8
         for block in range(blocks):
-            step = _SCALES[steps[group, block // 2, g, h, block % 2]] / np.float32(scale)
+            step = _SCALES[steps[group, block // 2, g, h, block % 2]] / global_scale
             for t in range(4):
                 for e in range(2):
                     pair = pairs[group, block, t, g, e, h]
@@ -37,5 +38,5 @@ def _rows(
 def dequantize(codes: Tensor, scales: Tensor, global_scale: Tensor, out: Tensor) -> None:
     wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     addresses = (x.data_ptr() for x in (codes, scales, wide))
-    _rows(out.numel(), *addresses, *out.shape, global_scale.item())
+    _rows(out.numel(), *addresses, *out.shape, global_scale.data_ptr())
     out.copy_(wide)
