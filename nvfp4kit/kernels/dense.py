@@ -51,7 +51,7 @@ def matmul_torch(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 def gradient_matmul(a: Tensor, b: Tensor) -> Tensor:
     """Gradients need not be invariant, so a GPU takes cuBLAS, which splits an adapter's long sums.
     On a CPU ours is far faster than torch's in 16-bit types."""
-    return torch.ops.aten.matmul(a, b) if a.is_cuda else matmul(a, b)
+    return torch.ops.aten.matmul.default(a, b) if a.is_cuda else matmul(a, b)
 
 
 def _backward(

@@ -42,7 +42,7 @@ def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
     return to_x, None, None, None, to_bias, None, None
 
 
-@library_op(lambda x, *inputs: x.new_empty(x.shape[0], inputs[-1]), _backward)
+@library_op(lambda x, *inputs: x.new_empty(x.shape[0], inputs[-1]), _backward, linear=True)
 def _nvfp4_matmul(
     x: Tensor, code_tiles: Tensor, scale_tiles: Tensor, scale: Tensor, bias: Tensor | None,
     input_scale: Tensor | None, n: int,

@@ -28,7 +28,7 @@ def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
     return to_x, None, None, gradient.sum(0) if bias is not None and needed[3] else None
 
 
-@library_op(lambda x, values, *_: x.new_empty(x.shape[0], values.shape[0]), _backward)
+@library_op(lambda x, values, *_: x.new_empty(x.shape[0], values.shape[0]), _backward, linear=True)
 def _fp8_matmul(x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     (n, k), one_each = values.shape, scales.reshape(-1)
     if values.dtype != torch.float8_e4m3fn or len(one_each) not in (1, n) or x.shape[1] != k:

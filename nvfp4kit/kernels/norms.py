@@ -66,7 +66,17 @@ def token_mixing_torch(x: Tensor, gamma: Tensor, beta: Tensor, eps: float = 1e-7
     return layer_norm_torch(x + x.mT, gamma, beta, eps)
 
 
-@library_op(like_input, backward_of(_norm_torch))
+def _norm_for_gradients(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
+) -> Tensor:
+    """torch's own RMSNorm has one kernel each way on a GPU, where the twin has a dozen."""
+    eps, offset, center = rest
+    if center or offset or weight is None or weight.dtype != x.dtype or not x.numel():
+        return _norm_torch(x, weight, bias, *rest)
+    return torch.ops.aten.rms_norm(x, weight.shape, weight, eps)
+
+
+@library_op(like_input, backward_of(_norm_for_gradients))
 def _norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, offset: float, center: bool
 ) -> Tensor:

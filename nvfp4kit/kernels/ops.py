@@ -112,13 +112,14 @@ def is_traced(*args: Any) -> bool:
 
 
 def library_op(
-    fake: Callable[..., Any], backward: Callable[..., Any] | None
+    fake: Callable[..., Any], backward: Callable[..., Any] | None, linear: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Register a function as `torch.ops.nvfp4kit.<name>`.
 
     `backward(needed, gradients, *inputs)` returns a gradient or None for each input. The result
     calls the function directly where nothing traces or differentiates it, since torch's
-    dispatcher costs more time than a small kernel does.
+    dispatcher costs more time than a small kernel does. If the op is `linear` in its first input,
+    `backward` gets only that one's shape and type, so a model may free it or change it in place.
     """
 
     def register(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,6 +130,8 @@ def library_op(
         op.register_fake(fake)
 
         def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            if linear:
+                inputs = inputs[0].new_empty(()).expand(inputs[0].shape), *inputs[1:]
             ctx.plain = {i: arg for i, arg in enumerate(inputs) if not isinstance(arg, Tensor)}
             ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in inputs))
 

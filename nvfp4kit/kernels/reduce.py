@@ -40,12 +40,12 @@ def _run(x: Tensor, product: bool, divisor: float, if_empty: float) -> Tensor:
     return y if x.ndim == 2 else y.view(x.shape[:-1])
 
 
-@library_op(_one_per_row, backward_of(row_sum_torch))
+@library_op(_one_per_row, backward_of(row_sum_torch), linear=True)
 def _row_sum(x: Tensor) -> Tensor:
     return _run(x, False, 1.0, 0)
 
 
-@library_op(_one_per_row, backward_of(row_mean_torch))
+@library_op(_one_per_row, backward_of(row_mean_torch), linear=True)
 def _row_mean(x: Tensor) -> Tensor:
     return _run(x, False, float(x.shape[-1]), float("nan"))
 

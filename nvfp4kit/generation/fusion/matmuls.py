@@ -112,7 +112,8 @@ def lora(rewriter: Rewriter, node: Node) -> Node | None:
     x, is_cast = source(before_cast(first[0])), node.meta["dtype"] == y.meta["dtype"]
     if not (alone and is_cast and x.meta["dtype"] == y.meta["dtype"]):
         return None
-    rest = y, rewriter.rows(x), first[1], second[1], float(scaling)
+    rows = rewriter.reshape(x, (shape_of(y)[0], shape_of(first[1])[1]))  # x may be in heads.
+    rest = y, rows, first[1], second[1], float(scaling)
     return rewriter.reshape(rewriter.call(y, shape_of(y), _add_lora, *rest), shape_of(node))
 
 
