@@ -65,7 +65,7 @@ def run(model: PreTrainedModel) -> Probe | None:
     """None if the model does not run on text alone."""
     # Its code may fail in any way on inputs that it was not made for, or without some block.
     for shortening in (_one_block_of_each_kind, nullcontext):
-        with _evaluating(model), suppress(Exception), shortening(model):  # type: ignore[operator]
+        with _evaluating(model), suppress(Exception), shortening(model):
             return _run_decoder(model) if is_decoder(model) else _run_encoder(model)
     return None
 
