@@ -99,6 +99,10 @@ def show_scores(scores: "Scores") -> None:
     notes = [f"{scores.conditions}, {kind}."]
     if scores.windows > 1:
         notes.append("± is one standard error.")
+    if scores.kind != "language model":
+        table([["Against FP32", "NVFP4"], *scores.output_table])
+        paragraph(" ".join(notes))
+        return
     if scores.kl is not None:
         rows.append(["FP32", figure(scores.reference_perplexity, 3), *[""] * 6])
         ours += scores.kl_cells

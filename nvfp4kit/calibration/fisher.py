@@ -10,29 +10,40 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 
 import torch
 from torch import Tensor
 
-from nvfp4kit.calibration.model import MoE, OffloadedModel, check_finite
+from nvfp4kit.calibration.batches import size_of
+from nvfp4kit.calibration.model import MoE, OffloadedModel, Rows, check_finite
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.loading.offload import Linear
 from nvfp4kit.models.head import Head
 from nvfp4kit.models.layers import Group, Layer
+from nvfp4kit.models.outputs import Outputs
 from nvfp4kit.runtime.moe import Experts
 
 SAMPLES, WIDEST_HEAD = 8, 128
 
 
 def backpropagate(
-    model: OffloadedModel, rows: Tensor, seed: int, advance: Callable[[int], None], linear: Linear,
+    model: OffloadedModel, rows: Rows, seed: int, advance: Callable[[int], None], linear: Linear,
     moe: MoE = Experts.forward, at_head: Callable[[Tensor], None] | None = None,
 ) -> None:  # fmt: skip
     """One sampled gradient for each row. `linear` and `moe` run the source, and hook what they
     want the gradients of. `at_head` gets the head's input."""
+    generator = torch.Generator(model.device).manual_seed(seed << 20 | model.processes.rank)
+    if not isinstance(rows, Tensor):
+        with model.running(linear, moe), model.differentiable(max(map(size_of, rows))):
+            for batch in model.processes.share(rows):
+                found = model.outputs(batch)
+                check_finite("its output", found.states)
+                model.backward(found.states, _output_gradient(found, generator))
+                advance(model.processes.size)
+        return
     head = model.head
     batches = model.batches(rows, 1024, 16384)
-    generator = torch.Generator(model.device).manual_seed(seed << 20 | model.processes.rank)
     with model.running(linear, moe), model.differentiable(batches[0].numel()):
         for ids in batches:
             hidden = model.hidden_states(ids)
@@ -45,6 +56,18 @@ def backpropagate(
             advance(len(ids) * model.processes.size)
 
 
+def _output_gradient(found: Outputs, generator: torch.Generator) -> Tensor:
+    """A random vector whose covariance is the Fisher matrix at the logits. For embeddings it is the
+    Hessian of one less the cosine, for each token, so that it holds for any pooling."""
+    x = found.states.detach()
+    noise = torch.randn(x.shape, generator=generator, device=x.device)
+    if found.kind == "embeddings":
+        return noise / x.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    probabilities = x.softmax(1)
+    noise *= probabilities.sqrt()
+    return noise - probabilities * noise.sum(1, keepdim=True)
+
+
 def _sampled_gradient(head: Head, hidden: Tensor, generator: torch.Generator) -> Tensor:
     """At the logits, the Fisher matrix is the covariance of a sampled one-hot label. The difference
     of two samples has twice that covariance, and needs no product with the head."""
@@ -54,12 +77,13 @@ def _sampled_gradient(head: Head, hidden: Tensor, generator: torch.Generator) ->
 
 
 def measure_fisher(
-    model: OffloadedModel, rows: Tensor, seed: int, advance: Callable[[int], None]
+    model: OffloadedModel, rows: Rows, seed: int, advance: Callable[[int], None]
 ) -> Tensors:
     """By key:
 
     tokens/<unit>    [rows, tokens]: the norm of each token's gradient. Its square would be the
                      true Fisher weight, but then a few tokens would decide everything.
+                     For a model's own batches: tokens/<batch>/<unit>/<count>, and [count].
     outputs/<layer>  [2, heads, width, width]: the gradients' second moments within each attention
                      head, estimated on two halves of the tokens.
     inputs/<unit>    [K]: the mean square of each input channel, for smoothing.
@@ -67,18 +91,21 @@ def measure_fisher(
     tokens = defaultdict[str, list[Tensor]](list)
     sums = Tensors()
     in_batch = Tensors()
+    numbers = count(model.processes.part(len(rows)).start)
+    width = rows.shape[1] if isinstance(rows, Tensor) else 0
 
     def note_tokens(unit: str, gradient: Tensor) -> None:
         norms = _norms(gradient)
+        unit = unit if width else f"{unit}/{len(norms)}"
         known = in_batch.get(unit)
         in_batch[unit] = norms if known is None or known.shape != norms.shape else norms + known
 
     def note_layer(layer: Layer, gradient: Tensor) -> None:
         group = model.group_of[layer.name]
         note_tokens(group.unit, gradient)
-        if rows.shape[1] > 1 and (width := _head_width(model, group)):
+        if width != 1 and (size := _head_width(model, group)):
             scaled = gradient.flatten(0, -2) * _norms(gradient).clamp(min=1e-30)[:, None] ** -0.5
-            halves = scaled[: len(scaled) // 2 * 2].view(2, -1, layer.shape[0] // width, width)
+            halves = scaled[: len(scaled) // 2 * 2].view(2, -1, layer.shape[0] // size, size)
             key = f"outputs/{layer.name}"
             halves = halves.transpose(1, 2)
             sums[key] = halves.mT @ halves + sums.get(key, 0)
@@ -100,23 +127,26 @@ def measure_fisher(
         y.register_hook(partial(note_tokens, model.experts[module]))
         return y
 
-    def end_batch(count: int) -> None:
+    def end_batch(done: int) -> None:
+        number = next(numbers)
         for unit, weights in in_batch.items():
-            if len(weights) * model.processes.size == count * rows.shape[1]:
-                tokens[unit].append(weights.view(-1, rows.shape[1]))
+            if not width:
+                tokens[f"{number}/{unit}"].append(weights)
+            elif len(weights) * model.processes.size == done * width:
+                tokens[unit].append(weights.view(-1, width))
         in_batch.clear()
-        advance(count)
+        advance(done)
 
     backpropagate(model, rows, seed, end_batch, linear, moe)
     own = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()} | sums
     of_processes = model.processes.gather({key: x.cpu() for key, x in own.items()})
     found = {}
-    for key in of_processes[0]:
+    for key in dict.fromkeys(key for tensors in of_processes for key in tensors):
         parts = [tensors[key] for tensors in of_processes if key in tensors]
         if not key.startswith("tokens/"):
             found[key] = torch.stack(parts).sum(0)
-        elif (joined := torch.cat(parts)).shape == rows.shape:
-            found[key] = joined
+        elif not width or sum(map(len, parts)) == len(rows):
+            found[key] = torch.cat(parts)
     return found
 
 
@@ -133,6 +163,6 @@ def _head_width(model: OffloadedModel, group: Group) -> int:
     # Ask the module first, since the width differs by layer in some models, such as Gemma 4.
     attention = model.model.get_submodule(group.unit.rpartition(".")[0])
     width = getattr(attention, "head_dim", None) or getattr(config, "head_dim", None)
-    width = width or config.hidden_size // heads
+    width = width or getattr(attention, "key_value_proj_dim", None) or config.hidden_size // heads
     width = math.gcd(width, *(layer.shape[0] for layer in group.layers))
     return max(part for part in range(1, WIDEST_HEAD + 1) if width % part == 0)

@@ -23,7 +23,8 @@ from nvfp4kit.kernels.devices import total_bytes
 from nvfp4kit.loading.offload import Linear, load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.models.layers import Group, Layer, ancestors, owner_of
-from nvfp4kit.models.source import Source
+from nvfp4kit.models.outputs import Batch, Outputs, on_device, outputs_of
+from nvfp4kit.models.source import Source, is_causal
 from nvfp4kit.runtime.moe import Experts, sparse_block
 
 # Runs a block of MoE experts, given the tokens, their top-k experts and the routing weights.
@@ -33,6 +34,8 @@ MoE = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
 CPU_ACTIVATION_BYTES, GPU_ACTIVATION_SHARE = 1.5e9, 1 / 8
 # `rescale` multiplies the rows or the columns of a layer by the tensor under `<layer>/<axis>`.
 ROWS, COLUMNS = "rows", "columns"
+# A causal language model's tokens, [rows, tokens], or the batches of any model.
+Rows = Tensor | list[Batch]
 
 
 class OffloadedModel:
@@ -104,10 +107,18 @@ class OffloadedModel:
         """Each MoE block's experts, and their unit."""
         return {m: name for name, m in self.model.named_modules() if isinstance(m, Experts)}
 
-    def hidden_states(self, ids: Tensor) -> Tensor:
-        """The input of the head."""
+    def hidden_states(self, inputs: Tensor | Batch) -> Tensor:
+        """The input of the head, or the outputs of a model that has none."""
+        if not isinstance(inputs, Tensor):
+            if not isinstance(self.model.get_output_embeddings(), nn.Linear):
+                return self.outputs(inputs).states
+            inputs = on_device(inputs, self.device, self.dtype)
         with self._failures_named():
-            return head_input(self.model, ids)
+            return head_input(self.model, inputs)
+
+    def outputs(self, batch: Batch) -> Outputs:
+        with self._failures_named():
+            return outputs_of(self.model, on_device(batch, self.device, self.dtype))
 
     def backward(self, hidden: Tensor, gradient: Tensor) -> None:
         with self._failures_named():
@@ -144,11 +155,23 @@ class OffloadedModel:
             room = GPU_ACTIVATION_SHARE * total_bytes(self.device)
         blocks = self._blocks() if tokens * width * self.dtype.itemsize > room else ()
         forwards = {x: partial(checkpoint, x.forward, use_reentrant=False) for x in blocks}
-        hook = self.model.get_input_embeddings().register_forward_hook(
-            lambda module, args, output: output.detach().requires_grad_().clone()
-        )
-        with hook, _forwards_replaced(forwards), torch.enable_grad():
+
+        def start(_: nn.Module, __: Any, output: Any) -> Any:
+            if isinstance(output, Tensor) and not output.requires_grad:
+                return output.detach().requires_grad_().clone()
+            return None
+
+        with ExitStack() as hooks, _forwards_replaced(forwards), torch.enable_grad():
+            for module in self._first_modules():
+                hooks.enter_context(module.register_forward_hook(start))
             yield
+
+    def _first_modules(self) -> list[nn.Module]:
+        """Where gradients may end: the embeddings of tokens, or else of patches or frames."""
+        if is_causal(self.model):
+            return [self.model.get_input_embeddings()]
+        kinds = nn.Embedding | nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+        return [module for module in self.model.modules() if isinstance(module, kinds)]
 
     def _blocks(self) -> Iterator[nn.Module]:
         """For each group, the item of the outermost ModuleList that holds it."""

@@ -15,9 +15,12 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
-from nvfp4kit.calibration.model import OffloadedModel, matmul
+from nvfp4kit.calibration.batches import size_of, total_tokens, twice
+from nvfp4kit.calibration.model import OffloadedModel, Rows, matmul
 from nvfp4kit.formats.spec import Format
 from nvfp4kit.models.layers import Group, Layer
+from nvfp4kit.models.outputs import MASKS, Batch
+from nvfp4kit.models.source import is_causal
 from nvfp4kit.runtime.linear import linear_type
 from nvfp4kit.runtime.moe import Experts, mix
 
@@ -26,6 +29,8 @@ from nvfp4kit.runtime.moe import Experts, mix
 EXPERT_TOKENS, BORROWED_WEIGHT = 4, 0.1
 # What a row of one token counts for. With more, the first prediction improves and the rest suffer.
 FIRST_TOKEN_WEIGHT = 0.25
+# A token and its twin are nearer than this share of the distance between two different tokens.
+PAIRED = 0.8
 
 Rounding = Callable[[Tensor], Tensor]
 
@@ -77,38 +82,93 @@ class Inputs(NamedTuple):
 Solver = Callable[[Group, list[Inputs]], dict[str, tuple[Tensor, FakeQuantized]]]
 
 
+class _TokenRows(NamedTuple):
+    """Rows of tokens, from number `start` on."""
+
+    ids: Tensor
+    start: int
+    fisher: Mapping[str, Tensor]
+
+    def doubled(self) -> Tensor:
+        return self.ids.repeat(2, 1)
+
+    def tokens(self, unit: str, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For the first half of x: each token's weight, and whether it is at position 0."""
+        ids, known = self.ids, self.fisher.get(f"tokens/{unit}")
+        weights = torch.ones_like(ids) if known is None else known[self.start :][: len(ids)]
+        weights = weights.flatten().to(ids.device, torch.float32)
+        first = torch.arange(ids.numel(), device=ids.device) % ids.shape[1] == 0
+        return weights * FIRST_TOKEN_WEIGHT if ids.shape[1] == 1 else weights, first
+
+    def checked(self, inputs: Inputs) -> Inputs:
+        return inputs
+
+
+class _OwnBatch(NamedTuple):
+    """Its layers may see sequences of several lengths, so each is matched to a mask by its size."""
+
+    batch: Batch
+    number: int
+    fisher: Mapping[str, Tensor]
+    is_causal: bool
+
+    def doubled(self) -> Batch:
+        return twice(self.batch)
+
+    def tokens(self, unit: str, x: Tensor) -> tuple[Tensor, Tensor]:
+        count = len(x) // 2
+        masks = [self.batch[key] != 0 for key in MASKS if key in self.batch]
+        masks = [mask for mask in masks if mask.ndim == 2 and mask.numel() == count]
+        real = torch.stack([x.flatten() for x in masks] or [torch.ones(count, dtype=torch.bool)])
+        weights = self.fisher.get(f"tokens/{self.number}/{unit}/{count}", 1.0) * real.any(0)
+        first = torch.zeros(count, dtype=torch.bool)
+        if self.is_causal and (ids := self.batch.get("input_ids")) is not None:
+            mask = masks[0] if masks else torch.ones_like(ids, dtype=torch.bool)
+            first = (mask.cumsum(1) == 1).flatten() if mask.numel() == count else first
+        return weights.to(x.device), first.to(x.device)
+
+    def checked(self, inputs: Inputs) -> Inputs:
+        """Without padding. A model that puts time first, or reorders tokens, has not kept them in
+        pairs: its halves are then as far apart as any two tokens, and say nothing of drift."""
+        _, source, quantized, weights, first, _, residual = inputs
+        if residual is not None and residual.shape[1] != len(source):
+            residual = None
+        if (source - quantized).norm() > PAIRED * (source - source.flip(0)).norm():
+            every = torch.ones_like(weights)
+            return Inputs(inputs.group, quantized, quantized, every, every == 0, 0, None)
+        kept = slice(None) if weights.all() else weights > 0
+        return inputs._replace(
+            source=source[kept], quantized=quantized[kept], weights=weights[kept],
+            first=first[kept], residual=None if residual is None else residual[:, kept],
+        )  # fmt: skip
+
+
 class _Batch(greenlet):
     def __init__(
-        self, model: OffloadedModel, ids: Tensor, start: int, fisher: Mapping[str, Tensor],
-        share: float, writers: Container[str],
+        self, model: OffloadedModel, data: _TokenRows | _OwnBatch, share: float,
+        writers: Container[str], group_of: Mapping[str, Group],
     ) -> None:  # fmt: skip
-        """`ids` are the rows from `start` on, and hold that `share` of all the tokens."""
+        """`data` holds that `share` of all the tokens."""
         super().__init__()
-        self._model, self._ids, self._fisher, self._share = model, ids, fisher, share
-        self._rows = slice(start, start + len(ids))
-        self._first = torch.arange(ids.numel(), device=ids.device) % ids.shape[1] == 0
+        self._model, self._data, self._share, self._group_of = model, data, share, group_of
         self._layers: dict[str, tuple[Tensor, FakeQuantized]] = {}
         self._writers = writers
         self.residual = None
         self._routed: tuple[Tensor, Tensor, int] | None = None
 
     def run(self) -> None:
-        hidden = self._model.hidden_states(self._ids.repeat(2, 1))
+        hidden = self._model.hidden_states(self._data.doubled())
         if self._model.head_group:
             self._stop(self._model.head_group, hidden.flatten(0, -2))
 
-    def _token_weights(self, unit: str) -> Tensor:
-        known = self._fisher.get(f"tokens/{unit}")
-        weights = torch.ones_like(self._ids) if known is None else known[self._rows]
-        weights = weights.flatten().to(self._ids.device, torch.float32)
-        return weights * FIRST_TOKEN_WEIGHT if self._ids.shape[1] == 1 else weights
-
     def _stop(self, group: Group, x: Tensor) -> None:
-        weights, first, borrowed = self._routed or (self._token_weights(group.unit), self._first, 0)
+        unit = self._model.group_of[group.name].unit
+        weights, first, borrowed = self._routed or (*self._data.tokens(unit, x), 0)
         if len(x) == 2 * len(weights):
             residual = self.residual if group.name in self._writers else None
             source, quantized = x.tensor_split(2)
             inputs = Inputs(group, source, quantized, weights, first, borrowed, residual)
+            inputs = self._data.checked(inputs)
         else:  # The model has chosen tokens in some way of its own, so they are not in pairs.
             weights = x.new_ones(len(x), dtype=torch.float32)
             inputs = Inputs(group, x, x, weights, weights == 0, borrowed, None)
@@ -118,7 +178,7 @@ class _Batch(greenlet):
     def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         if layer.name not in self._layers:
-            self._stop(self._model.group_of[layer.name], rows)
+            self._stop(self._group_of[layer.name], rows)
         source, quantized = self._layers[layer.name]
         half = len(rows) // 2
         ours = matmul(quantized.round_inputs(rows[half:]), quantized.weight.T)
@@ -129,7 +189,8 @@ class _Batch(greenlet):
         """Both models follow the source's choice of experts, which keeps their tokens in pairs."""
         count = len(x) // 2
         choices, routing = choices[:count], routing[:count]
-        weights = self._token_weights(self._model.experts[module])[:, None] * routing.abs()
+        weights, first = self._data.tokens(self._model.experts[module], x)
+        weights = weights[:, None] * routing.abs()
         least = min(int(EXPERT_TOKENS * x.shape[-1] * self._share) + 1, count)
         top_k = choices.shape[1]
 
@@ -143,7 +204,7 @@ class _Batch(greenlet):
                 pairs = torch.cat([places, spare * top_k])
                 filler = (BORROWED_WEIGHT * weights.mean()).expand(lacking)
                 own = torch.cat([weights.flatten()[places], filler])
-                self._routed = own, self._first[pairs // top_k], lacking
+                self._routed = own, first[pairs // top_k], lacking
                 taken = rows[:, pairs // (choices.numel() // rows.shape[1])]
                 y = module.expert(number, taken.flatten(0, 1))
                 found[:, places] = y.view(2, len(pairs), -1)[:, : len(places)]
@@ -154,22 +215,30 @@ class _Batch(greenlet):
 
 
 class WeightedRows(NamedTuple):
-    ids: Tensor  # [rows, tokens]
+    ids: Rows
     fisher: dict[str, Tensor]  # from `measure_fisher`, or empty
 
 
 @torch.no_grad()
 def replay(
-    model: OffloadedModel, data: Sequence[WeightedRows], writers: Mapping[str, str], solve: Solver
-) -> None:
-    """`writers` gives, for layers that add to the residual stream, the norm that last read it."""
-    batches = []
-    total = sum(rows.ids.numel() for rows in data)
+    model: OffloadedModel, data: Sequence[WeightedRows], writers: Mapping[str, str], solve: Solver,
+    groups: list[Group],
+) -> None:  # fmt: skip
+    """`writers` gives, for layers that add to the residual stream, the norm that last read it.
+    The layers of each of the `groups` read one input."""
+    group_of = {layer.name: group for group in groups for layer in group.layers}
+    parts = list[tuple[_TokenRows | _OwnBatch, int]]()
     for rows, fisher in data:
         start = model.processes.part(len(rows)).start
-        for ids in model.batches(rows, 1024, 8192):
-            batches.append(_Batch(model, ids, start, fisher, ids.numel() / total, writers))
-            start += len(ids)
+        if isinstance(rows, Tensor):
+            for ids in model.batches(rows, 1024, 8192):
+                parts.append((_TokenRows(ids, start, fisher), ids.numel()))
+                start += len(ids)
+        else:
+            for number, own in enumerate(model.processes.share(rows), start):
+                parts.append((_OwnBatch(own, number, fisher, is_causal(model.model)), size_of(own)))
+    total = sum(total_tokens(rows.ids) for rows in data)
+    batches = [_Batch(model, part, size / total, writers, group_of) for part, size in parts]
 
     def note_residual(_: nn.Module, args: tuple[Tensor, ...]) -> None:
         getcurrent().residual = args[0].reshape(2, -1, args[0].shape[-1])

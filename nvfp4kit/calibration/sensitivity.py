@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nvfp4kit.calibration.batches import total_tokens
 from nvfp4kit.calibration.fisher import backpropagate
-from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.model import OffloadedModel, Rows
 from nvfp4kit.models.layers import Layer
 
 # A layer's output once it is quantized, without its bias, for the source's input.
@@ -25,7 +26,7 @@ class Sensitivity(NamedTuple):
 
 
 def measure_sensitivity(
-    model: OffloadedModel, rows: Tensor, seed: int, quantized: QuantizedOutput,
+    model: OffloadedModel, rows: Rows, seed: int, quantized: QuantizedOutput,
     advance: Callable[[int], None],
 ) -> dict[str, Sensitivity]:  # fmt: skip
     # For each layer: the KL, and the squared norms of the error and of the output.
@@ -61,6 +62,6 @@ def measure_sensitivity(
 
     backpropagate(model, rows, seed, advance, linear, at_head=at_head)
     return {
-        name: Sensitivity(kl / rows.numel(), (error / max(norm, 1e-30)) ** 0.5)
+        name: Sensitivity(kl / total_tokens(rows), (error / max(norm, 1e-30)) ** 0.5)
         for name, (kl, error, norm) in zip(sums, model.processes.sum(totals).tolist(), strict=True)
     }

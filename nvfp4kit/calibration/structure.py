@@ -6,17 +6,20 @@ is undone by its inverse on the other, so the model does not change if both are 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from nvfp4kit.calibration.batches import shortened
 from nvfp4kit.calibration.model import OffloadedModel
 from nvfp4kit.invariance import modules
 from nvfp4kit.models.layers import Group, Layer
+from nvfp4kit.models.outputs import Batch
 
 TOKENS, TOLERANCE, LOOK_BACK = 8, 1e-3, 6
 
@@ -37,6 +40,8 @@ class Structure(NamedTuple):
     feeds: list[Feed]
     # The layers whose output is added to the residual stream, and the norm that last read that.
     writers: dict[str, str]
+    # By name, the groups whose layers read different inputs, as in cross-attention: their parts.
+    apart: Mapping[str, list[Group]] = MappingProxyType({})
 
 
 class _Call(NamedTuple):
@@ -49,10 +54,13 @@ class _Call(NamedTuple):
 _Place = tuple[Norm | Layer, str]  # with "in" or "out"
 
 
-def find_structure(model: OffloadedModel, feeds: bool = True) -> Structure:
+def find_structure(
+    model: OffloadedModel, feeds: bool = True, batch: Batch | None = None
+) -> Structure:
     """The model must run in FP32: a router that also reads a norm changes the sums very little.
 
-    Only smoothing needs the `feeds`, which take a backward pass.
+    Only smoothing needs the `feeds`, which take a backward pass. Without a `batch`, the model
+    is given random tokens.
     """
     calls = dict[Norm | Layer, _Call]()  # the first of each
     sums = defaultdict[_Place, list[Tensor]](list)  # for each call
@@ -77,18 +85,36 @@ def find_structure(model: OffloadedModel, feeds: bool = True) -> Structure:
         return record(layer, x, model.source_linear(layer, watch((layer, "in"), x), bias))
 
     generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(len(model.head.module.weight), (1, TOKENS), generator=generator)
+    inputs: Tensor | Batch
+    if batch is None:
+        inputs = torch.randint(len(model.head.module.weight), (1, TOKENS), generator=generator)
+        inputs = inputs.to(model.device)
+    else:
+        inputs = shortened(batch, TOKENS)
     with ExitStack() as hooks, model.running(linear), model.differentiable(TOKENS):
         for name, module in model.model.named_modules():
             if twin := modules.invariant_norm(module):
                 norm = Norm(name, getattr(twin, "offset", 0.0))
                 hooks.enter_context(module.register_forward_hook(partial(after_norm, norm)))
-        hidden = model.hidden_states(ids.to(model.device))
+        hidden = model.hidden_states(inputs)
         if feeds:
             model.backward(hidden, torch.randn(hidden.shape, generator=generator).to(hidden))
     once = {place: totals[0] for place, totals in sums.items() if len(totals) == 1}
     ordered = list(calls.values())
-    return Structure(list(_feeds(model, ordered, once)), _writers(ordered))
+    apart = {} if batch is None else _apart(model.groups, calls)
+    return Structure(list(_feeds(model, ordered, once)), _writers(ordered), apart)
+
+
+def _apart(groups: list[Group], calls: Mapping[Norm | Layer, _Call]) -> dict[str, list[Group]]:
+    found = {}
+    for group in (group for group in groups if all(layer in calls for layer in group.layers)):
+        parts = defaultdict[Layer, list[Layer]](list)
+        for layer in group.layers:
+            first = next((x for x in parts if torch.equal(calls[x].x, calls[layer].x)), layer)
+            parts[first].append(layer)
+        if len(parts) > 1:
+            found[group.name] = [group._replace(layers=layers) for layers in parts.values()]
+    return found
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

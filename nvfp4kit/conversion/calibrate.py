@@ -1,17 +1,26 @@
 """The passes over text that a recipe asks for, in order. Each leaves its result in the store."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from nvfp4kit.calibration.batches import (
+    batches_of,
+    digest_of,
+    own_batches,
+    takes_images,
+    total_tokens,
+)
 from nvfp4kit.calibration.fisher import measure_fisher
-from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.model import OffloadedModel, Rows
 from nvfp4kit.calibration.replay import WeightedRows
 from nvfp4kit.calibration.rows import bundled_rows, first_tokens
 from nvfp4kit.calibration.self_generated import generate_rows
@@ -20,7 +29,8 @@ from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.conversion.estimate import compute_dtype, uses_fisher
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.conversion.report import Calibration, Distillation, Widened
-from nvfp4kit.data.rows import read_corpus, token_rows
+from nvfp4kit.data.rows import corpus_of, read_corpus, token_rows
+from nvfp4kit.data.text import Text
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError, CheckpointError, InputError, first_line
 from nvfp4kit.formats.spec import Format
@@ -30,6 +40,7 @@ from nvfp4kit.methods.input_scales import served_input_scales
 from nvfp4kit.methods.kv_scales import measure_kv_scales
 from nvfp4kit.methods.layerwise import count_fallbacks, quantize_layerwise, unreached_experts
 from nvfp4kit.methods.smoothing import smoothed_fisher, smoothing_scales
+from nvfp4kit.models.outputs import Batch, count_inputs, count_tokens
 from nvfp4kit.models.source import check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.recipe.schema import BUNDLED, GPTQ_ROWS, ROW
 from nvfp4kit.reporting.progress import Progress, counter
@@ -37,13 +48,15 @@ from nvfp4kit.reporting.progress import Progress, counter
 # Under a budget of bits: the most rows for a trial of GPTQ, and to measure sensitivity on.
 TRIAL_ROWS, SENSITIVITY_ROWS = 64, 32
 HELD_OUT_ROWS = 32
+NO_ROW = "no row to hold out, so not distilled"
+NO_TEXT = "not a causal language model on plain text, so not distilled"
 
 
 class CalibrationText(NamedTuple):
     name: str
-    tokenizer: PreTrainedTokenizerBase
+    tokenizer: PreTrainedTokenizerBase | None  # for a causal language model that has one
     shape: tuple[int, int]  # rows, and tokens in each
-    rows: Tensor | None = None  # unless the model is to generate them
+    rows: Rows | None = None  # unless the model is to generate them
     digest: str | None = None
 
 
@@ -53,33 +66,72 @@ class Calibrated(NamedTuple):
     summary: Calibration
 
 
-def read_calibration_text(plan: Plan, processes: ProcessGroup) -> CalibrationText:
-    """Checks the text and the model, before any long work."""
-    source, recipe = plan.source, plan.recipe
-    if not is_causal(source.skeleton):
-        raise CalibrationError(
-            f"{source.name} is a {type(source.skeleton).__name__}, and only causal language models "
-            "can be calibrated"
-        )
-    length = min(ROW, position_limit(source.config))
+def read_calibration_text(
+    plan: Plan, processes: ProcessGroup, given: Iterable[Any] | None = None
+) -> CalibrationText:
+    """Checks the text and the model, before any long work. `given` holds the caller's own batches
+    or strings, which replace the recipe's text."""
+    if plan.kv_caches and not is_causal(plan.source.skeleton):
+        raise InputError("kv_cache_scales is set, but that is for causal language models")
     least = 2 * processes.size if processes.size > 1 else 1
     try:
-        tokenizer = load_tokenizer(source.folder, source.config)
-        found = CalibrationText("text that the model wrote", tokenizer, (recipe.rows, length))
-        if recipe.calibration:
-            text = read_corpus(recipe.calibration, recipe.rows)
-            if recipe.calibration == BUNDLED:
-                rows = bundled_rows(text, tokenizer, length, recipe.rows * ROW, least)
-            else:
-                rows = token_rows(text, tokenizer, length, recipe.rows, recipe.seed)
-            check_tokens(source, int(rows.max()))
-            shape = len(rows), rows.shape[1]
-            found = CalibrationText(text.name, tokenizer, shape, rows, text.digest)
+        found = _read(plan, least) if given is None else _take(plan, given, least)
     except CheckpointError as error:
         raise CalibrationError(str(error)) from error
-    if (count := found.shape[0]) < least:
+    if isinstance(found.rows, list):
+        if len(found.rows) < processes.size:
+            raise CalibrationError(f"{found.name} is too short for {processes.size} processes")
+    elif (count := found.shape[0]) < least:
         raise InputError(f"{count} calibration row(s) are too few for {processes.size} processes")
     return found
+
+
+def _take(plan: Plan, given: Iterable[Any], least: int) -> CalibrationText:
+    source, recipe, items = plan.source, plan.recipe, iter(given)
+    first = list(islice(items, 1))
+    if first and isinstance(first[0], str):
+        return _read(plan, least, corpus_of(chain(first, items), recipe.rows))
+    batches = own_batches(chain(first, items), source.skeleton, recipe.rows * ROW)
+    return _as_batches(plan, "the caller's batches", batches, digest_of(batches))
+
+
+def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
+    source, recipe = plan.source, plan.recipe
+    causal = is_causal(source.skeleton)
+    # Only a causal language model can write its own text.
+    name = recipe.calibration or (None if causal else BUNDLED)
+    if name and not text:
+        text = read_corpus(name, recipe.rows, takes_images(source))
+    if text and (text.has_images or not causal):
+        # Such models are mostly small, so they can afford all of the bundled text.
+        whole = name == BUNDLED and not recipe.calibration_rows
+        batches = batches_of(source, text, None if whole else recipe.rows * ROW, recipe.seed)
+        return _as_batches(plan, text.name, batches, text.digest)
+    length = min(ROW, position_limit(source.config))
+    tokenizer = load_tokenizer(source.folder, source.config)
+    if not text:
+        return CalibrationText("text that the model wrote", tokenizer, (recipe.rows, length))
+    if name == BUNDLED:
+        rows = bundled_rows(text, tokenizer, length, recipe.rows * ROW, least)
+    else:
+        rows = token_rows(text, tokenizer, length, recipe.rows, recipe.seed)
+    check_tokens(source, int(rows.max()))
+    return CalibrationText(text.name, tokenizer, (len(rows), rows.shape[1]), rows, text.digest)
+
+
+def _as_batches(plan: Plan, name: str, batches: list[Batch], digest: str) -> CalibrationText:
+    source, tokenizer = plan.source, None
+    with suppress(CheckpointError):
+        if is_causal(source.skeleton):
+            tokenizer = load_tokenizer(source.folder, source.config)
+    return CalibrationText(name, tokenizer, (1, total_tokens(batches)), batches, digest)
+
+
+def _summary(name: str, rows: Rows) -> Calibration:
+    if isinstance(rows, Tensor):
+        return Calibration(data=name, rows=len(rows), tokens=rows.numel())
+    count, tokens = (sum(map(measure, rows)) for measure in (count_inputs, count_tokens))
+    return Calibration(data=name, rows=count, tokens=tokens)
 
 
 @dataclass
@@ -103,24 +155,23 @@ class Calibrator:
     def _run(self, text: CalibrationText) -> Calibrated:
         plan, recipe = self.plan, self.plan.recipe
         rows = self._generate_rows(text) if text.rows is None else text.rows
-        summary = Calibration(data=text.name, rows=len(rows), tokens=rows.numel())
-        vocabulary = plan.source.config.get_text_config().vocab_size
-        firsts = first_tokens(rows, text.tokenizer, vocabulary, recipe.seed)
+        summary, firsts = _summary(text.name, rows), self._first_tokens(text, rows)
         fitted, held = rows, 0
-        if recipe.distills:
+        if recipe.distills and isinstance(rows, Tensor):
             held = min(math.ceil(len(rows) / 16), HELD_OUT_ROWS, len(rows) - 1)
             fitted = rows[held:][:GPTQ_ROWS]
 
         # Both probes need FP32: they look for small differences between large sums.
         model = self._model(torch.float32)
-        structure = find_structure(model, recipe.smooth) if recipe.learns else Structure([], {})
-        widened, summary.widened = self._protect_first_token(model, firsts[::4])
-        if (dtype := compute_dtype(self.device, rows.numel())) != model.dtype:
+        structure = self._structure(model, rows)
+        widened, summary.widened = self._protect_first_token(model, firsts)
+        if (dtype := compute_dtype(self.device, total_tokens(rows))) != model.dtype:
             del model
             model = self._model(dtype)
 
-        weighs = uses_fisher(plan, fitted.numel())
-        data = [WeightedRows(x, self._fisher(model, x) if weighs else {}) for x in (fitted, firsts)]
+        weighs = uses_fisher(plan, total_tokens(fitted))
+        parts = [fitted] if firsts is None else [fitted, firsts]
+        data = [WeightedRows(x, self._fisher(model, x) if weighs else {}) for x in parts]
         if recipe.bits is not None and plan.spare_bytes:
             measure = partial(self._sensitivity, dtype, data, structure)
             kl = self.store.remember("sensitivity", measure)
@@ -140,12 +191,29 @@ class Calibrator:
         if plan.kv_caches:
             measure = partial(measure_kv_scales, model, rows, plan.kv_caches)
             changed |= self.store.remember("cache", measure)
-        if held:
+        if held and isinstance(rows, Tensor):
             trained, summary.distillation = self._distill(model, rows[held:], rows[:held])
             changed |= trained
         elif recipe.distills:
-            summary.fallbacks["no row to hold out, so not distilled"] = len(plan.layers)
+            summary.fallbacks[NO_ROW if isinstance(rows, Tensor) else NO_TEXT] = len(plan.layers)
         return Calibrated(plan, changed, summary)
+
+    def _first_tokens(self, text: CalibrationText, rows: Rows) -> Tensor | None:
+        if text.tokenizer is None:
+            return None
+        vocabulary = self.plan.source.config.get_text_config().vocab_size
+        if not isinstance(rows, Tensor):
+            ids = (x["input_ids"].flatten() for x in rows if "input_ids" in x)
+            rows = torch.cat([torch.zeros(1, dtype=torch.long, device="cpu"), *ids])
+            rows = rows[(rows >= 0) & (rows < vocabulary)]
+        return first_tokens(rows, text.tokenizer, vocabulary, self.plan.recipe.seed)
+
+    def _structure(self, model: OffloadedModel, rows: Rows) -> Structure:
+        recipe = self.plan.recipe
+        # A few random tokens show a causal model's structure at less cost than an image would.
+        if not isinstance(rows, Tensor) and not is_causal(model.model):
+            return find_structure(model, recipe.learns and recipe.smooth, rows[0])
+        return find_structure(model, recipe.smooth) if recipe.learns else Structure([], {})
 
     def _model(self, dtype: torch.dtype) -> OffloadedModel:
         plan = self.plan
@@ -157,6 +225,7 @@ class Calibrator:
 
     def _generate_rows(self, text: CalibrationText) -> Tensor:
         def generate(advance: Callable[[int], None]) -> Tensors:
+            assert text.tokenizer
             rows = generate_rows(
                 self.plan.source, self.plan.groups, text.tokenizer, text.shape,
                 self.plan.recipe.seed, self.device, self.processes, advance,
@@ -166,11 +235,12 @@ class Calibrator:
         return self._pass("Writing text", math.prod(text.shape), generate)["rows"]
 
     def _protect_first_token(
-        self, model: OffloadedModel, firsts: Tensor
+        self, model: OffloadedModel, firsts: Tensor | None
     ) -> tuple[dict[str, Format], list[Widened]]:
         plan, recipe = self.plan, self.plan.recipe
-        if not plan.spare_bytes:
+        if firsts is None or not plan.spare_bytes:
             return {}, []
+        firsts = firsts[::4]
         measure = partial(mixed_precision.unit_sensitivity, model, firsts, recipe, None)
         kl = self._pass("Finding massive activations", len(firsts), measure)
         widened = mixed_precision.protect_first_token(
@@ -185,8 +255,9 @@ class Calibrator:
             for unit, format in widened.items()
         ]
 
-    def _fisher(self, model: OffloadedModel, ids: Tensor) -> Tensors:
-        stage = "Weighing tokens" if ids.shape[1] > 1 else "Weighing first tokens"
+    def _fisher(self, model: OffloadedModel, ids: Rows) -> Tensors:
+        is_first = isinstance(ids, Tensor) and ids.shape[1] == 1
+        stage = "Weighing first tokens" if is_first else "Weighing tokens"
         measure = partial(measure_fisher, model, ids, self.plan.recipe.seed)
         return self._pass(stage, len(ids), measure)
 
@@ -205,7 +276,7 @@ class Calibrator:
         if left := sum(group.numel for group in self.plan.quantized if group.name not in store):
             advance = counter(self.progress, "Trying layers" if trial else "Calibrating", left)
             data = [WeightedRows(ids, smoothed_fisher(fisher, scales)) for ids, fisher in data]
-            quantize_layerwise(model, recipe, data, structure.writers, store, advance, not trial)
+            quantize_layerwise(model, recipe, data, structure, store, advance, not trial)
         return changed
 
     def _sensitivity(
@@ -217,7 +288,7 @@ class Calibrator:
         rows, fisher = data[0]
         if self.plan.recipe.learns:
             few = WeightedRows(rows[: max(TRIAL_ROWS, self.processes.size)], fisher)
-            self._quantize(model, [few, data[1]], structure, trial)
+            self._quantize(model, [few, *data[1:]], structure, trial)
         scored = rows[-max(SENSITIVITY_ROWS, self.processes.size) :]
         advance = counter(self.progress, "Measuring sensitivity", len(scored))
         return mixed_precision.unit_sensitivity(model, scored, self.plan.recipe, trial, advance)

@@ -81,7 +81,7 @@ def _changes(report: Report) -> Iterator[str]:
     if report.merged_adapter:
         yield "The LoRA adapter beside the source's weights was merged."
     if used := report.calibration:
-        yield f"It was calibrated on {used.tokens:,} tokens of {markup.escaped(used.data)}."
+        yield f"It was calibrated on {used.amount} of {markup.escaped(used.data)}."
         if names := ", ".join(f"{x.layers[0]} ({x.format})" for x in used.widened):
             yield (
                 "These layers, and those fused with them, carry massive activations and are kept "
@@ -97,6 +97,9 @@ def _figures(report: Report) -> list[str]:
     rows = [["", "This checkpoint", "Source", "FP32"], ["Tensors", *sizes]]
     if scores is None:
         return [markup.markdown_table(rows), "It has not been scored."]
+    method = f"{scores.conditions}. That text is model-written. ± is one standard error."
+    if scores.kind != "language model":
+        return [markup.markdown_table(rows + [[*x, "", ""] for x in scores.output_table]), method]
     perplexity = markup.figure(scores.perplexity, 3, scores.perplexity_error)
     rows += [
         ["Perplexity", perplexity, "", markup.figure(scores.reference_perplexity, 3)],
@@ -105,7 +108,6 @@ def _figures(report: Report) -> list[str]:
         ["KL of the first token", markup.figure(scores.kl_first_token, 3), "", ""],
         ["Same likeliest token", f"{scores.top1_agreement:.1%}", "", ""],
     ]
-    method = f"{scores.conditions}. That text is model-written. ± is one standard error."
     if scores.kv_scales_ignored:
         method += " The KV-cache scales were not applied."
     return [markup.markdown_table(rows), method]

@@ -53,6 +53,10 @@ class Calibration(BaseModel):
     widened: list[Widened] = []
     distillation: Distillation | None = None
 
+    @property
+    def amount(self) -> str:
+        return f"{self.tokens:,} tokens" if self.tokens else f"{self.rows:,} inputs"
+
 
 class Report(BaseModel):
     version: int = 1

@@ -31,6 +31,10 @@ class Exchange(list[Message]):
     plain: str
 
 
+class Illustrated(list[Message]):
+    """A chat with images. Each message's content is a list of parts."""
+
+
 def fields_of(record: Any) -> dict[str, Any]:
     """With keys in lower case, and without the nulls that a table fills its gaps with."""
     items = record.items() if isinstance(record, dict) else ()

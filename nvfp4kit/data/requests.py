@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from nvfp4kit.data.files import Records
-from nvfp4kit.data.records import Message, as_message, fields_of, take_turns
+from nvfp4kit.data.records import (
+    Document,
+    Illustrated,
+    Message,
+    as_message,
+    document_of,
+    fields_of,
+    take_turns,
+)
 from nvfp4kit.errors import InputError, RecipeError
 from nvfp4kit.recipe.files import validated
 
@@ -134,6 +142,32 @@ def with_images(messages: list[Message], images: list[Any], place: str) -> list[
     for gap, source in zip(gaps, sources, strict=True):
         gap["image"] = source
     return turns
+
+
+def document_with_images(record: Any, place: str, folder: Path) -> Document:
+    """As `document_of`, but a record may hold images, as a request does. `text` is a caption."""
+    fields = fields_of(record)
+    images = [x for key in ("image", "images") for x in _listed(fields.pop(key, None) or [])]
+    if isinstance(turns := take_turns(rest := dict(fields)), list):
+        chat = [as_message(turn, f"{place}, message {n},") for n, turn in enumerate(turns, 1)]
+    elif not images:
+        return document_of(record, place)
+    elif isinstance(caption := fields.get("text"), str):
+        chat = [{"role": "user", "content": []}, {"role": "assistant", "content": caption}]
+    elif "prompt" in fields and not fields.keys() & {"completion", "response"}:
+        chat = [{"role": "user", "content": fields["prompt"]}]
+    else:
+        chat = list(document_of(fields, place))  # type: ignore[arg-type]
+    chat = [x | {"content": list(map(_part, _listed(x["content"])))} for x in chat]
+    chat = [_located(turn, folder, []) for turn in with_images(chat, images, place)]
+    # What is left without the images must be a sound chat, with no video or sound in it.
+    texts = [x | {"content": [p for p in x["content"] if not is_image(p)]} for x in chat]
+    plain = document_of(rest | {"messages": texts}, place)
+    return plain if texts == chat else Illustrated(chat)
+
+
+def is_image(part: dict[str, Any]) -> bool:
+    return part.get("type") in ("image", "image_url", "input_image")
 
 
 def _part(part: Any) -> Any:

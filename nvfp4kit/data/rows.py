@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import date
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from nvfp4kit.data.files import MOST_BYTES
-from nvfp4kit.data.records import Document, Exchange, Message
+from nvfp4kit.data.records import Document, Exchange, Message, document_of
 from nvfp4kit.data.text import Text, leading_bos, read_text
 from nvfp4kit.errors import InputError, first_line
 from nvfp4kit.recipe.schema import ROW
@@ -22,9 +22,26 @@ _TODAY = date(2025, 1, 1)
 _CLOCK = re.compile(r"""strftime_now(\(\s*(['"]).*?\2\s*\))""")
 
 
-def read_corpus(given: str, rows: int) -> Text:
-    """Of a data set, only as much as the rows are drawn from, at 4 characters a token."""
-    return read_text(given, min(_OVERSAMPLING * rows * ROW * 4, MOST_BYTES))
+def _characters(rows: int) -> int:
+    """As much text as the rows are drawn from, at 4 characters a token."""
+    return min(_OVERSAMPLING * rows * ROW * 4, MOST_BYTES)
+
+
+def read_corpus(given: str, rows: int, images: bool = False) -> Text:
+    """Of a data set, only its start."""
+    return read_text(given, _characters(rows), images)
+
+
+def corpus_of(strings: Iterable[object], rows: int) -> Text:
+    """The first of the caller's strings, each a document."""
+    documents, room = [], _characters(rows)
+    for number, string in enumerate(strings, 1):
+        if not isinstance(string, str):
+            raise InputError(f"calibration mixes strings with a {type(string).__name__}")
+        documents.append(document_of({"text": string}, f"calibration string {number}"))
+        if (room := room - len(string) - 1) < 0:
+            break
+    return Text.of("the caller's text", documents)
 
 
 def token_rows(

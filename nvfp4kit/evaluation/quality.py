@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +11,13 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.arguments import StrPath, check_arguments
+from nvfp4kit.calibration.batches import takes_images
 from nvfp4kit.checkpoint.hub import at_revision, is_hub_id
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.data.text import Text, read_text
 from nvfp4kit.errors import CheckpointError, InputError, OutputError
 from nvfp4kit.evaluation.answers import Answers
+from nvfp4kit.evaluation.outputs import score_outputs, warn_if_seen
 from nvfp4kit.evaluation.reference import Reference
 from nvfp4kit.evaluation.scores import Memory, Scores
 from nvfp4kit.evaluation.tasks import TaskNames, Tasks
@@ -66,17 +67,29 @@ def evaluate(
     `layers` adds each layer's error and sensitivity, and `tasks` runs those of
     lm-evaluation-harness on both models. `answers` compares that many greedy answers with the
     reference's: to pieces of the text, or to the requests in the file `prompts`.
+
+    Encoders, encoder-decoders and records with images are scored by their outputs, which needs a
+    reference: the cosine of embeddings, or the KL of logits. `windows` then counts inputs.
     """
-    text = read_text(data)
     if is_hub_id(checkpoint):
         checkpoint, revision = at_revision(checkpoint, revision), None
     source = Source.open(checkpoint)
+    text = read_text(data, images=takes_images(source))
     reference = _reference_of(source, reference, revision)
     if layers and reference is None:
         raise InputError("scoring each layer needs the original model as the reference")
     if (answers is not None or prompts is not None) and reference is None:
         raise InputError("comparing answers needs the original model as the reference")
     original = None if reference is None else open_dense(reference)
+    if text.has_images or not is_causal(source.skeleton):
+        only = {"window": window, "stride": stride, "layers": layers, "answers": answers}
+        only |= {"prompts": prompts, "tasks": tasks, "kv_cache": kv_cache}  # type: ignore[dict-item]
+        if name := next((name for name, value in only.items() if value), None):
+            raise InputError(f"{name} is for causal language models on plain text")
+        return score_outputs(
+            source, original, text, windows, choose_device(device), dtype, quantize_activations,
+            progress,
+        )  # fmt: skip
     scorer = Scorer(
         source, original, text, window=window, windows=windows, stride=stride, layers=layers,
         tasks=tasks, device=device, dtype=dtype, kv_cache=kv_cache, answers=answers,
@@ -99,7 +112,12 @@ def evaluate_sources(
     checkpoint: Source, original: Source, *, device: torch.device, progress: Progress = silent
 ) -> Scores:
     """`evaluate` with its defaults, for a checkpoint and a dense model that are open already."""
-    scorer = Scorer(checkpoint, original, read_text(None), device=device)
+    text = read_text(None)
+    if not is_causal(original.skeleton):
+        return score_outputs(
+            checkpoint, original, text, None, device, torch.float32, True, progress
+        )
+    scorer = Scorer(checkpoint, original, text, device=device)
     return scorer.score_once(checkpoint, True, progress)
 
 
@@ -141,7 +159,7 @@ class Scorer:
         if not is_causal(source.skeleton):
             kind = type(source.skeleton).__name__
             raise InputError(
-                f"{source.name} is a {kind}, and only causal language models can be scored"
+                f"{source.name} is a {kind}, and only causal language models can be compared"
             )
         tokenizer = load_tokenizer(source.folder, source.config)
         windows = token_windows(self._text, tokenizer, self._length, self._most, self._stride)
@@ -150,16 +168,13 @@ class Scorer:
 
     def check(self, source: Source) -> None:
         """Refuse a checkpoint that cannot be compared, and warn of one that has seen the text."""
-        record = source.contents.scheme.record
         if source is not self._model:
             theirs = self._tokenize(source)[1]
             sizes = {x.config.get_text_config().vocab_size for x in (source, self._model)}
             same = (torch.equal(a.ids, b.ids) for a, b in zip(theirs, self.windows, strict=False))
             if len(sizes) > 1 or len(theirs) != len(self.windows) or not all(same):
                 raise InputError(f"{source.name} and {self._model.name} have different tokenizers")
-        if record.get("calibration_sha256") == self._text.digest:
-            message = f"{source.name} was calibrated on {self._text.name}, which flatters its score"
-            warnings.warn(message, stacklevel=2)
+        warn_if_seen(source, self._text)
 
     def score_once(self, source: Source, quantize_activations: bool, progress: Progress) -> Scores:
         self.check(source)

@@ -36,7 +36,7 @@ def head_inputs(model: PreTrainedModel, windows: list[Window]) -> list[Tensor]:
     ]
 
 
-class _FastOnCPU(TorchFunctionMode):
+class FastOnCPU(TorchFunctionMode):
     """Gives FP32 linear layers and plain causal attention to our dense kernels. On AMD's CPUs,
     torch's own reach less than half of their speed."""
 
@@ -103,7 +103,7 @@ class Reference:
         numbers = iter(lacking)
         tokens = BATCH_TOKENS[self.device.type] * (_STREAMED_BATCHES if streamed else 1)
         for batch in batches([windows[number] for number in lacking], tokens):
-            with _FastOnCPU():
+            with FastOnCPU():
                 found = head_inputs(model, batch)
             for states in found:
                 store[str(next(numbers))] = {"states": states}
@@ -125,7 +125,7 @@ class Reference:
             weight = theirs if _is_fp32_copy(theirs, stored) else stored.float()
 
         def logits(hidden: Tensor) -> Tensor:
-            with _FastOnCPU():
+            with FastOnCPU():
                 return head.logits(hidden, weight)
 
         return logits

@@ -72,7 +72,7 @@ class SharedTokens(BaseModel):
 class Scores(BaseModel):
     """Means over scored tokens. Figures that need a reference are None without one."""
 
-    perplexity: float
+    perplexity: float | None  # of a causal language model on plain text
     reference_perplexity: float | None
     kl: float | None  # KL(reference || checkpoint) over the whole vocabulary, in nats a token
     reference: str | None
@@ -103,6 +103,32 @@ class Scores(BaseModel):
     memory: Memory | None = None
     layers: list[LayerScore] | None = None
     tasks: list[TaskScore] | None = None
+    # What was compared. But for `language model`, `windows` counts inputs and `window` is the
+    # tokens of the longest.
+    kind: Literal["language model", "decoder", "classifier", "embeddings"] = "language model"
+    cosine: float | None = None  # between an input's embedding and the reference's
+    cosine_error: float | None = None
+    cosine_min: float | None = None
+    neighbours: int | None = None  # how many of each input's nearest were compared
+    neighbour_agreement: float | None = None  # the share of them that both models find
+
+    @property
+    def output_table(self) -> Rows:
+        """Names and figures, for any kind but `language model`."""
+        if self.kind != "embeddings":
+            unit = "token" if self.kind == "decoder" else "class"
+            return [
+                [f"KL from FP32 of the {self.kind}", figure(self.kl, 5, self.kl_error)],
+                ["KL of the worst prediction", figure(self.kl_max, 3)],
+                [f"Same likeliest {unit}", f"{self.top1_agreement:.1%}"],
+            ]
+        rows = [
+            ["Cosine with FP32's embedding", figure(self.cosine, 5, self.cosine_error)],
+            ["Lowest cosine", figure(self.cosine_min, 5)],
+        ]
+        if self.neighbours:
+            rows += [[f"Same {self.neighbours} nearest", f"{self.neighbour_agreement:.1%}"]]
+        return rows
 
     @property
     def kl_cells(self) -> list[str]:
@@ -129,6 +155,11 @@ class Scores(BaseModel):
     def conditions(self) -> str:
         """What was scored and how, as the start of a sentence."""
         cache = f" and an {self.kv_cache} KV cache" if self.kv_cache else ""
+        if self.kind != "language model":
+            return (
+                f"On {self.windows:,} input(s) from {self.data}, with {self.tokens:,} tokens; "
+                f"{self.dtype} activations{cache} on {self.device}"
+            )
         moved = f" that move by {self.stride:,}" if self.stride else ""
         return (
             f"On {self.tokens:,} tokens of {self.data}, in {self.windows:,} window(s) of up to "

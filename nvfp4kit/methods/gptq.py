@@ -20,7 +20,7 @@ from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.gptq import Rounded, round_with_feedback
 from nvfp4kit.methods.layerwise import FALLBACK, GroupData
-from nvfp4kit.methods.rtn import by_key, largest_weight
+from nvfp4kit.methods.rtn import by_key
 from nvfp4kit.models.layers import Group
 
 # With plenty of tokens, this share of the drift is corrected. All of it would fit their noise.
@@ -60,7 +60,7 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
     kind = group.format.tensor_type
     processes = data.processes
     w = torch.cat(weights).float()
-    scale = kind.range_scale(w, largest_weight(group, weights))
+    scale = kind.range_scale(w, data.largest)
     tokens = sum(processes.gather(sum(int((~batch.first).sum()) for batch in data.batches)))
     scarcity = w.shape[1] / max(tokens, 1)
 

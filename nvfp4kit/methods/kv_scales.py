@@ -5,23 +5,30 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from nvfp4kit.calibration.model import OffloadedModel, check_finite
+from nvfp4kit.calibration.model import OffloadedModel, Rows, check_finite
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.grids import E4M3
 from nvfp4kit.formats.spec import KV_SCALES
 from nvfp4kit.generation.steps import CACHE_FIELD
+from nvfp4kit.models.outputs import on_device
 
 # FP8 loses nothing to a larger scale until it runs out of range, so this leaves some room.
 ROWS, HEADROOM = 32, 2.0
 
 
 @torch.no_grad()
-def measure_kv_scales(model: OffloadedModel, rows: Tensor, modules: dict[str, int]) -> Tensors:
+def measure_kv_scales(model: OffloadedModel, rows: Rows, modules: dict[str, int]) -> Tensors:
     """From the largest key, after its rotation, and the largest value in the source."""
     seen = defaultdict[str, list[Tensor]](list)
+    rows = rows[: ROWS * model.processes.size]
+    if isinstance(rows, Tensor):
+        batches = [{"input_ids": ids} for ids in model.batches(rows, 1024, 4096)]
+    else:
+        batches = model.processes.share(rows)
     with model.running(model.source_linear):
-        for ids in model.batches(rows[: ROWS * model.processes.size], 1024, 4096):
-            cache = model.model.base_model(ids, use_cache=True)[CACHE_FIELD]
+        for batch in batches:
+            inputs = on_device(batch, model.device, model.dtype)
+            cache = model.model.base_model(**inputs, use_cache=True)[CACHE_FIELD]
             for name, index in modules.items():
                 # Layers past the cache's end share the keys of earlier ones.
                 layer = cache.layers[min(index, len(cache.layers) - 1)]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,12 +18,13 @@ from nvfp4kit.calibration.replay import (
     parts_of,
     replay,
 )
+from nvfp4kit.calibration.structure import Structure
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError
 from nvfp4kit.formats.grids import E2M1, E4M3
 from nvfp4kit.formats.spec import DENSE
-from nvfp4kit.methods.rtn import casts_exactly, search_scales
+from nvfp4kit.methods.rtn import casts_exactly, largest_weight, search_scales
 from nvfp4kit.models.layers import Group
 from nvfp4kit.recipe.schema import Recipe
 
@@ -45,15 +46,33 @@ class GroupData(NamedTuple):
     round_inputs: Rounding
     corrects_drift: bool  # whether to make up for the errors of earlier layers
     processes: ProcessGroup
+    largest: float  # of the weights that share its tensor scale
 
 
 def quantize_layerwise(
-    model: OffloadedModel, recipe: Recipe, data: Sequence[WeightedRows], writers: Mapping[str, str],
+    model: OffloadedModel, recipe: Recipe, data: Sequence[WeightedRows], structure: Structure,
     store: Store, advance: Callable[[int], None], corrects_drift: bool = True,
 ) -> None:  # fmt: skip
-    """Leaves each group that is not dense in the store, under its name."""
+    """Leaves each group that is not dense in the store, under its name. One whose layers read
+    different inputs is fitted in parts, which still share their scales."""
+    groups = [
+        part._replace(format=group.format)
+        for group in model.groups
+        for part in structure.apart.get(group.name, [group])
+    ]
+    parts_store = store.within("parts")
+
+    def store_of(group: Group) -> Store:
+        return parts_store if model.group_of[group.name].name in structure.apart else store
 
     def quantize(group: Group, weights: list[Tensor], batches: list[Inputs]) -> Tensors:
+        whole = model.group_of[group.name]
+        every = weights if whole == group else list(map(model.read, whole.layers))
+
+        def without_data(method: Callable[[Group, list[Tensor]], Tensors]) -> Tensors:
+            own = tuple(f"{layer.name}." for layer in group.layers)
+            return {key: x for key, x in method(whole, every).items() if key.startswith(own)}
+
         made = Tensors()
         scale = None
         if recipe.activations and group.format.needs_input_scale:
@@ -62,37 +81,38 @@ def quantize_layerwise(
         routed = sum(len(x.weights) - x.borrowed for x in batches)
         if group.layers[0].expert and not any(model.processes.gather(routed)):
             made[NEVER_CHOSEN] = torch.tensor(1)
-        if casts_exactly(group, weights):
-            return made | search_scales(group, weights) | {EXACT: torch.tensor(1)}
+        if casts_exactly(whole, every):
+            return made | without_data(search_scales) | {EXACT: torch.tensor(1)}
         if not batches:
             made[FALLBACK + UNREACHED] = torch.tensor(1)
         elif sum(x.borrowed for x in batches) > routed:
             made[FALLBACK + SELDOM] = torch.tensor(1)
         if not recipe.learns:
-            return made | recipe.quantizer(group, weights)
+            return made | without_data(recipe.quantizer)
         if not batches:
-            return made | search_scales(group, weights)
+            return made | without_data(search_scales)
         heads = [data[0].fisher.get(f"outputs/{layer.name}") for layer in group.layers]
         known = [x.to(model.device) for x in heads if x is not None]
         fisher = torch.cat(known, 1) if len(known) == len(heads) else None
         rounding = input_rounding(group.format, scale, recipe.activations)
         given = GroupData(
-            batches, fisher, recipe.activations, rounding, corrects_drift, model.processes
-        )
+            batches, fisher, recipe.activations, rounding, corrects_drift, model.processes,
+            largest_weight(whole, every),
+        )  # fmt: skip
         return made | recipe.quantizer(group, weights, given)
 
     def solve(group: Group, batches: list[Inputs]) -> dict[str, tuple[Tensor, FakeQuantized]]:
         if len(set(model.processes.gather(group.name))) > 1:
             raise CalibrationError(f"each row takes its own way to {group.name}. Use one process.")
         weights = [model.read(layer) for layer in group.layers]
-        found = {}
-        if group.name in store:
-            made = store[group.name]
+        found, kept = {}, store_of(group)
+        if group.name in kept:
+            made = kept[group.name]
         elif group.format is DENSE:
             made = {}
         else:
             made = quantize(group, weights, [x for x in batches if len(x.weights)])
-            store[group.name] = made
+            kept[group.name] = made
             advance(group.numel)
         for layer, weight in zip(group.layers, weights, strict=True):
             source = weight.to(model.dtype)
@@ -102,10 +122,15 @@ def quantize_layerwise(
             found[layer.name] = source, fake
         return found
 
-    replay(model, data, writers, solve)
-    for group in model.groups:
-        if group.format is not DENSE and group.name not in store:
+    replay(model, data, structure.writers, solve, groups)
+    for group in groups:
+        if group.format is not DENSE and group.name not in store_of(group):
             solve(group, [])
+    for name, parts in structure.apart.items():
+        if (format := model.group_of[name].format) is not DENSE:
+            made = {key: x for part in parts for key, x in parts_store[part.name].items()}
+            keys = [key for key in made if key.endswith(f".{format.input_scale}")]
+            store[name] = made | {key: min((made[x] for x in keys), key=float) for key in keys}
 
 
 def _input_scale(group: Group, batches: list[Inputs], processes: ProcessGroup) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit import kernels
-from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.model import OffloadedModel, Rows
 from nvfp4kit.calibration.replay import parts_of
 from nvfp4kit.calibration.sensitivity import measure_sensitivity
 from nvfp4kit.checkpoint.store import Store, Tensors
@@ -31,7 +31,7 @@ Costs = Mapping[str, Mapping[Format, int]]
 
 
 def unit_sensitivity(
-    model: OffloadedModel, rows: Tensor, recipe: Recipe, trial: Store | None,
+    model: OffloadedModel, rows: Rows, recipe: Recipe, trial: Store | None,
     advance: Callable[[int], None],
 ) -> Tensors:  # fmt: skip
     """For each unit, the KL a token that rounding it alone to NVFP4 would cost.

@@ -41,7 +41,7 @@ def evaluate(checkpoint: str, as_json: bool, **settings: Any) -> None:
     with display.progress_bar() as progress:
         scores = nvfp4kit.evaluate(checkpoint, progress=progress, **settings)
     (display.show_json if as_json else _show)(scores)
-    if scores.kl is None:
+    if scores.reference is None:
         click.echo("Pass --reference MODEL to compare with the original.", err=True)
 
 

@@ -106,8 +106,7 @@ def _show(report: "Report") -> None:
 
 def _show_calibration(calibration: "Calibration") -> None:
     click.echo(
-        f"Calibrated on {calibration.tokens:,} tokens of {calibration.data}, in "
-        f"{calibration.rows:,} row(s)."
+        f"Calibrated on {calibration.amount} of {calibration.data}, in {calibration.rows:,} row(s)."
     )
     for reason, count in calibration.fallbacks.items():
         click.echo(f"{count:,} layer(s) fell back: {reason}.")
