@@ -43,10 +43,16 @@ def compute_dtype(device: torch.device, tokens: int) -> torch.dtype:
     return torch.float32 if device.type == "cpu" or tokens <= FP32_TOKENS else torch.bfloat16
 
 
+def _hidden_size(plan: Plan) -> int:
+    """Some configs state none, and then it is the inputs of the narrowest layer."""
+    stated = getattr(plan.source.config.get_text_config(), "hidden_size", None)
+    return stated or min(layer.shape[1] for layer in plan.layers)
+
+
 def uses_fisher(plan: Plan, tokens: int) -> bool:
     """Fisher weights lower the effective number of tokens. With fewer than eight for each hidden
     unit, that costs as much as they gain. Smoothing needs their pass in any case."""
-    plenty = tokens > 8 * plan.source.config.get_text_config().hidden_size
+    plenty = tokens > 8 * _hidden_size(plan)
     return plan.recipe.learns and (plenty or plan.recipe.smooth)
 
 
@@ -81,7 +87,8 @@ def _memory(plan: Plan, tokens: int, device: torch.device, processes: int) -> fl
     if not tokens:
         return largest * (8 if on_cpu else 16)
     config, inputs = plan.source.config.get_text_config(), max(x.shape[1] for x in plan.layers)
-    hidden, blocks = config.hidden_size, config.num_hidden_layers
+    hidden = _hidden_size(plan)
+    blocks = getattr(config, "num_hidden_layers", None) or len(plan.groups) // 4
     # The rows, for both models, wait at the widest layer with the residual stream beside them.
     replayed = min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens
     widest = max(inputs, (getattr(config, "num_experts_per_tok", None) or 0) * hidden) + 3 * hidden

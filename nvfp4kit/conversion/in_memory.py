@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from nvfp4kit.checkpoint.side_files import with_tokenizer, without_private
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.conversion.calibrate import Calibrator, read_calibration_text
 from nvfp4kit.conversion.estimate import check_memory, estimate
-from nvfp4kit.conversion.pipeline import or_uncalibrated, recipe_with
+from nvfp4kit.conversion.pipeline import CalibrationData, batches_in, or_uncalibrated, recipe_with
 from nvfp4kit.conversion.plan import Plan, make_plan
 from nvfp4kit.conversion.report import describe
 from nvfp4kit.conversion.write import write_metadata
@@ -51,7 +51,7 @@ def quantize_model(
     recipe: Recipe | StrPath = "auto",
     *,
     tokenizer: Any = None,
-    calibration: StrPath | None = None,
+    calibration: CalibrationData | None = None,
     calibration_rows: int | None = None,
     bits: float | None = None,
     device: torch.device | str | int | None = None,
@@ -70,7 +70,7 @@ def quantize_model(
     folder = _side_folder(dense, tokenizer)
     with tempfile.TemporaryDirectory() as scratch, on_device(device), torch.inference_mode(False):
         source = dense_view(_source_of(dense, folder or Path(scratch)))
-        convert = partial(_convert, source, device, progress)
+        convert = partial(_convert, source, batches_in(calibration), device, progress)
         (plan, built, changed), _ = or_uncalibrated(recipe, convert)
         with _undone_on_error(dense), torch.no_grad():
             _transplant(built, dense, plan, changed)
@@ -136,12 +136,13 @@ def _source_of(model: PreTrainedModel, folder: Path) -> Source:
 
 
 def _convert(
-    source: Source, device: torch.device, progress: Progress, recipe: Recipe
-) -> tuple[Plan, PreTrainedModel, set[str]]:
+    source: Source, batches: Iterable[Any] | None, device: torch.device, progress: Progress,
+    recipe: Recipe,
+) -> tuple[Plan, PreTrainedModel, set[str]]:  # fmt: skip
     """A second model with the quantized layers, and the names of the dense tensors that changed.
     Its other large tensors are blanks."""
     plan = make_plan(source, recipe)
-    text = read_calibration_text(plan, SINGLE_PROCESS) if recipe.needs_text else None
+    text = read_calibration_text(plan, SINGLE_PROCESS, batches) if recipe.needs_text else None
     with tempfile.TemporaryDirectory() as name:
         scratch, changed = Path(name), Tensors()
         needs = estimate(plan, text and text.shape, False, scratch, device, SINGLE_PROCESS)

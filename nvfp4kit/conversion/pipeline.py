@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from nvfp4kit.arguments import StrPath, check_arguments
@@ -30,6 +31,8 @@ from nvfp4kit.recipe.schema import Recipe, read_recipe
 from nvfp4kit.reporting.progress import Progress, silent
 
 _T = TypeVar("_T")
+# The name of a text, or else strings or the model's own batches.
+CalibrationData = StrPath | Iterable[Mapping[str, Any] | torch.Tensor | np.ndarray | str]
 
 
 class _Run(NamedTuple):
@@ -45,6 +48,7 @@ class _Run(NamedTuple):
     processes: ProcessGroup
     progress: Progress
     announce: Callable[[Report], object] | None
+    batches: Iterable[Any] | None
 
 
 @check_arguments
@@ -54,7 +58,7 @@ def quantize(
     *,
     revision: str | None = None,
     recipe: Recipe | StrPath = "auto",
-    calibration: StrPath | None = None,
+    calibration: CalibrationData | None = None,
     calibration_rows: int | None = None,
     bits: float | None = None,
     layout: str = DEFAULT_LAYOUT.name,
@@ -69,8 +73,9 @@ def quantize(
     """Convert a folder or hub model to a packed NVFP4 checkpoint in `output`.
 
     `output` defaults to `<name>-NVFP4` in the current folder, and appears only when it is whole.
-    `calibration`, `calibration_rows` and `bits` replace those keys of the recipe. A run that reads
-    text and is stopped goes on from where it was when it is repeated. With `evaluate`, the saved
+    `calibration`, `calibration_rows` and `bits` replace those keys of the recipe. `calibration` may
+    also be an iterable of strings, or of the model's own batches. A run that reads text and is
+    stopped goes on from where it was when it is repeated. With `evaluate`, the saved
     checkpoint is then scored against the source on the built-in text. If that cannot be done, the
     report says why. `announce` is given a dry run's report before the long work starts.
 
@@ -95,7 +100,7 @@ def quantize(
             progress, announce = silent, None
         run = _Run(
             recipe, output, Path(output).expanduser().resolve(), overwrite, dry_run, evaluate,
-            device, processes, progress, announce,
+            device, processes, progress, announce, batches_in(calibration),
         )  # fmt: skip
         report, reason = or_uncalibrated(
             recipe, lambda chosen: _convert(make_plan(source, chosen, LAYOUTS[layout]), run)
@@ -108,10 +113,18 @@ def quantize(
 
 
 def recipe_with(
-    recipe: Recipe | StrPath, calibration: StrPath | None, rows: int | None, bits: float | None
+    recipe: Recipe | StrPath, data: CalibrationData | None, rows: int | None, bits: float | None
 ) -> Recipe:
-    text = None if calibration is None else os.fspath(calibration)
+    text = None if data is None else "given in Python"
+    if isinstance(data, str | os.PathLike):
+        text = os.fspath(data)
     return read_recipe(recipe).changed(calibration=text, calibration_rows=rows, bits=bits)
+
+
+def batches_in(data: CalibrationData | None) -> Iterable[Any] | None:
+    if isinstance(data, str | os.PathLike):
+        return None
+    return [data] if isinstance(data, Mapping | torch.Tensor) else data
 
 
 def or_uncalibrated(recipe: Recipe, convert: Callable[[Recipe], _T]) -> tuple[_T, str | None]:
@@ -137,7 +150,7 @@ def _convert(plan: Plan, run: _Run) -> Report:
             # This imports the runtime, which takes a while, and a data-free recipe needs none.
             from nvfp4kit.conversion.calibrate import Calibrator, read_calibration_text
 
-            text = read_calibration_text(plan, processes)
+            text = read_calibration_text(plan, processes, run.batches)
         needs = estimate(plan, text and text.shape, run.scores, run.target, run.device, processes)
         inputs = source.paths + ([Path(recipe.calibration)] if recipe.calibration else [])
         check_output(run.target, inputs, run.overwrite, needs.disk)

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from nvfp4kit.errors import CheckpointError
+from nvfp4kit.models.outputs import Batch, forward
 
 SLICE_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}
 
@@ -16,15 +17,18 @@ class _Reached(Exception):
     """Ends a forward pass at the head."""
 
 
-def head_input(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    """What the head would be given for these tokens."""
+def head_input(model: PreTrainedModel, inputs: Tensor | Batch) -> Tensor:
+    """What the head would be given for these tokens, or for this batch."""
 
     def stop(_: Any, args: tuple[Tensor, ...]) -> None:
         raise _Reached(args[0])
 
     with model.get_output_embeddings().register_forward_pre_hook(stop):
         try:
-            model(ids, use_cache=False)
+            if isinstance(inputs, Tensor):
+                model(inputs, use_cache=False)
+            else:
+                forward(model, inputs)
         except _Reached as reached:
             return reached.args[0]
     raise CheckpointError(f"{type(model).__name__} does not make its logits by calling its head")

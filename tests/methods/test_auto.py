@@ -110,9 +110,9 @@ def no_tokenizer(folder):
     build().save_pretrained(folder)
 
 
-def encoder(folder):
+def image_encoder(folder):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-    save(transformers.BertModel(transformers.BertConfig(num_hidden_layers=1, **sizes)), folder)
+    save(transformers.ViTModel(transformers.ViTConfig(num_hidden_layers=1, **sizes)), folder)
 
 
 def larger_tokenizer(folder):
@@ -123,7 +123,7 @@ def larger_tokenizer(folder):
     ("make", "patch", "reason"),
     [
         (no_tokenizer, None, "no tokenizer"),
-        (encoder, None, "only causal language models"),
+        (image_encoder, None, "needs its own batches"),
         (larger_tokenizer, None, "its tokenizer gives"),
         (None, ("conversion.estimate.free_bytes", [10**6] * 2), "needs about"),
         (None, ("calibration.model.head_input", KeyError("odd")), "fails on text"),

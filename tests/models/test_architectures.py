@@ -120,9 +120,9 @@ def test_a_path_that_reads_a_packed_weight_gets_its_values(dtype, tmp_path):
         torch.nn.init.normal_(mlp.dense_4h_to_h.weight)
 
 
-def test_an_encoder_is_not_calibrated(tmp_path):
-    saved("bert", tmp_path / "source")
-    with pytest.raises(NVFP4KitError, match="only causal language models can be calibrated"):
+def test_a_model_of_images_is_not_calibrated_on_text(tmp_path):
+    saved("vit", tmp_path / "source")
+    with pytest.raises(NVFP4KitError, match="reads pixel_values and not text"):
         convert(tmp_path / "source", tmp_path / "out", recipe="calibrated")
 
 
