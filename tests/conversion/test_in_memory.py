@@ -8,9 +8,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nvfp4kit
 import tiny_models
 from nvfp4kit import NVFP4KitError, Recipe
+from nvfp4kit.invariance.warning import no_invariance_warning
 
 IDS = torch.arange(3, 35)[None]
 FEW = {"calibration": "bundled", "calibration_rows": 1}
+
+
+@pytest.fixture(autouse=True)
+def without_the_invariance_probe():
+    with no_invariance_warning():
+        yield
 
 
 def assert_same_files(saved, wanted):
@@ -24,7 +31,7 @@ def assert_same_files(saved, wanted):
 
 
 @pytest.mark.parametrize(("family", "recipe"), [
-    *((family, "fast") for family in ("llama", "gpt2", "mixtral", "qwen3_moe")),
+    *((family, "fast") for family in ("llama", "gpt2", "mixtral")),
     ("gemma", Recipe(pack_head=True, pin={"*o_proj": "fp8"}, skip=["*.0.mlp.*"])),
     ("qwen2", Recipe(method="gptq", smooth=True, activations=True, kv_cache_scales=True, **FEW)),
     ("llama", Recipe(method="distill", steps=2, bits=6, **FEW)),

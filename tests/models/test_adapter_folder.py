@@ -10,11 +10,18 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import nvfp4kit
 import tiny_models
 from nvfp4kit import NVFP4KitError
+from nvfp4kit.invariance.warning import no_invariance_warning
 from nvfp4kit_cli.main import main
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 IDS = torch.arange(3, 35)[None]
+
+
+@pytest.fixture(autouse=True)
+def without_the_invariance_probe():
+    with no_invariance_warning():
+        yield
 
 
 def tune(model, folder, **options):
@@ -68,15 +75,18 @@ def test_quantize_merges_it_into_the_original_with_its_own_tokenizer(source, tmp
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_quantize_merges_it_into_packed_weights_as_peft_does(family, checkpoints, tmp_path):
     model = nvfp4kit.load(checkpoints(family)[1], "cpu")
-    untuned = model(IDS).logits
     tuned = tune(model, tmp_path / "adapter", lora_alpha=0.3)
-    change = (tuned(IDS).logits - untuned).flatten()
 
     options = {"recipe": "fast", "device": "cpu", "evaluate": family == "llama"}
     report = nvfp4kit.quantize(tmp_path / "adapter", tmp_path / "output", **options)
 
-    moved = (nvfp4kit.load(tmp_path / "output", "cpu")(IDS).logits - untuned).flatten()
-    assert 0.6 < moved.dot(change) / change.dot(change) < 1.4
+    output, kept, whole = nvfp4kit.load(tmp_path / "output", "cpu"), 0, 0
+    for name, layer in tuned.get_base_model().named_modules():
+        if isinstance(layer, peft.tuners.lora.Linear):
+            moved = output.get_submodule(name).weight - layer.base_layer.weight
+            kept += (moved * layer.get_delta_weight("default")).sum()
+            whole += layer.get_delta_weight("default").square().sum()
+    assert 0.8 < kept / whole < 1.2
     assert report.merged_adapter and (family != "llama" or report.scores.kl > 1e-6)
 
 

@@ -10,6 +10,7 @@ import nvfp4kit
 import tiny_models
 from nvfp4kit import NVFP4KitError, NVFP4Linear, NVFP4Tensor
 from nvfp4kit.generation.program import program_of
+from nvfp4kit.invariance.warning import no_invariance_warning
 from nvfp4kit.kernels.lora import add_lora
 from support import relative_error
 
@@ -17,6 +18,12 @@ peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 IDS = torch.arange(3, 35)[None]
 KINDS = {"lora": {}, "dora": {"use_dora": True}}
+
+
+@pytest.fixture(autouse=True)
+def without_the_invariance_probe():
+    with no_invariance_warning():
+        yield
 
 
 def resident(model):

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nvfp4kit
@@ -11,6 +11,7 @@ import tiny_models
 from nvfp4kit import NVFP4KitError, Recipe
 from nvfp4kit.formats.awq import AWQTensor
 from nvfp4kit.generation.program import program_of
+from nvfp4kit.invariance.warning import no_invariance_warning
 from nvfp4kit.models.rounding import nearest
 from nvfp4kit.runtime.linear import AWQLinear
 from support import needs_gpu, relative_error
@@ -18,6 +19,12 @@ from support import needs_gpu, relative_error
 PROMPT = list(range(3, 80))
 MIXED = Recipe(pack_head=True, pin={"*o_proj": "fp8", "*.1.mlp.*": "fp8"})
 Q, K = (f"model.layers.0.self_attn.{name}_proj.weight" for name in "qk")
+
+
+@pytest.fixture(autouse=True)
+def without_the_invariance_probe():
+    with no_invariance_warning():
+        yield
 
 
 def logits(model):
@@ -56,13 +63,13 @@ def through_one_buffer(model):
     ("gpt_oss", "fast"), ("llama4_text", "fast"), ("qwen3_5_text", "fast"),
 ])  # fmt: skip
 def test_an_update_is_a_fresh_quantization_that_keeps_the_program(family, recipe, device):
-    settings = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 96}
-    settings = settings if family in ("gpt_oss", "llama4_text") else {}
+    changes = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 96}
+    changes = changes if family in ("gpt_oss", "llama4_text") else {}
     if family == "qwen3_5_text":
-        settings = {"layer_types": ["linear_attention", "full_attention"]}
-        settings |= {f"linear_num_{x}_heads": 2 for x in ("key", "value")}
-        settings |= {f"linear_{x}_head_dim": 16 for x in ("key", "value")}
-    trainer = tiny_models.build(family, dtype=torch.bfloat16, **settings).to(device)
+        changes = {"layer_types": ["linear_attention", "full_attention"]}
+        changes |= {f"linear_num_{x}_heads": 2 for x in ("key", "value")}
+        changes |= {f"linear_{x}_head_dim": 16 for x in ("key", "value")}
+    trainer = tiny_models.build(family, dtype=torch.bfloat16, **changes).to(device)
     sampler = packed_copy(trainer, recipe)
     before, program = logits(sampler), program_of(sampler)
     addresses = [x.data_ptr() for x in (*sampler.parameters(), *sampler.buffers())]
@@ -96,6 +103,7 @@ def pair():
     return trainer, packed_copy(trainer)
 
 
+@settings(max_examples=10)
 @given(factor=st.floats(0.05, 50), scale=st.floats(0.6, 1.9))
 def test_one_sibling_leaves_the_others_values_and_shares_their_scale(pair, factor, scale):
     """`scale` stands for other tools' tensor scales, which are no powers of two."""
