@@ -39,6 +39,7 @@ from nvfp4kit.kernels.paged import PAGE, Sequences
 from nvfp4kit.kernels.scan import Runs
 from nvfp4kit.models.source import position_limit
 from nvfp4kit.runtime import attention
+from nvfp4kit.runtime.collector import gc_paused
 from nvfp4kit.runtime.fingerprint import (
     Fingerprint,
     has_global_hooks,
@@ -275,6 +276,7 @@ def _attributes_kept(model: nn.Module) -> Iterator[None]:
             now.update({k: x for k, x in then.items() if isinstance(now.get(k), Tensor)})
 
 
+@gc_paused()
 def attempt(model: PreTrainedModel) -> Program | None:
     try:
         with _attributes_kept(model):

@@ -1,12 +1,11 @@
 """`load`: a packed checkpoint to an ordinary transformers model."""
 
-import gc
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -28,6 +27,7 @@ from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.formats.spec import CODES, GLOBAL_SCALE, NVFP4, SCALES
 from nvfp4kit.kernels.devices import choose_device
 from nvfp4kit.models.source import Source
+from nvfp4kit.runtime.collector import gc_paused
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -81,19 +81,7 @@ def load(
     return model
 
 
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """A large MoE has a million objects, and each full collection on the way would visit all."""
-    enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_gc_paused()
+@gc_paused()
 def load_source(
     source: Source, device: torch.device, dtype: torch.dtype | str | None,
     quantize_activations: bool = True, **options: Any,
