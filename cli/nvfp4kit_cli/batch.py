@@ -84,7 +84,7 @@ def _model_facts(loader: session.Loader) -> str:
     from nvfp4kit.models.source import Source
 
     source = Source.open(at_revision(loader.checkpoint, loader.revision))
-    how = choose_device(loader.device).type, loader.dtype, loader.kv_cache
+    how = choose_device(loader.device).type, loader.dtype, loader.kv_cache, loader.activations
     return hashlib.sha256(
         repr((source.stamp, how, loader.quantize_activations)).encode()
     ).hexdigest()

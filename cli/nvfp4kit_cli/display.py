@@ -96,6 +96,7 @@ def show_scores(scores: "Scores") -> None:
     rows = [["Model", "Perplexity", "KL from FP32", *KL_COLUMNS, "Top-1 agreement"]]
     ours = ["NVFP4", figure(scores.perplexity, 3, scores.perplexity_error)]
     kind = "rounded (W4A4)" if scores.rounded_activations else "weights only"
+    kind = f"rounded to {scores.activations.upper()} (W4A8)" if scores.activations else kind
     notes = [f"{scores.conditions}, {kind}."]
     if scores.windows > 1:
         notes.append("± is one standard error.")

@@ -35,6 +35,11 @@ kv_cache = click.option(
     type=click.Choice(["fp8", "nvfp4"], case_sensitive=False),
     help="Quantize keys and values.  [default: the type of the activations]",
 )
+activations = click.option(
+    "--activations",
+    type=click.Choice(["int8"], case_sensitive=False),
+    help="Run NVFP4 layers on eight-bit tensor cores: faster on many tokens, with more error.",
+)
 weight_only = click.option(
     "--weight-only",
     "quantize_activations",

@@ -53,7 +53,8 @@ def generating(max_new_tokens: int) -> options.Decorator:
             "--draft", metavar="ngram|CHECKPOINT", help="Decode speculatively, to the same text."
         ),
         click.option("--seed", type=int, default=0, show_default=True),
-        options.weight_only, options.kv_cache, options.device, options.dtype(),
+        options.weight_only, options.activations, options.kv_cache,
+        options.device, options.dtype(),
     )  # fmt: skip
 
 
@@ -64,6 +65,7 @@ class Loader:
     device: str | None
     dtype: str | None
     quantize_activations: bool
+    activations: Any
     kv_cache: Any
     draft: str | None
 
@@ -76,6 +78,7 @@ class Loader:
         model = nvfp4kit.load(
             self.checkpoint, self.device, self.dtype, revision=self.revision,
             quantize_activations=self.quantize_activations, kv_cache=self.kv_cache,
+            activations=self.activations,
         )  # fmt: skip
         if self.draft is None or self.draft == "ngram":
             return model, self.draft

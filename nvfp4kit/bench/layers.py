@@ -13,8 +13,9 @@ from nvfp4kit.bench.results import Benchmark, Timing, measure_machine
 from nvfp4kit.bench.timing import copies_for, microseconds
 from nvfp4kit.errors import InputError
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
-from nvfp4kit.kernels import nvfp4_matmul, round_to_nvfp4
+from nvfp4kit.kernels import int8_matmul, nvfp4_matmul, round_to_nvfp4
 from nvfp4kit.kernels.inputs import fp4_inputs
+from nvfp4kit.kernels.int8 import row_steps
 from nvfp4kit.kernels.quantize import quantize_tensor
 from nvfp4kit.reporting.progress import Progress, silent
 
@@ -24,11 +25,17 @@ Maker = Callable[[NVFP4Tensor, torch.dtype], Layer]
 ROWS = {"cuda": (1, 16, 64, 256, 4096), "cpu": (1, 16, 512)}
 
 
-def packed_layer(weight: NVFP4Tensor, dtype: torch.dtype, **options: Any) -> Layer:
+def packed_layer(
+    weight: NVFP4Tensor, dtype: torch.dtype, matmul: Any = nvfp4_matmul, **options: Any
+) -> Layer:
     own = replace(
         weight, code_tiles=weight.code_tiles.clone(), scale_tiles=weight.scale_tiles.clone()
     )
-    return partial(nvfp4_matmul, weight=own, **options)
+    return partial(matmul, weight=own, **options)
+
+
+def _w4a8(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
+    return packed_layer(weight, dtype, int8_matmul, steps=row_steps(weight))
 
 
 def _w4a4(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
@@ -70,7 +77,9 @@ def bench_layers(
     machine, timings = measure_machine(device), list[Timing]()
     ours: dict[str, tuple[Maker, torch.dtype]] = {"": (packed_layer, dtype)}
     route = ""
-    if activations == "nvfp4":
+    if activations == "int8":
+        route, ours = ", INT8", {"": (_w4a8, dtype), "weight-only": (packed_layer, dtype)}
+    elif activations == "nvfp4":
         x = torch.ones(1, 16, dtype=dtype, device=device)
         native = not isinstance(fp4_inputs(x, x[0, :1].float()), Tensor)
         route = ", FP4 tensor cores" if native else ", portable W4A4"

@@ -161,7 +161,7 @@ LOADS = ("one", "many", "mixed", "queue", "top-p", "prefill", "samples", "draft"
 
 def bench_loads(
     model: str, names: Sequence[str], variant: str | None, kv_cache: Literal["fp8", "nvfp4"] | None,
-    device: torch.device, progress: Progress = silent,
+    device: torch.device, progress: Progress = silent, activations: Literal["int8"] | None = None,
 ) -> Benchmark:  # fmt: skip
     """`model` is a checkpoint or a named shape."""
     if unknown := set(names) - set(LOADS):
@@ -172,7 +172,11 @@ def bench_loads(
         if is_shape(model):
             write_random(config_of(model), Path(scratch), device, packed=True)
         loaded = load(
-            scratch if is_shape(model) else model, device, torch.bfloat16, kv_cache=kv_cache
+            scratch if is_shape(model) else model,
+            device,
+            torch.bfloat16,
+            activations=activations,
+            kv_cache=kv_cache,
         )
         loaded = VARIANTS[variant](loaded) if variant else loaded
         timings = list[Timing]()

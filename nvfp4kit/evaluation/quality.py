@@ -35,6 +35,7 @@ from nvfp4kit.loading.load import load_source
 from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.models.views import open_dense
 from nvfp4kit.reporting.progress import Progress, counter, silent
+from nvfp4kit.runtime.activations import use_int8
 from nvfp4kit.runtime.attention import quantize_kv_cache
 
 
@@ -55,6 +56,7 @@ def evaluate(
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str = torch.float32,
     quantize_activations: bool = True,
+    activations: Literal["int8"] | None = None,
     kv_cache: Literal["fp8", "nvfp4"] | None = None,
     progress: Progress = silent,
 ) -> Scores:
@@ -66,7 +68,8 @@ def evaluate(
     if that is less), which slide if there is a `stride`. The first `windows` are scored.
     `layers` adds each layer's error and sensitivity, and `tasks` runs those of
     lm-evaluation-harness on both models. `answers` compares that many greedy answers with the
-    reference's: to pieces of the text, or to the requests in the file `prompts`.
+    reference's: to pieces of the text, or to the requests in the file `prompts`. With
+    `activations`, the model is also scored without them, to give the KL that they add.
 
     Encoders, encoder-decoders and records with images are scored by their outputs, which needs a
     reference: the cosine of embeddings, or the KL of logits. `windows` then counts inputs.
@@ -84,6 +87,7 @@ def evaluate(
     if text.has_images or not is_causal(source.skeleton):
         only = {"window": window, "stride": stride, "layers": layers, "answers": answers}
         only |= {"prompts": prompts, "tasks": tasks, "kv_cache": kv_cache}  # type: ignore[dict-item]
+        only |= {"activations": activations}  # type: ignore[dict-item]
         if name := next((name for name, value in only.items() if value), None):
             raise InputError(f"{name} is for causal language models on plain text")
         return score_outputs(
@@ -93,7 +97,7 @@ def evaluate(
     scorer = Scorer(
         source, original, text, window=window, windows=windows, stride=stride, layers=layers,
         tasks=tasks, device=device, dtype=dtype, kv_cache=kv_cache, answers=answers,
-        prompts=prompts,
+        prompts=prompts, activations=activations,
     )  # fmt: skip
     return scorer.score_once(source, quantize_activations, progress)
 
@@ -138,9 +142,9 @@ class Scorer:
         windows: int | None = None, stride: int | None = None, layers: bool = False,
         tasks: TaskNames = (), device: torch.device | str | int | None = None,
         dtype: torch.dtype | str = torch.float32, kv_cache: str | None = None,
-        answers: int | None = None, prompts: StrPath | None = None,
+        answers: int | None = None, prompts: StrPath | None = None, activations: str | None = None,
     ) -> None:  # fmt: skip
-        self._kv_cache = kv_cache
+        self._kv_cache, self._activations = kv_cache, activations
         self._text, self._most, self._stride, self._layers = text, windows, stride, layers
         self._model = original or model
         self.device = choose_device(device)
@@ -187,7 +191,7 @@ class Scorer:
         """The reference runs first, unless the store has its results, and is gone by the time that
         the checkpoint is loaded."""
         reference = self._reference
-        windows = self.windows
+        windows, before = self.windows, None
         with on_device(self.device), torch.inference_mode(False):
             if reference:
                 reference.run(windows, store, counter(progress, "Reference", len(windows)))
@@ -195,9 +199,18 @@ class Scorer:
                 model = load_source(source, self.device, self.dtype, quantize_activations)
             if self._kv_cache:
                 quantize_kv_cache(model, self._kv_cache)
+            if self._activations:
+                if reference:
+                    advance = counter(progress, "Scoring without INT8", len(windows))
+                    before = score_tokens(model, windows, reference, store, advance).kl
+                use_int8(model)
             advance = counter(progress, "Scoring", len(windows))
             tokens = score_tokens(model, windows, reference, store, advance)
             scores = self._summary(source, model, tokens)
+            if before is not None:
+                scores.kl_added, scores.kl_added_error = mean_and_error(
+                    tokens.kl - before, self.counts
+                )
             if self._tasks:
                 scores.tasks = self._tasks.run(model, self.tokenizer)
             written = self._answers.write(model, progress) if self._answers else []
@@ -212,8 +225,9 @@ class Scorer:
             if self._layers and reference:
                 from nvfp4kit.evaluation.layers import score_layers
 
+                rounds = quantize_activations and not self._activations
                 scores.layers = score_layers(
-                    source, reference.source, windows, quantize_activations, self.device, progress
+                    source, reference.source, windows, rounds, self.device, progress
                 )
         return scores, tokens
 
@@ -241,7 +255,7 @@ class Scorer:
             rounded_activations=any(getattr(m, "rounds_inputs", False) for m in model.modules()),
             bos=bos_placement(self.tokenizer, self._stride),
             kv_scales_ignored=source.contents.scheme.kv_scales and not self._kv_cache,
-            kv_cache=self._kv_cache,
+            kv_cache=self._kv_cache, activations=self._activations,
         )  # fmt: skip
         if self._reference:
             scores.reference, scores.reference_revision = self._model.name, self._model.commit

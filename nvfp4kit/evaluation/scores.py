@@ -88,6 +88,9 @@ class Scores(BaseModel):
     bos: Bos | None = None
     kv_scales_ignored: bool | None = None  # It has FP8 KV-cache scales, and ran without them.
     kv_cache: str | None = None  # the format that keys and values were rounded to
+    activations: str | None = None  # "int8", if NVFP4 layers multiplied in that
+    kl_added: float | None = None  # by those activations
+    kl_added_error: float | None = None
     log_likelihood: float | None = None  # of all scored tokens, in nats
     # Standard errors, from the spread between windows. One window gives none.
     perplexity_error: float | None = None

@@ -65,6 +65,7 @@ def verify(
     tokens: int = 48,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | str | None = None,
+    activations: Literal["int8"] | None = None,
     kv_cache: Literal["fp8", "nvfp4"] | None = None,
     progress: Progress = silent,
 ) -> Verification:
@@ -75,11 +76,12 @@ def verify(
     """
     if not isinstance(model, nn.Module):
         model = at_revision(model, revision)
-        return _verify(load(model, device, dtype, kv_cache=kv_cache), tokens, progress)
-    if any(option is not None for option in (revision, device, dtype, kv_cache)):
+        loaded = load(model, device, dtype, activations=activations, kv_cache=kv_cache)
+        return _verify(loaded, tokens, progress)
+    if any(option is not None for option in (revision, device, dtype, activations, kv_cache)):
         raise InputError(
-            "revision, device, dtype and kv_cache are for a checkpoint. Move a loaded model with "
-            "`.to()`."
+            "revision, device, dtype, activations and kv_cache are for a checkpoint. Move a loaded "
+            "model with `.to()`."
         )
     return _verify(model, tokens, progress)
 

@@ -6,7 +6,7 @@ specification.
 
 from nvfp4kit.kernels.attend import KeyMask, attention, attention_torch, prepare_mask
 from nvfp4kit.kernels.dense import linear, matmul, matmul_torch
-from nvfp4kit.kernels.gemm import nvfp4_matmul, nvfp4_matmul_torch
+from nvfp4kit.kernels.gemm import int8_matmul, nvfp4_matmul, nvfp4_matmul_torch
 from nvfp4kit.kernels.gemm_fp8 import fp8_matmul, fp8_matmul_torch
 from nvfp4kit.kernels.inputs import (
     round_to_fp8,
@@ -14,6 +14,7 @@ from nvfp4kit.kernels.inputs import (
     round_to_nvfp4,
     round_to_nvfp4_torch,
 )
+from nvfp4kit.kernels.int8 import int8_matmul_torch
 from nvfp4kit.kernels.norms import (
     TokenMixing,
     layer_norm,
@@ -40,6 +41,8 @@ __all__ = [
     "attention_torch",
     "fp8_matmul",
     "fp8_matmul_torch",
+    "int8_matmul",
+    "int8_matmul_torch",
     "layer_norm",
     "layer_norm_torch",
     "linear",

@@ -24,7 +24,8 @@ class Epilogue(NamedTuple):
 class SplitSum(NamedTuple):
     """A split-K matmul's parts, which the next kernel adds as it loads. That saves a launch."""
 
-    parts: Tensor  # FP32 [parts, *shape]
+    # FP32 [parts, *shape]. Or int32, where one more part holds the FP32 unit of their sum.
+    parts: Tensor
     epilogue: Epilogue
     dtype: torch.dtype
 

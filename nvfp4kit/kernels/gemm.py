@@ -20,8 +20,17 @@ from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
 from nvfp4kit.kernels.activations import gated_activation
 from nvfp4kit.kernels.dense import gradient_matmul, matmul_torch
 from nvfp4kit.kernels.dequantize import dequantize
-from nvfp4kit.kernels.inputs import QuantizedInputs, check_scale, fp4_inputs, round_to_nvfp4_torch
+from nvfp4kit.kernels.inputs import (
+    QuantizedInputs,
+    check_scale,
+    fp4_inputs,
+    int8_inputs,
+    round_to_nvfp4_torch,
+)
+from nvfp4kit.kernels.int8 import MAX_COLUMNS, Int8Weight, row_steps
 from nvfp4kit.kernels.ops import as_rows, body, check, check_vector, library_op, needs_dispatcher
+
+Weight = NVFP4Tensor | FP8Tensor | Int8Weight
 
 
 def nvfp4_matmul_torch(
@@ -32,28 +41,29 @@ def nvfp4_matmul_torch(
 
 
 def _backward(needed: Any, gradients: Any, x: Tensor, *inputs: Any) -> Any:
-    *parts, bias, _, n = inputs
+    *parts, bias, _, _, n = inputs
     if needed[3]:
         raise NotImplementedError("a packed weight and its scales cannot be trained")
     (gradient,) = gradients
     weight = NVFP4Tensor(parts[0], parts[1], parts[2], (n, x.shape[1]))
     to_x = gradient_matmul(gradient, dequantize(weight, x.dtype)) if needed[0] else None
     to_bias = gradient.sum(0) if bias is not None and needed[4] else None
-    return to_x, None, None, None, to_bias, None, None
+    return to_x, None, None, None, to_bias, None, None, None
 
 
 @library_op(lambda x, *inputs: x.new_empty(x.shape[0], inputs[-1]), _backward, linear=True)
 def _nvfp4_matmul(
     x: Tensor, code_tiles: Tensor, scale_tiles: Tensor, scale: Tensor, bias: Tensor | None,
-    input_scale: Tensor | None, n: int,
+    input_scale: Tensor | None, steps: Tensor | None, n: int,
 ) -> Tensor:  # fmt: skip
     weight = NVFP4Tensor(code_tiles, scale_tiles, scale, (n, x.shape[1]))
-    return _multiply(x, weight, bias, input_scale)
+    return _multiply(x, weight, bias, input_scale, steps)
 
 
 def _multiply(
-    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, input_scale: Tensor | None
-) -> Tensor:
+    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, input_scale: Tensor | None,
+    steps: Tensor | None,
+) -> Tensor:  # fmt: skip
     codes, scales, (n, k) = weight.code_tiles, weight.scale_tiles, weight.shape
     # The bodies take raw addresses, so this check is what keeps their reads inside the tensors.
     if not (
@@ -66,28 +76,35 @@ def _multiply(
         raise InputError(f"these are not the tensors of an NVFP4Tensor of shape {weight.shape}")
     if not (x.numel() and n):
         return matmul_torch(x, x.new_empty(1, 1).expand(k, n), bias)
-    rows = x if input_scale is None else fp4_inputs(x, input_scale)
-    return joined_matmul(rows, weight, bias if bias is None else bias.contiguous(), n)
+    bias = bias if bias is None else bias.contiguous()
+    if steps is not None:
+        rounded = Int8Weight(codes, scales, steps.contiguous(), weight.global_scale, (n, k))
+        return joined_matmul(int8_inputs(x), rounded, bias, n)
+    return joined_matmul(x if input_scale is None else fp4_inputs(x, input_scale), weight, bias, n)
 
 
 def joined_matmul(
-    x: Tensor | QuantizedInputs, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int,
+    x: Tensor | QuantizedInputs,
+    weight: Weight,
+    bias: Tensor | None,
+    width: int,
     defer: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """x [M, K] times weights laid end to end, summed in the order of one with `width` outputs.
 
     An FP8 weight is contiguous, with a scale for each row. With `defer` the result may be a
     SplitSum, for a fused kernel to take.
     """
-    if (held := _held(x)).is_cpu:
-        return body("matmul", held).quantized_matmul(x, weight, bias)
-    return body("gemm", held).quantized_matmul(x, weight, bias, width, defer)
+    if not (held := _held(x)).is_cpu:
+        return body("gemm", held).quantized_matmul(x, weight, bias, width, defer)
+    if isinstance(weight, Int8Weight):
+        return body("int8", held).multiply(x, weight[:4], bias, weight.shape[0])
+    return body("matmul", held).quantized_matmul(x, weight, bias)
 
 
 def glu_matmul(
-    x: Tensor | QuantizedInputs, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int,
-    name: str,
-) -> Tensor:  # fmt: skip
+    x: Tensor | QuantizedInputs, weight: Weight, bias: Tensor | None, width: int, name: str
+) -> Tensor:
     """`gated_activation` of the halves, gate and up, of `joined_matmul`. A GPU stores neither."""
     if (held := _held(x)).is_cpu:
         gate, up = joined_matmul(x, weight, bias, width).chunk(2, 1)
@@ -111,17 +128,43 @@ def nvfp4_matmul(
 
     With `input_scale` it is W4A4: x is first rounded as by `round_to_nvfp4`.
     """
-    if not isinstance(weight, NVFP4Tensor):
-        raise InputError(f"nvfp4_matmul takes an NVFP4Tensor, not {type(weight).__name__}")
-    codes, scales, scale = weight.code_tiles, weight.scale_tiles, weight.global_scale
-    check("nvfp4_matmul", x, codes, scales, scale, bias, input_scale)
+    _check("nvfp4_matmul", x, weight, bias, input_scale)
     check_scale("nvfp4_matmul", input_scale)
+    return _call(x, weight, bias, input_scale, None)
+
+
+def int8_matmul(
+    x: Tensor, weight: NVFP4Tensor, bias: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor:
+    """`nvfp4_matmul` with both operands rounded to INT8, as int8.py defines it.
+
+    `steps` is `row_steps(weight)`, for a caller that keeps it.
+    """
+    _check("int8_matmul", x, weight, bias, steps)
+    if weight.shape[1] > MAX_COLUMNS:
+        raise InputError(f"int8_matmul takes at most {MAX_COLUMNS} columns, not {weight.shape[1]}")
+    steps = row_steps(weight) if steps is None else steps
+    if (steps.shape, steps.dtype) != ((weight.shape[0], 1), torch.float32):
+        raise InputError(f"{steps.dtype} of shape {list(steps.shape)} is not this weight's steps")
+    return _call(x, weight, bias, None, steps)
+
+
+def _check(
+    name: str, x: Tensor, weight: NVFP4Tensor, bias: Tensor | None, other: Tensor | None
+) -> None:
+    if not isinstance(weight, NVFP4Tensor):
+        raise InputError(f"{name} takes an NVFP4Tensor, not {type(weight).__name__}")
+    check(name, x, weight.code_tiles, weight.scale_tiles, weight.global_scale, bias, other)
     shape, (n, k) = x.shape, weight.shape
     if not shape or shape[-1] != k:
         raise InputError(f"x of shape {list(shape)} does not fit a weight of shape {[n, k]}")
-    check_vector("nvfp4_matmul", "bias", bias, n)
-    if needs_dispatcher(x, codes, scales, scale, bias):
-        y = _nvfp4_matmul(as_rows(x), codes, scales, scale, bias, input_scale, n)
+    check_vector(name, "bias", bias, n)
+
+
+def _call(x: Tensor, weight: NVFP4Tensor, *rest: Any) -> Tensor:
+    stored, n = (weight.code_tiles, weight.scale_tiles, weight.global_scale), weight.shape[0]
+    if needs_dispatcher(x, *stored, *rest):
+        y = _nvfp4_matmul(as_rows(x), *stored, *rest, n)
     else:
-        y = _multiply(as_rows(x), weight, bias, input_scale)
-    return y if len(shape) == 2 else y.view(*shape[:-1], n)
+        y = _multiply(as_rows(x), weight, *rest)
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], n)

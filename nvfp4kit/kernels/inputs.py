@@ -20,7 +20,7 @@ class QuantizedInputs(NamedTuple):
 
     codes: Tensor
     scales: Tensor
-    global_scale: Tensor
+    global_scale: Tensor | None
     shape: torch.Size  # [M, K]
     dtype: torch.dtype  # from before they were quantized
 
@@ -58,6 +58,15 @@ def _round_inputs(x: Tensor, scale: Tensor | None, fp8: bool) -> Tensor:
 def fp4_inputs(x: Tensor, global_scale: Tensor) -> Tensor | QuantizedInputs:
     """The rows of a W4A4 matmul: packed for FP4 tensor cores, or else rounded and widened again."""
     return body("inputs", x).fp4_inputs(x.contiguous(), global_scale)
+
+
+def fp8_inputs(x: Tensor, scale: Tensor | None) -> Tensor | QuantizedInputs:
+    """The same for an FP8 weight, whose inputs are rounded as by `round_to_fp8`."""
+    return body("inputs", x).fp8_inputs(x.contiguous(), scale)
+
+
+def int8_inputs(x: Tensor) -> QuantizedInputs:
+    return body("int8", x).quantize(x.contiguous())
 
 
 def check_scale(name: str, scale: Tensor | None, rows: int = 1) -> None:

@@ -14,7 +14,9 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
 from nvfp4kit.kernels.activations import activation, activation_torch, gated_activation
 from nvfp4kit.kernels.cpu_graph import recorded_calls
-from nvfp4kit.kernels.dense import Epilogue, SplitSum, matmul
+from nvfp4kit.kernels.dense import Epilogue, SplitSum, matmul, matmul_torch
+from nvfp4kit.kernels.inputs import int8_inputs
+from nvfp4kit.kernels.int8 import int8_matmul_torch
 from nvfp4kit.kernels.ops import backward_of, body, check, library_op
 
 
@@ -26,6 +28,7 @@ class Stack(NamedTuple):
     # [experts, parts], one for each equal run of rows. NVFP4 divides by it and FP8 multiplies.
     scales: Tensor | None = None
     bias: Tensor | None = None  # [experts, parts, n / parts], with any strides
+    row_steps: Tensor | None = None  # [experts * n, 1], if NVFP4 is multiplied in INT8
 
     @property
     def experts(self) -> int:
@@ -38,6 +41,10 @@ class Stack(NamedTuple):
 
     def dense(self, expert: int) -> Tensor:
         """One expert's weight in FP32."""
+        weight = self.weight(expert)
+        return weight if isinstance(weight, Tensor) else weight.dequantize()
+
+    def weight(self, expert: int) -> Tensor | NVFP4Tensor:
         if self.scales is None:
             return self.values[expert].float()
         n = self.outputs
@@ -45,7 +52,7 @@ class Stack(NamedTuple):
         if self.scale_tiles is None:
             return self.values[expert].float() * scales
         own, k = slice(expert * n // 16, (expert + 1) * n // 16), self.values.shape[1] // 2
-        return NVFP4Tensor(self.values[own], self.scale_tiles[own], scales, (n, k)).dequantize()
+        return NVFP4Tensor(self.values[own], self.scale_tiles[own], scales, (n, k))
 
 
 class Gate(NamedTuple):
@@ -91,13 +98,19 @@ def pairs_by_expert(choices: Tensor) -> Iterator[tuple[int, Tensor]]:
 def grouped_matmul_torch(x: Tensor, stack: Stack, choices: Tensor, gate: Gate = NO_GATE) -> Tensor:
     y, repeats = x.new_empty(choices.numel(), stack.outputs), choices.numel() // max(len(x), 1)
     for expert, pairs in pairs_by_expert(choices):
-        bias = 0 if stack.bias is None else stack.bias[expert].flatten().float()
-        y[pairs] = (x[pairs // repeats].float() @ stack.dense(expert).T + bias).to(x.dtype)
+        rows, bias = (
+            x[pairs // repeats],
+            None if stack.bias is None else stack.bias[expert].flatten(),
+        )
+        if stack.row_steps is None:
+            y[pairs] = matmul_torch(rows, stack.dense(expert).T, bias)
+        else:
+            y[pairs] = int8_matmul_torch(rows, stack.weight(expert), bias)  # type: ignore[arg-type]
     return gate.twin(y)
 
 
 def _backward(needed: Any, gradients: Any, x: Tensor, choices: Tensor, *rest: Any) -> Any:
-    stack, gate, (gradient,) = Stack(*rest[:4]), Gate(*rest[4:]), gradients
+    stack, gate, (gradient,) = Stack(*rest[:5]), Gate(*rest[5:]), gradients
     if gate.name:
         (gradient,) = torch.func.vjp(gate.twin, grouped_matmul(x, stack, choices))[1](gradient)
     repeats = choices.numel() // max(len(x), 1)
@@ -112,19 +125,21 @@ def _backward(needed: Any, gradients: Any, x: Tensor, choices: Tensor, *rest: An
         if to_bias is not None:
             to_bias[expert] = own.sum(0).view(to_bias.shape[1:])
     to_x = to_pairs.view(len(x), repeats, x.shape[1]).sum(1)
-    return to_x, None, to_values, None, None, to_bias, *(None for _ in gate)
+    return to_x, None, to_values, None, None, to_bias, None, *(None for _ in gate)
 
 
 def _fake(x: Tensor, choices: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(choices.numel(), Stack(*rest[:4]).outputs // (1 + Gate(*rest[4:]).glu))
+    return x.new_empty(choices.numel(), Stack(*rest[:5]).outputs // (1 + Gate(*rest[5:]).glu))
 
 
 @library_op(_fake, _backward)
 def _grouped_matmul(
     x: Tensor, choices: Tensor, values: Tensor, scale_tiles: Tensor | None, scales: Tensor | None,
-    bias: Tensor | None, name: str, glu: bool, limit: float, alpha: float, shift: float,
+    bias: Tensor | None, row_steps: Tensor | None, name: str, glu: bool, limit: float, alpha: float,
+    shift: float,
 ) -> Tensor:  # fmt: skip
-    stack, gate = Stack(values, scale_tiles, scales, bias), Gate(name, glu, limit, alpha, shift)
+    stack = Stack(values, scale_tiles, scales, bias, row_steps)
+    gate = Gate(name, glu, limit, alpha, shift)
     if scale_tiles is None:
         fits = values.shape[2] == x.shape[1] and (scales is not None or values.dtype == x.dtype)
     else:
@@ -139,6 +154,12 @@ def _grouped_matmul(
     # A graph cannot look at values. The kernels clamp a choice, so they never read astray.
     if recorded_calls.get() is None and not 0 <= choices.min() <= choices.max() < stack.experts:
         raise InputError(f"there are only {stack.experts} experts to choose from")
+    if row_steps is not None:
+        weight, bias = (
+            (values, scale_tiles, row_steps, scales),
+            bias if bias is None else bias.contiguous(),
+        )
+        return gate(body("int8", x).multiply(int8_inputs(x), weight, bias, stack.outputs, choices))
     return gate(body("matmul", x).grouped_matmul(x, stack, choices))
 
 

@@ -44,6 +44,7 @@ def load(
     *,
     revision: str | None = None,
     quantize_activations: bool = True,
+    activations: Literal["int8"] | None = None,
     kv_cache: Literal["fp8", "nvfp4"] | None = None,
     device_map: str | int | torch.device | Mapping[str, Any] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
@@ -55,6 +56,7 @@ def load(
     input as a server would, unless `quantize_activations` is False. A token's logits have the same
     bits in any batch; a warning names the layers, if any, for which that cannot be promised.
 
+    `activations="int8"` runs NVFP4 layers on eight-bit tensor cores, for a little more error.
     `kv_cache` quantizes keys and values, in `generate` and in plain forward passes alike.
     `device_map` and `max_memory`, in place of `device`, spread the model as in transformers.
     The folder of a LoRA adapter gives a PeftModel: the checkpoint that it names, with it unmerged.
@@ -70,6 +72,10 @@ def load(
         from nvfp4kit.loading.device_map import spread
 
         model = spread(model, device_map, max_memory)
+    if activations is not None:
+        from nvfp4kit.runtime.activations import use_int8
+
+        use_int8(model)
     if kv_cache is not None:
         from nvfp4kit.runtime.attention import quantize_kv_cache
 

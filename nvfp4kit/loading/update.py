@@ -196,7 +196,7 @@ class _Update:
     def write(self) -> None:
         pairs: list[Any] = list(self._dense.items())
         for layer, weight in self._packed.items():
-            pairs += [(layer._buffers[name], getattr(weight, name)) for name in layer._held]
+            pairs += [(layer._buffers[name], x) for name, x in layer.buffers_for(weight).items()]
         if pairs:
             # A write through `data` leaves the version that fingerprints watch. One call makes all
             # the copies, so Ctrl-C cannot come between them.

@@ -16,7 +16,10 @@ SIBLINGS = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
-_ROW_BUFFERS = {NVFP4Linear: ("code_tiles", "scale_tiles"), FP8Linear: ("values", "scales")}
+_ROW_BUFFERS = {
+    NVFP4Linear: ("code_tiles", "scale_tiles", "row_steps"),
+    FP8Linear: ("values", "scales"),
+}
 
 
 def _join(layers: Sequence[Any]) -> None:
@@ -24,6 +27,8 @@ def _join(layers: Sequence[Any]) -> None:
     if len(set(map(type, layers))) > 1:
         return
     for name in _ROW_BUFFERS.get(type(layers[0]), ()):
+        if any(name not in layer._buffers for layer in layers):
+            continue
         kinds = {
             (x.shape[1:], x.dtype, x.device) for x in (layer._buffers[name] for layer in layers)
         }

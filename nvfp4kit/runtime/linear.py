@@ -17,6 +17,8 @@ from nvfp4kit.formats.base import QuantizedTensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.formats.spec import FP8, NVFP4, NVFP4_AWQ, PRE_SCALE, Format
 from nvfp4kit.kernels.dense import autocast
+from nvfp4kit.kernels.gemm_fp8 import w8a8_matmul
+from nvfp4kit.kernels.int8 import row_steps
 from nvfp4kit.kernels.quantize import Method, quantize_tensor
 from nvfp4kit.runtime.fingerprint import snapshot, still_equal
 from nvfp4kit.runtime.weight import PackedWeight, weight_of
@@ -100,11 +102,21 @@ class QuantizedLinear(nn.Linear):
         fields = {name: x for name, x in vars(weight).items() if not isinstance(x, Tensor)}
         names = tuple(name for name in vars(weight) if name not in fields)
         vars(self).update(_type=type(weight), _fields=fields, _held=names)
-        for name in names:
+        for name, given in self.buffers_for(weight).items():
             held = self._buffers.get(name)
-            given = getattr(weight, name)
             self._buffers[name] = given if held is None or held.is_meta else held.copy_(given)
-        self._non_persistent_buffers_set.update(names)
+            self._non_persistent_buffers_set.add(name)
+
+    def buffers_for(self, weight: Any) -> dict[str, Tensor]:
+        found = {name: getattr(weight, name) for name in self._held}
+        if "row_steps" in self._buffers:
+            found["row_steps"] = row_steps(getattr(weight, "unscaled", weight))
+        return found
+
+    def use_int8(self) -> None:
+        """For an NVFP4 weight: multiply as `kernels.int8_matmul` does from now on."""
+        self.rounds_inputs, self._buffers["row_steps"] = False, None
+        self.take(self.packed_weight())
 
     def packed_weight(self) -> Any:
         held = self._buffers
@@ -204,6 +216,8 @@ class NVFP4Linear(QuantizedLinear):
         return cls(quantize_tensor(weight, method), bias, dtype=weight.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (steps := self._buffers.get("row_steps")) is not None:
+            return kernels.int8_matmul(autocast(x), self.packed_weight(), self.bias, steps)
         scale = self._buffers["input_global_scale"] if self.rounds_inputs else None
         return self.matmul(autocast(x), self.packed_weight(), self.bias, scale)
 
@@ -220,6 +234,12 @@ class FP8Linear(QuantizedLinear):
     round_inputs = staticmethod(kernels.round_to_fp8)
     matmul = staticmethod(kernels.fp8_matmul)
 
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.rounds_inputs:
+            return super().forward(x)
+        scale = self._buffers[FP8.input_scale]
+        return w8a8_matmul(autocast(x), self.packed_weight(), self.bias, scale)
+
 
 class AWQLinear(QuantizedLinear):
     """`nn.Linear` with an NVFP4 weight, whose input is scaled by channel before it is rounded."""
@@ -230,8 +250,9 @@ class AWQLinear(QuantizedLinear):
         factors: Any = self._buffers[PRE_SCALE]
         return super().rounded(x * factors.to(x.dtype))
 
-    @staticmethod
-    def matmul(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    def matmul(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:  # type: ignore[override]
+        if (steps := self._buffers.get("row_steps")) is not None:
+            return kernels.int8_matmul(x, weight.unscaled, bias, steps)
         return kernels.nvfp4_matmul(x, weight.unscaled, bias)
 
 

@@ -146,7 +146,7 @@ class _Step(NamedTuple):
 
     def __call__(self, x: Tensor, choices: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
         x = self._rounded(x, choices) if self.rounds_inputs else x
-        return grouped_matmul(x, Stack(*self.stack[:3], bias), choices, gate)
+        return grouped_matmul(x, Stack(*self.stack[:3], bias, self.stack.row_steps), choices, gate)
 
     def _rounded(self, x: Tensor, choices: Tensor) -> Tensor:
         scales: Any = self.input_scales
@@ -171,7 +171,8 @@ def _stacked(experts: list[list[Any]]) -> _Step:
 
     if type(layers[0]) is NVFP4Linear:
         tiles = end_to_end(layers, "code_tiles"), end_to_end(layers, "scale_tiles")
-        stack = Stack(*tiles, scales("global_scale"))
+        steps = end_to_end(layers, "row_steps") if "row_steps" in layers[0]._buffers else None
+        stack = Stack(*tiles, scales("global_scale"), None, steps)
     else:
         stack = Stack(
             end_to_end(layers, "values").unflatten(0, (count, -1)), None, scales("scales")

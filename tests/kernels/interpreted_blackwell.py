@@ -57,7 +57,8 @@ def dot(monkeypatch):
     monkeypatch.setattr(tl, "dot_scaled", stand_in)
     monkeypatch.setattr(tl, "inline_asm_elementwise", mock.Mock())  # It only waits and prefetches.
     monkeypatch.setattr(launch, "card", lambda _: launch.Card(100, 132, 0))
-    monkeypatch.setattr(fp4_cores, "card", launch.card)
+    for module in (fp4_cores, gemm):
+        monkeypatch.setattr(module, "card", launch.card)
     monkeypatch.setattr(launch, "_compile_and_run", lambda kernel, run: run())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(cpu_matmul, "quantized_matmul", multiply)

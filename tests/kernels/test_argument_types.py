@@ -13,6 +13,7 @@ HEADS = X[None, None]
 VALID = {
     "attention": (HEADS, HEADS, HEADS),
     "fp8_matmul": (X, FP8Tensor(X.to(torch.float8_e4m3fn), ONE)),
+    "int8_matmul": (X, random_weight(16, 16)),
     "linear": (X, X),
     "matmul": (X, X),
     "nvfp4_matmul": (X, random_weight(16, 16)),

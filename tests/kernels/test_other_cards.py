@@ -19,6 +19,7 @@ from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.grids import E2M1
 from nvfp4kit.formats.spec import FP8, NVFP4
 from nvfp4kit.kernels import gpu
+from nvfp4kit.kernels.int8 import Int8Weight
 from nvfp4kit.kernels.moe import Gate, Stack
 from nvfp4kit.kernels.norms import Norm
 from nvfp4kit.kernels.paged import Sequences, new_cache
@@ -141,6 +142,22 @@ def launch_rounding():
     gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, E2M1, True)
 
 
+def launch_eight_bit_matmuls():
+    weight = random_weight(4096, 1024)
+    tiles, steps, scale = (
+        (weight.code_tiles, weight.scale_tiles),
+        torch.ones(4096, 1),
+        torch.ones(1),
+    )
+    fp8 = FP8Tensor(torch.empty(4096, 1024, dtype=torch.float8_e4m3fn), steps)
+    for x in (halves(1, 1024), halves(4096, 1024)):
+        rounded = Int8Weight(*tiles, steps, scale, weight.shape)
+        gpu.gemm.quantized_matmul(gpu.int8.quantize(x), rounded, None, 4096)
+        gpu.gemm.quantized_matmul(gpu.inputs.fp8_inputs(x, None), fp8, None, 4096)
+    stack = Stack(*tiles, torch.ones(8, 2), None, steps)
+    gpu.moe.grouped_matmul(halves(2, 1024), stack, torch.zeros(2, 1, dtype=torch.long))
+
+
 def launch_w4a4():
     x, weight = gpu.gemm_blackwell.pack(halves(1, 1024), torch.ones(1)), random_weight(128, 1024)
     gpu.gemm.quantized_matmul(x, weight, None, 128)
@@ -163,6 +180,7 @@ def test_every_kernel_compiles_and_fits(arch):
         launch_packed_matmuls()
         assert "mma" in compiled[0].asm["ptx"]
         launch_dense_matmuls()
+        launch_eight_bit_matmuls()
         launch_attention()
         launch_paged_attention()
         launch_row_kernels()

@@ -23,6 +23,8 @@ for factor in (1.0, 0.3, 3.3):
     by = torch.tensor([[factor]]).half()
     wanted = (halves.float() * by.float()).half()
     torch.testing.assert_close(kernels.matmul(halves, by), wanted, rtol=0, atol=0, equal_nan=True)
+x = torch.randn(5, 80)
+assert torch.equal(kernels.int8_matmul(x, weight), kernels.int8_matmul_torch(x, weight))
 print("right")
 """
 

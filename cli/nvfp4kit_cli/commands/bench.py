@@ -57,8 +57,8 @@ def kernels(no_compile: bool, **shared: Any) -> None:
     "--rows", type=int, multiple=True, metavar="M", help="Rows of the input. Repeat it for several."
 )
 @click.option(
-    "--activations", type=click.Choice(["nvfp4"]),
-    help="Quantize the inputs too. On Blackwell, this checks and times the FP4 tensor cores.",
+    "--activations", type=click.Choice(["int8", "nvfp4"]),
+    help="Quantize the inputs too. On Blackwell, nvfp4 checks and times the FP4 tensor cores.",
 )  # fmt: skip
 @options.dtype("bfloat16")
 @options.device
@@ -127,6 +127,7 @@ def model(
     "--variant", type=click.Choice(["lora", "fp8"]),
     help="Add a rank-16 LoRA to q, v and down, or make attention and down_proj FP8.",
 )  # fmt: skip
+@options.activations
 @options.kv_cache
 @options.device
 @_output
@@ -136,6 +137,7 @@ def loads(
     revision: str | None,
     names: tuple[str, ...],
     variant: str | None,
+    activations: Any,
     kv_cache: Any,
     **shared: Any,
 ) -> None:
@@ -147,4 +149,4 @@ def loads(
     from nvfp4kit.bench.loads import bench_loads
 
     model = str(at_revision(model, revision))
-    _run(lambda **where: bench_loads(model, names, variant, kv_cache, **where), **shared)
+    _run(partial(bench_loads, model, names, variant, kv_cache, activations=activations), **shared)

@@ -32,6 +32,7 @@ WORST_LAYERS = 20
     help="JSONL requests to answer.  [default: pieces of the text]",
 )  # fmt: skip
 @options.weight_only
+@options.activations
 @options.kv_cache
 @options.device
 @options.dtype("float32")
@@ -49,6 +50,9 @@ def _show(scores: "Scores") -> None:
     from nvfp4kit.evaluation.scores import task_table
 
     display.show_scores(scores)
+    if scores.kl_added is not None:
+        added = markup.figure(scores.kl_added, 4, scores.kl_added_error)
+        click.echo(f"\nKL added by INT8 activations: {added}")
     if len(scores.kl_by_position or ()) > 1:
         click.echo()
         display.table(scores.position_table)

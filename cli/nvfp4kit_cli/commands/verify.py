@@ -16,6 +16,7 @@ from nvfp4kit_cli import display, options
     metavar="N",
     help="The length of the test sequence.",
 )
+@options.activations
 @options.kv_cache
 @options.device
 @options.dtype()

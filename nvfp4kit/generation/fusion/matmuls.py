@@ -27,27 +27,33 @@ from nvfp4kit.generation.fusion.rewriter import (
 )
 from nvfp4kit.kernels.activations import activation_of_rows, gated_activation
 from nvfp4kit.kernels.dense import SplitSum
-from nvfp4kit.kernels.gemm import can_join, glu_matmul, joined_matmul
-from nvfp4kit.kernels.inputs import fp4_inputs
+from nvfp4kit.kernels.gemm import Weight, can_join, glu_matmul, joined_matmul
+from nvfp4kit.kernels.inputs import fp4_inputs, fp8_inputs, int8_inputs
+from nvfp4kit.kernels.int8 import Int8Weight
 from nvfp4kit.kernels.lora import add_lora
 from nvfp4kit.kernels.moe import combine_with
 
 
 def quantized(rewriter: Rewriter, node: Any) -> Node | None:
     """Spell the matmuls of constant NVFP4 and FP8 weights in one way."""
-    held, input_scale = rewriter.trace.constants, None
+    held = rewriter.trace.constants
+    rounding: tuple[Any, ...] = ()
     if args := match(node, ours.nvfp4_matmul.default):
-        x, *weight, bias, input_scale, _ = args
+        x, *weight, bias, scale, steps, _ = args
+        if steps:
+            weight, rounding = [*weight[:2], steps, weight[2]], (int8_inputs, x)
+        elif scale:
+            rounding = fp4_inputs, x, scale
     elif args := match(node, ours.fp8_matmul.default):
-        x, *weight, bias = args
+        x, *weight, bias, scale, rounds = args
+        rounding = (fp8_inputs, x, scale) if rounds else ()
         if shape_of(weight[1])[:1] != shape_of(weight[0])[:1]:  # one scale for the whole tensor
             return None
     else:
         return None
     if not all(part in held and held[part].is_contiguous() for part in (*weight, bias) if part):
         return None
-    if input_scale:
-        x = rewriter.call(x, shape_of(x), fp4_inputs, x, input_scale)
+    x = rewriter.call(x, shape_of(x), *rounding) if rounding else x
     return rewriter.call(
         node, shape_of(node), _quantized_matmul, x, weight, bias, shape_of(node)[1:]
     )
@@ -62,13 +68,14 @@ def join_siblings(rewriter: Rewriter) -> None:
     for (x, _), group in by_input.items():
         nodes = sorted(group, key=lambda node: held[node.args[1][0]].data_ptr())
         weights, biases, _ = zip(*(node.args[1:] for node in nodes), strict=True)
-        stacked = [_end_to_end([held[weight[kind]] for weight in weights]) for kind in (0, 1)]
+        by_row = max(len(weights[0]) - 1, 2)  # All but NVFP4's tensor scale, which is last.
+        stacked = [_end_to_end([held[own[kind]] for own in weights]) for kind in range(by_row)]
         widths = tuple(shape_of(node)[1] for node in nodes)
         if (
             len(nodes) == 1
             or any(whole is None for whole in stacked)
             or any(width % 16 for width in widths)
-            or len({tuple(map(rewriter.trace.value, weight[2:])) for weight in weights}) > 1
+            or len({tuple(map(rewriter.trace.value, own[by_row:])) for own in weights}) > 1
             or not (set(biases) == {None} or set(biases) <= held.keys())
             or not can_join(widths, shape_of(x)[1], held[weights[0][0]])
         ):
@@ -76,7 +83,7 @@ def join_siblings(rewriter: Rewriter) -> None:
         with rewriter.trace.graph.inserting_before(min(nodes)):
             copied = [held[bias] for bias in biases if bias]
             bias = rewriter.trace.derive(copied, partial(torch.cat, copied)) if copied else None
-            weight = [*map(rewriter.trace.constant, stacked), *weights[0][2:]]  # type: ignore[arg-type]
+            weight = [*map(rewriter.trace.constant, stacked), *weights[0][by_row:]]  # type: ignore[arg-type]
             joined = rewriter.call(
                 x, (shape_of(x)[0], sum(widths)), _quantized_matmul, x, weight, bias, widths
             )
@@ -161,11 +168,11 @@ def _end_to_end(parts: list[Tensor]) -> Tensor | None:
     return parts[0].as_strided((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].stride())
 
 
-def _weight(x: Tensor, parts: list[Tensor], widths: tuple[int, ...]) -> NVFP4Tensor | FP8Tensor:
+def _weight(x: Tensor, parts: list[Tensor], widths: tuple[int, ...]) -> Weight:
     if len(parts) == 2:
         return FP8Tensor(*parts)
-    codes, scales, global_scale = parts
-    return NVFP4Tensor(codes, scales, global_scale, (sum(widths), x.shape[1]))
+    kind: Any = NVFP4Tensor if len(parts) == 3 else Int8Weight
+    return kind(*parts, (sum(widths), x.shape[1]))
 
 
 def _quantized_matmul(

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from nvfp4kit.generation.tracing import Trace, is_mutated
-from nvfp4kit.kernels.inputs import fp4_inputs
+from nvfp4kit.kernels.inputs import fp4_inputs, fp8_inputs
 
 aten, ours = torch.ops.aten, torch.ops.nvfp4kit
 _RESHAPES = {
@@ -141,7 +141,7 @@ def merge_repeats(rewriter: Rewriter) -> None:
     seen: dict[Any, Node] = {}
 
     def first_of_its_kind(_: Rewriter, node: Any) -> Node | None:
-        if node.target in (ours.round_inputs.default, fp4_inputs):
+        if node.target in (ours.round_inputs.default, fp4_inputs, fp8_inputs):
             key: Any = node.args[0], rewriter.trace.value(node.args[1]), *node.args[2:]
         else:
             key = str(node.args), str(node.kwargs)

@@ -50,10 +50,10 @@ def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
     return y
 
 
-fp4_inputs = round_to_nvfp4
-
-
 def round_to_fp8(x: Tensor, scale: Tensor | None) -> Tensor:
     y = output(x, x.shape)
     _rows(x.numel(), *map(address, (x, y, scale)), *x.shape, KINDS[x.dtype])
     return y
+
+
+fp4_inputs, fp8_inputs = round_to_nvfp4, round_to_fp8

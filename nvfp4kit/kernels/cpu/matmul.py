@@ -44,7 +44,7 @@ BAND, SPAN = 192, 8 * NARROW_SPAN
 
 
 @helper
-def _bands(choices: int, batch: int, m: int, is_packed: bool) -> tuple[np.ndarray, np.ndarray]:
+def row_bands(choices: int, batch: int, m: int, is_packed: bool) -> tuple[np.ndarray, np.ndarray]:
     """The rows in order of their expert, and each band's item, first place in that order and
     height. Without `choices`, each item of the batch has m rows of its own."""
     counts, order = np.zeros(batch + 1, np.int64), np.empty(m, np.int64)
@@ -147,7 +147,7 @@ def _product(
     `scales`, it marks an FP8 w's own. With `choices` the batch is of experts, each with its own
     factors and bias, and a row of x serves `repeats` of the m rows of y."""
     w_kind, size = FP8 if factors else kind, itemsize(kind)
-    order, bands = _bands(choices, batch, m, scales != 0)
+    order, bands = row_bands(choices, batch, m, scales != 0)
     most = 1
     for band in range(len(bands)):
         most = max(most, bands[band, 2])
@@ -236,7 +236,7 @@ def quantized_matmul(x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | 
 
 
 def grouped_matmul(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:
-    (w, tiles, scales, bias), n, pairs = stack, stack.outputs, choices.numel()
+    (w, tiles, scales, bias, _), n, pairs = stack, stack.outputs, choices.numel()
     x, y, k = x.contiguous(), output(x, (pairs, n)), x.shape[1]
     bias = bias if bias is None else bias.contiguous()
     if tiles is None:

@@ -45,13 +45,13 @@ PANEL_FLOATS = (DEPTH + DEPTH // 16) * WIDTH
 _LINE, _AHEAD = WIDTH * 4, 2048
 
 
-def _both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
+def both_halves(b: Builder, words: Value, shift: int, apart: int) -> Value:
     """Eight words twice over, shifted right so that lane r starts with the bits of row r."""
     shifts = ir.Constant(INTS, [shift] * 8 + [shift + apart] * 8)
     return b.lshr(lanes.concatenate(b, [words, words]), shifts)
 
 
-def _scales(b: Builder, scales: Value, block: Value, factor: Value | None = None) -> Value:
+def block_scales(b: Builder, scales: Value, block: Value, factor: Value | None = None) -> Value:
     """A block's scales, or with `factor` those times factor / 2^120."""
     words = lanes.read(b, b.add(scales, b.shl(b.lshr(block, I64(1)), I64(5))), WORDS)
     words = b.lshr(words, lanes.splat(b, b.trunc(b.shl(b.and_(block, I64(1)), I64(3)), I32), 8))
@@ -94,7 +94,7 @@ def _codes(b: Builder, words: Value) -> Iterator[Value]:
         return
     for shift in (0, 4):
         for element in range(2):
-            code = _both_halves(b, words, 16 * element + shift, 8)
+            code = both_halves(b, words, 16 * element + shift, 8)
             if _AVX512:
                 table = ir.Constant(FLOATS, list(VALUES))
                 yield lanes.call(b, "llvm.x86.avx512.permvar.sf.512", FLOATS, table, code)
@@ -102,7 +102,7 @@ def _codes(b: Builder, words: Value) -> Iterator[Value]:
                 yield _by_arithmetic(b, code)
 
 
-def _tile(b: Builder, codes: Value, block: Value, leap: int | Value = 0) -> Value:
+def tile_at(b: Builder, codes: Value, block: Value, leap: int | Value = 0) -> Value:
     tile = b.add(codes, b.shl(block, I64(7)))
     for line in (0, 64):
         lanes.prefetch(b, lanes.offset(b, tile, leap), _AHEAD + line)
@@ -154,7 +154,7 @@ def add_row(
         # Near its end a group looks ahead to the one that will take its place.
         ending = b.icmp_signed(">=", b.add(loop.index, I64(_AHEAD // 128)), blocks)
         leap = b.select(ending, b.mul(code_stride, I64(GROUPS - 1)), I64(0))
-        tiles = [_tile(b, start, loop.index, leap) for start, _ in starts]
+        tiles = [tile_at(b, start, loop.index, leap) for start, _ in starts]
         factors = b.add(x, b.shl(loop.index, I64(6)))
         for _, steps in starts:
             later = b.add(b.shl(loop.index, I64(4)), b.mul(scale_stride, I64(GROUPS)))
@@ -162,7 +162,7 @@ def add_row(
 
         def add(totals: list[Value], factor: Value | None = None) -> None:
             for group, total in enumerate(totals):
-                steps = _scales(b, starts[group][1], loop.index, factor)
+                steps = block_scales(b, starts[group][1], loop.index, factor)
                 _add_scaled(b, y, group * LANES * 4, total, steps)
 
         if not BYTE_TABLE:
@@ -185,10 +185,10 @@ def decode_into(
     """Fill 16 lanes of a panel from one row group's blocks, from block `start` on."""
     with cgutils.for_range(b, blocks) as loop:
         block, lines = b.add(start, loop.index), b.add(panel, b.mul(loop.index, I64(16 * _LINE)))
-        for line, column in enumerate(_columns(b, _tile(b, codes, block))):
+        for line, column in enumerate(_columns(b, tile_at(b, codes, block))):
             lanes.write(b, lines, column, line * _LINE)
         place = b.add(panel, b.mul(loop.index, I64(_LINE)))
-        lanes.write(b, place, _scales(b, scales, block), DEPTH * _LINE)
+        lanes.write(b, place, block_scales(b, scales, block), DEPTH * _LINE)
 
 
 def _accumulator(rows: int) -> Any:

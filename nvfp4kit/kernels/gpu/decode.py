@@ -95,3 +95,9 @@ def widen_fp8(raw: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """E4M3 bytes to their values in BF16 or FP16."""
     CODE: tl.constexpr = FP16_BYTES if tl.float16 == DTYPE else BF16_BYTES
     return tl.inline_asm_elementwise(CODE, "=&r,=&r,r", [raw], DTYPE.value, True, 4)
+
+
+@triton.jit
+def bytes_of(words: tl.tensor) -> tl.tensor:
+    """Byte 2a + b of each word, on two new axes a and b."""
+    return tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)

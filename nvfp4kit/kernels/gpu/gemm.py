@@ -3,10 +3,11 @@
 The split follows the weight's shape alone. Few rows compute the parts in parallel, and a second
 kernel adds them in order; many rows add them in that same order inside one program. The partial
 sums live in a tensor of the call's own, so streams and threads share no workspace.
+INT8 sums are exact, so their split may follow the rows too.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,51 +15,67 @@ from torch import Tensor
 from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
-from nvfp4kit.kernels.gpu import gemm_blackwell, gemm_hopper, gemm_portable, matmul, tiles
+from nvfp4kit.kernels.gemm import Weight
+from nvfp4kit.kernels.gpu import gemm_blackwell, gemm_hopper, gemm_portable, int8, matmul, tiles
 from nvfp4kit.kernels.gpu.activations import activation
 from nvfp4kit.kernels.gpu.launch import aligned, card
 from nvfp4kit.kernels.gpu.split_k import NO_EPILOGUE, summed
 from nvfp4kit.kernels.inputs import QuantizedInputs
+from nvfp4kit.kernels.int8 import Int8Weight
 from nvfp4kit.kernels.sizes import ceil_div
 
 
-def uses_hopper_route(x: Tensor) -> bool:
+def uses_hopper_route(x: Tensor | QuantizedInputs) -> bool:
     return card(x.device).arch == 90 and x.dtype != torch.float32 and x.shape[1] % 16 == 0
 
 
+def _route(
+    x: Tensor | QuantizedInputs, weight: Weight, width: int
+) -> tuple[Callable[..., None], tiles.Tile, int]:
+    """The kernel, its tile, and the steps in each part of K."""
+    m, (n, k), processors = x.shape[0], weight.shape, card(x.device).processors
+    steps, part_steps = ceil_div(k, tiles.STEP), tiles.steps_per_part(width, k)
+    parts, on_hopper = ceil_div(steps, part_steps), uses_hopper_route(x)
+    if isinstance(weight, Int8Weight):
+        if on_hopper:
+            tile, parts = tiles.int8_tile(m, n, steps, parts, processors)
+            return gemm_hopper.multiply, tile, ceil_div(steps, parts)
+        tile = tiles.portable_tile(m, parts, False)
+        return int8.multiply, tile, part_steps if tile.partial else steps
+    if isinstance(x, QuantizedInputs) and isinstance(weight, NVFP4Tensor):
+        return gemm_blackwell.multiply, tiles.blackwell_tile(m, parts), part_steps
+    if on_hopper:
+        return gemm_hopper.multiply, tiles.hopper_tile(m, n, steps, parts, processors), part_steps
+    multiply = matmul.multiply_fp8 if isinstance(weight, FP8Tensor) else gemm_portable.multiply
+    return multiply, tiles.portable_tile(m, parts, x.dtype == torch.float32), part_steps
+
+
 def quantized_matmul(
-    x: Tensor | QuantizedInputs, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | None, width: int,
+    x: Tensor | QuantizedInputs, weight: Weight, bias: Tensor | None, width: int,
     defer: bool = False, glu: str | None = None,
 ) -> Tensor | SplitSum:  # fmt: skip
     x, m, (n, k) = aligned(x) if isinstance(x, Tensor) else x, x.shape[0], weight.shape
     empty = partial(torch.empty, dtype=x.dtype, device=x.device)
-    part_steps = tiles.steps_per_part(width, k)
-    steps = ceil_div(k, tiles.STEP)
-    parts = ceil_div(steps, part_steps)
+    multiply, tile, part_steps = _route(x, weight, width)
     stored: tuple[Tensor, ...]
-    multiply: Any
     if isinstance(weight, FP8Tensor):
         stored = (aligned(weight.values.view(torch.uint8)),)
         epilogue = Epilogue(None, weight.scales.view(n), bias)
+    elif isinstance(weight, Int8Weight):
+        stored, epilogue = weight[:3], Epilogue(weight.global_scale, weight.row_steps.view(n), bias)
     else:
         stored = weight.code_tiles, weight.scale_tiles
         epilogue = Epilogue(weight.global_scale, None, bias)
-    if isinstance(x, QuantizedInputs):
-        tile = tiles.blackwell_tile(m, parts)
-        multiply = gemm_blackwell.multiply
-    elif uses_hopper_route(x):
-        tile = tiles.hopper_tile(m, n, steps, parts, card(x.device).processors)
-        multiply = gemm_hopper.multiply
-    else:
-        tile = tiles.portable_tile(m, parts, x.itemsize == 4)
-        multiply = matmul.multiply_fp8 if len(stored) == 1 else gemm_portable.multiply
     if tile.partial:
-        split = SplitSum(empty((parts, m, n), dtype=torch.float32), epilogue, x.dtype)
-        multiply(x, stored, NO_EPILOGUE, split.parts, part_steps, tile)
+        is_int8 = isinstance(weight, Int8Weight)
+        shape = ceil_div(k, part_steps * tiles.STEP) + is_int8, m, n
+        sums = empty(shape, dtype=torch.int32 if is_int8 else torch.float32)
+        multiply(x, stored, NO_EPILOGUE, sums, part_steps, tile)
+        split = SplitSum(sums, epilogue, x.dtype)
         if glu:
             return activation(split.columns(0, n // 2), split.columns(n // 2, n // 2), glu)
         return split if defer else summed(split)
-    if glu and isinstance(x, Tensor) and uses_hopper_route(x) and n % 32 == 0:
+    if glu and n % 32 == 0 and uses_hopper_route(x):
         multiply(x, stored, epilogue, y := empty(m, n // 2), part_steps, tile, glu)
         return y
     multiply(x, stored, epilogue, y := empty(m, n), part_steps, tile)

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.dense import Epilogue
+from nvfp4kit.kernels.gpu.decode import bytes_of
+from nvfp4kit.kernels.gpu.gemm_portable import launch_tiles
 from nvfp4kit.kernels.gpu.grids import block_scale, to_grid
 from nvfp4kit.kernels.gpu.launch import await_inputs, launch
 from nvfp4kit.kernels.gpu.split_k import finish
@@ -50,12 +52,6 @@ def pack(x: Tensor, global_scale: Tensor) -> QuantizedInputs:
 
 
 @triton.jit
-def _bytes(words: tl.tensor) -> tl.tensor:
-    """Byte 2a + b of each word, on two new axes a and b."""
-    return tl.join(tl.join(words, words >> 16), tl.join(words >> 8, words >> 24)).to(tl.uint8)
-
-
-@triton.jit
 def _sum_part(
     inputs: tl.tuple, rows: tl.tensor, codes: tl.tensor, scales: tl.tensor, start: tl.tensor,
     end: tl.tensor, K: tl.tensor,
@@ -66,10 +62,10 @@ def _sum_part(
         # In the letters of formats/nvfp4.py, a row is (group, h, g).
         at = step * 256 + tl.arange(0, 256)[None, :]
         words = tl.load(codes + at, at < K * 2, 0).reshape(GROUPS, 32, 8)
-        w = _bytes(words).permute(0, 4, 2, 1, 3).reshape(GROUPS * 16, BK // 2)
+        w = bytes_of(words).permute(0, 4, 2, 1, 3).reshape(GROUPS * 16, BK // 2)
         at = step * 32 + tl.arange(0, 32)[None, :]
         words = tl.load(scales + at, at < tl.cdiv(K, 32) * 8, 0).reshape(GROUPS, 4, 8)
-        w_scales = _bytes(words).permute(0, 3, 2, 1, 4).reshape(GROUPS * 16, BK // 16)
+        w_scales = bytes_of(words).permute(0, 3, 2, 1, 4).reshape(GROUPS * 16, BK // 16)
         at = rows * tl.cdiv(K, BK) + step
         x = tl.load(inputs[0] + at * (BK // 2) + tl.arange(0, BK // 2)[None, :])
         x_scales = tl.load(inputs[1] + at * (BK // 16) + tl.arange(0, BK // 16)[None, :])
@@ -113,11 +109,4 @@ def multiply(
     part_steps: int, tile: Tile,
 ) -> None:  # fmt: skip
     """As `gemm_portable.multiply`."""
-    (m, k), n = x.shape, out.shape[-1]
-    tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
-    launch(
-        _kernel, (tiles, len(out) if tile.partial else 1), out.device,
-        x[:3], *stored, out, tuple(epilogue), m, n, k, part_steps,
-        PARTIAL=tile.partial, BM=tile.rows, BN=tile.columns,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    launch_tiles(_kernel, (x[:3], *stored), x.shape, epilogue, out, part_steps, tile)

@@ -7,12 +7,14 @@ tensor cores multiply the half before it. Programs are persistent: loads for the
 the output of this one.
 
 For a GLU the weight is seen as [2, N / 2, K], so a consumer has gate and up of its outputs.
+Eight-bit inputs take the loops of int8_hopper.py.
 """
 
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,10 +24,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from nvfp4kit.kernels.dense import Epilogue
 from nvfp4kit.kernels.gpu.activations import activate
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, widen_fp8
-from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile, previous
+from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile, previous, tile_of
+from nvfp4kit.kernels.gpu.int8_hopper import LINES, row_factors, sum_fp8, sum_int8
 from nvfp4kit.kernels.gpu.launch import card, execute, launch, prefetch
-from nvfp4kit.kernels.gpu.split_k import finish, touch_scale
+from nvfp4kit.kernels.gpu.split_k import finish, store_units, touch_scale
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile, fp8_stages
+from nvfp4kit.kernels.inputs import QuantizedInputs
 from nvfp4kit.kernels.sizes import ceil_div
 
 BK = gl.constexpr(STEP)
@@ -48,7 +52,7 @@ def _word_layout(groups: int, blocks: int, warps: int, scales: bool) -> gl.Distr
 @gluon.jit
 def _locate(job: gl.tensor, work: gl.tuple, BM: gl.constexpr, BN: gl.constexpr) -> tuple:
     """A job's first row, first column, part, and range of steps along K."""
-    M, N, steps, job_steps, _, _ = work
+    M, N, steps, job_steps = work[:4]
     tiles_m, tiles_n = gl.cdiv(M, BM), gl.cdiv(N, BN)
     part, tile = job // (tiles_m * tiles_n), job % (tiles_m * tiles_n)
     # Bands of eight row tiles keep the x that running programs share small enough for L2.
@@ -57,7 +61,9 @@ def _locate(job: gl.tensor, work: gl.tuple, BM: gl.constexpr, BN: gl.constexpr) 
     first = part * job_steps
     last = gl.minimum(first + job_steps, steps)
     # TMA is slow to pad, so the last tile backs up over rows that another writes the same bits to.
-    row = gl.minimum((band + inside % height) * BM, gl.maximum(M - BM, 0))
+    row = gl.minimum(
+        (band + inside % height) * BM, gl.maximum(M - BM, 0) if work[6] is None else work[6]
+    )
     return row, inside // height * BN, part, first, last
 
 
@@ -75,19 +81,28 @@ def _load_weights(
 @gluon.jit
 def _load_stage(
     sources: gl.tuple, rings: gl.tuple, stage: gl.tensor, ready: gl.shared_memory_descriptor,
-    row: gl.tensor, column: gl.tensor, step: gl.tensor, BN: gl.constexpr,
+    row: gl.tensor, column: gl.tensor, step: gl.tensor, BN: gl.constexpr, LAST: gl.constexpr,
 ) -> None:  # fmt: skip
-    X, Codes, Scales = sources
+    """Of eight-bit inputs' scales, an INT8 step needs one line, and the LAST of a job all three."""
+    X, Codes, Scales, Lines = sources
+    INT8: gl.constexpr = X.dtype == gl.int8
+    COUNT: gl.constexpr = 0 if Lines is None else LINES if INT8 and LAST else 1
     BYTES: gl.constexpr = Codes.block_type.nbytes + (
         0 if Scales is None else Scales.block_type.nbytes
     )
-    mbarrier.expect(ready, X.block_type.nbytes + len(rings) * BYTES)
+    SHARED: gl.constexpr = X.block_type.nbytes + (
+        0 if Lines is None else COUNT * Lines.block_type.nbytes
+    )
+    mbarrier.expect(ready, SHARED + len(rings) * BYTES)
     for i in gl.static_range(len(rings)):
         first = (column + i * BN) // (1 if Scales is None else 16)
         _load_weights(Codes, first, step, ready, rings[i][1].index(stage))
         if Scales is not None:
             _load_weights(Scales, first, step, ready, rings[i][2].index(stage))
     load_tile(X, [row, step * BK], ready, rings[0][0].index(stage))
+    for line in gl.static_range(INT8 and not LAST, COUNT + (INT8 and not LAST)):
+        place = rings[0][5].index(stage * LINES + line)
+        load_tile(Lines, [2 * step + line if line else 0, row], ready, place)
 
 
 @gluon.jit
@@ -95,7 +110,7 @@ def _feed(
     sources: gl.tuple, rings: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple,
     BN: gl.constexpr,
 ) -> None:  # fmt: skip
-    xs, _, _, full, empty = rings[0]
+    xs, full, empty = rings[0][0], rings[0][3], rings[0][4]
     BM: gl.constexpr = xs.shape[1]
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     for job in range(gl.program_id(0), work[5], gl.num_programs(0)):
@@ -104,23 +119,17 @@ def _feed(
             # This load may see stale data and is thrown away. It fetches the descriptors while
             # the kernel before still runs. The other warps wait for real data, and so for that
             # kernel too. Only then may the next matmul start, or several would crowd in.
-            _load_stage(sources, rings, stage, trial, row, column, first, BN)
+            _load_stage(sources, rings, stage, trial, row, column, first, BN, False)
             mbarrier.wait(trial, 0)
             execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
         for step in range(first, last):
             mbarrier.wait(empty.index(stage), phase)
-            _load_stage(sources, rings, stage, full.index(stage), row, column, step, BN)
+            ready = full.index(stage)
+            if xs.dtype == gl.int8 and step == last - 1:
+                _load_stage(sources, rings, stage, ready, row, column, step, BN, True)
+            else:
+                _load_stage(sources, rings, stage, ready, row, column, step, BN, False)
             stage, phase = advance(stage, phase, xs)
-
-
-@gluon.jit
-def _tile(ring: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
-    tile = ring.index(stage)
-    return (
-        tile.reshape([tile.shape[0] * tile.shape[1], tile.shape[2]])
-        if len(tile.shape) == 3
-        else tile
-    )
 
 
 @gluon.jit
@@ -128,7 +137,7 @@ def sum_part(
     ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr,
     B: gl.constexpr, BN: gl.constexpr, ALONE: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    xs, codes, scales, full, empty = ring
+    xs, codes, scales, full, empty = ring[:5]
     FP8: gl.constexpr = codes.dtype == gl.uint8
     GROUPS: gl.constexpr = BN // 16
     BM: gl.constexpr = xs.shape[1]
@@ -141,14 +150,14 @@ def sum_part(
             PAIRS: gl.constexpr = _word_layout(GROUPS, B, gl.num_warps(), True)
             loaded: gl.tuple = ()
             for i in gl.static_range(8 // B):
-                words = _tile(codes, stage).slice(i * B * 32, B * 32, dim=1).load(WORDS)
-                pairs = _tile(scales, stage).slice(i * B * 4, B * 4, dim=1).load(PAIRS)
+                words = tile_of(codes, stage).slice(i * B * 32, B * 32, dim=1).load(WORDS)
+                pairs = tile_of(scales, stage).slice(i * B * 4, B * 4, dim=1).load(PAIRS)
                 loaded += ((words.reshape(GROUPS, B, 4, 8), pairs),)
         # Each piece has registers of its own, and is decoded again only after the wait that
         # retires its last multiply. That is what keeps this loop free of races.
         for i in gl.static_range(8 // B):
             if FP8:
-                raw = _tile(codes, stage).slice(i * B * 16, B * 16, dim=1).load(OPERAND)
+                raw = tile_of(codes, stage).slice(i * B * 16, B * 16, dim=1).load(OPERAND)
                 tile = widen_fp8(raw, xs.dtype)
             else:
                 pairs = expand_scales(loaded[i][1], xs.dtype)
@@ -170,6 +179,17 @@ def sum_part(
         total = hopper.warpgroup_mma_wait(0, deps=[total])
         mbarrier.arrive(empty.index(previous(stage, xs)))
     return total, stage, phase
+
+
+@gluon.jit
+def _float_part(
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple:  # fmt: skip
+    if ring[0].dtype.is_fp8():
+        return sum_fp8(ring, stage, phase, steps, MMA, C.BN)
+    else:
+        return sum_part(ring, stage, phase, steps, MMA, C.B, C.BN, C.CONSUMERS == 1)
 
 
 @gluon.jit
@@ -209,31 +229,41 @@ def _multiply(
     work: gl.tuple,
     Y: gl.tensor,
     epilogue: gl.tuple,
+    Steps: gl.tensor,
     skip: gl.tensor,
     C: gl.constexpr,
 ) -> None:
     """Takes the BN columns of each job that follow its first `skip`."""
-    M, N, _, _, part_steps, jobs = work
+    M, N, all_steps, _, part_steps, jobs = work[:6]
+    INT8: gl.constexpr = ring[0].dtype == gl.int8
+    # Triton has no INT8 instruction for 256 rows.
+    ROWS: gl.constexpr = min(ring[0].shape[1], 128 if INT8 else 256)
+    DEPTH: gl.constexpr = 256 // ring[0].dtype.primitive_bitwidth
     BM: gl.constexpr = ring[0].shape[1]
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BM, 16])
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, ROWS, DEPTH])
     WIDE: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
     width = N if C.GLU is None else N // 2
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    if INT8:  # It reads the row steps before its first stage.
+        execute("griddepcontrol.wait;")
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         row, column, part, first, last = _locate(job, work, BM, C.BN * C.CONSUMERS)
         column += skip
-        if C.SERIAL:
+        if INT8:
+            factors = row_factors(Steps, column, N, C.BN, C.GLU)
+            total, units, stage, phase = sum_int8(
+                ring, stage, phase, last - first, factors, MMA, C.BN
+            )
+            if not C.PARTIAL:
+                total = total.to(gl.float32) * units
+        elif C.SERIAL:
             total = gl.zeros([C.BN, BM], gl.float32, MMA)
             for start in range(first, last, part_steps):
                 steps = gl.minimum(part_steps, last - start)
-                one, stage, phase = sum_part(
-                    ring, stage, phase, steps, MMA, C.B, C.BN, C.CONSUMERS == 1
-                )
+                one, stage, phase = _float_part(ring, stage, phase, steps, MMA, C)
                 total += one
         else:
-            total, stage, phase = sum_part(
-                ring, stage, phase, last - first, MMA, C.B, C.BN, C.CONSUMERS == 1
-            )
+            total, stage, phase = _float_part(ring, stage, phase, last - first, MMA, C)
         if C.GLU is not None:
             column //= 2
             y = _glu(total, column, width, epilogue, C.GLU, Y.dtype.element_ty)
@@ -249,7 +279,10 @@ def _multiply(
         )
         rows = gl.arange(0, BM, gl.SliceLayout(0, y.type.layout))[None, :]
         out = Y + (part * M + row).to(gl.int64) * width + (rows * width + columns)
-        gl.store(out, y, mask=(row + rows < M) & (columns < width))
+        live = (row + rows < M) & (columns < width)
+        gl.store(out, y, live)
+        if INT8 and C.PARTIAL:
+            store_units(out, units, live, last == all_steps, M, N)
 
 
 @gluon.jit
@@ -285,12 +318,15 @@ def stages(source: tma.tensor_descriptor, C: gl.constexpr) -> gl.shared_memory_d
 @gluon.jit(do_not_specialize=["M", "steps", "job_steps", "part_steps", "jobs", "ahead"])
 def _kernel(
     X: tma.tensor_descriptor, Codes: tma.tensor_descriptor, Scales: tma.tensor_descriptor,
-    CodeWords: gl.tensor, ScaleWords: gl.tensor, Y: gl.tensor, epilogue: gl.tuple, M: gl.tensor,
-    N: gl.tensor, steps: gl.tensor, job_steps: gl.tensor, part_steps: gl.tensor, jobs: gl.tensor,
-    ahead: gl.tensor, C: gl.constexpr, ARCH: gl.constexpr,
+    CodeWords: gl.tensor, ScaleWords: gl.tensor, Lines: tma.tensor_descriptor, Y: gl.tensor,
+    epilogue: gl.tuple, Steps: gl.tensor, M: gl.tensor, N: gl.tensor, steps: gl.tensor,
+    job_steps: gl.tensor, part_steps: gl.tensor, jobs: gl.tensor, ahead: gl.tensor,
+    C: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
     """Without `Scales`, the codes are the bytes of an FP8 weight."""
-    work = (M, N, steps, job_steps, part_steps, jobs)
+    # Eight-bit inputs are padded already, so their last tile need not back up.
+    work = (M, N, steps, job_steps, part_steps, jobs, None if Lines is None else M)
+    sources = X, Codes, Scales, Lines
     _, column, _, first, _ = _locate(gl.program_id(0), work, X.block_shape[0], C.BN * C.CONSUMERS)
     _prefetch(CodeWords, Codes, column, first, ahead, C)
     if Scales is not None:
@@ -298,16 +334,20 @@ def _kernel(
     touch_scale(epilogue)
     xs = gl.allocate_shared_memory(X.dtype, _stacked(C.STAGES, X.block_shape), X.layout)
     full, empty = barriers(C.STAGES, 1), barriers(C.STAGES, C.CONSUMERS)
+    lines = xs
+    if Lines is not None:
+        SHAPE: gl.constexpr = _stacked(C.STAGES * LINES, Lines.block_shape)
+        lines = gl.allocate_shared_memory(Lines.dtype, SHAPE, Lines.layout)
     rings: gl.tuple = ()
     for _consumer in gl.static_range(C.CONSUMERS):
         codes = stages(Codes, C)
-        rings += ((xs, codes, codes if Scales is None else stages(Scales, C), full, empty),)
+        rings += ((xs, codes, codes if Scales is None else stages(Scales, C), full, empty, lines),)
     trial = barriers(1, 1).index(0)
     if C.CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_multiply, (rings[0], work, Y, epilogue, 0, C)),
-                (_feed, ((X, Codes, Scales), rings, trial, work, C.BN)),
+                (_multiply, (rings[0], work, Y, epilogue, Steps, 0, C)),
+                (_feed, (sources, rings, trial, work, C.BN)),
             ],
             [1],
             [24],
@@ -315,9 +355,9 @@ def _kernel(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (rings[0], work, Y, epilogue, 0, C)),
-                (_multiply, (rings[1], work, Y, epilogue, C.BN, C)),
-                (_feed, ((X, Codes, Scales), rings, trial, work, C.BN)),
+                (_multiply, (rings[0], work, Y, epilogue, Steps, 0, C)),
+                (_multiply, (rings[1], work, Y, epilogue, Steps, C.BN, C)),
+                (_feed, (sources, rings, trial, work, C.BN)),
             ],
             [4, 1],
             [240, 24],
@@ -336,15 +376,15 @@ class _Constants:
 
 
 @cache
-def _constants(tile: Tile, serial: bool, glu: str | None, fp8: bool) -> _Constants:
-    count = fp8_stages(tile) if fp8 else tile.stages
+def _constants(tile: Tile, serial: bool, glu: str | None, fp8: bool, narrow: bool) -> _Constants:
+    count = fp8_stages(tile, narrow) if fp8 else tile.stages
     values = tile.consumers, tile.columns // tile.consumers, tile.blocks, count
     return _Constants(*map(gl.constexpr, (tile.partial, serial, glu, *values)))
 
 
 def multiply(
-    x: Tensor, stored: tuple[Tensor, ...], epilogue: Epilogue, out: Tensor, part_steps: int,
-    tile: Tile, glu: str | None = None,
+    x: Tensor | QuantizedInputs, stored: tuple[Tensor, ...], epilogue: Epilogue, out: Tensor,
+    part_steps: int, tile: Tile, glu: str | None = None,
 ) -> None:  # fmt: skip
     """Fill `out`: the result [M, N], its FP32 parts if `tile.partial`, or its GLU [M, N / 2]."""
     (m, k), n = x.shape, out.shape[-1] * (2 if glu else 1)
@@ -362,14 +402,20 @@ def multiply(
         return describe(words, [height, width])
 
     weight: tuple[Any, ...]
+    rows: Any = x
+    lines, row_steps = None, stored[2] if len(stored) == 3 else None
+    if isinstance(x, QuantizedInputs):
+        # A tile in shared memory starts on a multiple of 128 bytes.
+        rows, lines = x.codes, describe(x.scales, [1, max(tile.rows, 32)])
+        stored = (stored[0].view(torch.float8_e4m3fn),) if fp8 else stored
     if fp8:
         weight = source(stored[0], 1, STEP), None, stored[0], None
     else:
-        weight = source(stored[0], 16, 256), source(stored[1], 16, 32), *stored
+        weight = source(stored[0], 16, 256), source(stored[1], 16, 32), *stored[:2]
     launch(
         _kernel, (programs,), x.device,
-        describe(x, [tile.rows, STEP]), *weight, out, tuple(epilogue),
+        describe(rows, [tile.rows, STEP]), *weight, lines, out, tuple(epilogue), row_steps,
         m, n, steps, job_steps, part_steps, jobs, ahead,
-        C=_constants(tile, job_steps > part_steps, glu, fp8),
+        C=_constants(tile, job_steps > part_steps, glu, fp8, lines is not None),
         num_warps=tile.warps // tile.consumers, maxnreg=tile.registers,
     )  # fmt: skip

@@ -1,5 +1,7 @@
 """The NVFP4 matmul in plain Triton: for every card but sm_90, and for FP32 inputs on all."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -81,11 +83,19 @@ def multiply(
     tile: Tile,
 ) -> None:  # fmt: skip
     """Fill `out`: the result [M, N], or with `tile.partial` its FP32 parts [parts, M, N]."""
-    (m, k), n = x.shape, out.shape[-1]
+    launch_tiles(_kernel, (x, *stored), x.shape, epilogue, out, part_steps, tile)
+
+
+def launch_tiles(
+    kernel: Any, operands: tuple[Any, ...], shape: tuple[int, ...], epilogue: Epilogue, out: Tensor,
+    part_steps: int, tile: Tile,
+) -> None:  # fmt: skip
+    """A program for each tile and part, of an x with that `shape`."""
+    (m, k), n = shape, out.shape[-1]
     tiles = ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
     launch(
-        _kernel, (tiles, len(out) if tile.partial else 1), x.device,
-        x, *stored, out, tuple(epilogue), m, n, k, part_steps,
+        kernel, (tiles, ceil_div(k, part_steps * STEP) if tile.partial else 1), out.device,
+        *operands, out, tuple(epilogue), m, n, k, part_steps,
         PARTIAL=tile.partial, BM=tile.rows, BN=tile.columns,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

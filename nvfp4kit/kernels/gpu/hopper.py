@@ -58,3 +58,13 @@ def advance(slot: gl.tensor, phase: gl.tensor, ring: gl.shared_memory_descriptor
 @gluon.jit
 def previous(slot: gl.tensor, ring: gl.shared_memory_descriptor) -> gl.tensor:
     return gl.where(slot == 0, ring.shape[0], slot) - 1
+
+
+@gluon.jit
+def tile_of(ring: gl.shared_memory_descriptor, stage: gl.tensor) -> gl.shared_memory_descriptor:
+    tile = ring.index(stage)
+    return (
+        tile.reshape([tile.shape[0] * tile.shape[1], tile.shape[2]])
+        if len(tile.shape) == 3
+        else tile
+    )

@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nvfp4kit.kernels.gpu import fp4_cores, gemm_blackwell
+from nvfp4kit.kernels.gpu import fp4_cores, gemm, gemm_blackwell
 from nvfp4kit.kernels.gpu.grids import block_scale, to_grid
 from nvfp4kit.kernels.gpu.launch import await_inputs, launch
+from nvfp4kit.kernels.gpu.tiles import padded_rows
 from nvfp4kit.kernels.inputs import QuantizedInputs
 from nvfp4kit.kernels.sizes import ceil_div
 
@@ -31,8 +32,10 @@ def _blocks(
 
 @triton.jit
 def _rows(
-    X: tl.tensor, Y: tl.tensor, Fixed: tl.tensor, length: tl.tensor, ARCH: tl.constexpr
-) -> None:
+    X: tl.tensor, Y: tl.tensor, Fixed: tl.tensor, Scales: tl.tensor, length: tl.tensor,
+    ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `Scales`, each row's goes there, and Y takes E4M3 numbers."""
     skip, columns = tl.program_id(0).to(tl.int64) * length, tl.arange(0, PIECE)
     await_inputs(ARCH)
     if Fixed is not None:
@@ -43,9 +46,12 @@ def _rows(
             x = tl.load(X + skip + start + columns, mask=start + columns < length, other=0.0)
             largest = tl.maximum(largest, tl.abs(x.to(tl.float32)))
         scale = tl.div_rn(tl.max(largest, 0), 448.0)
+    if Scales is not None:
+        tl.store(Scales + tl.program_id(0), scale)
     for start in range(0, length, PIECE):
         at, live = skip + start + columns, start + columns < length
-        tl.store(Y + at, to_grid(tl.load(X + at, live).to(tl.float32), scale, True) * scale, live)
+        y = to_grid(tl.load(X + at, live).to(tl.float32), scale, True)
+        tl.store(Y + at, y * scale if Scales is None else y, live)
 
 
 def round_to_nvfp4(x: Tensor, global_scale: Tensor) -> Tensor:
@@ -62,5 +68,14 @@ def fp4_inputs(x: Tensor, global_scale: Tensor) -> Tensor | QuantizedInputs:
 
 def round_to_fp8(x: Tensor, scale: Tensor | None) -> Tensor:
     y = torch.empty_like(x)
-    launch(_rows, (len(x),), x.device, x, y, scale, x.shape[1], num_warps=8)
+    launch(_rows, (len(x),), x.device, x, y, scale, None, x.shape[1], num_warps=8)
     return y
+
+
+def fp8_inputs(x: Tensor, scale: Tensor | None) -> Tensor | QuantizedInputs:
+    if not gemm.uses_hopper_route(x):
+        return round_to_fp8(x, scale)
+    y = x.new_empty(padded_rows(len(x)), x.shape[1], dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(1, len(y), dtype=torch.float32)
+    launch(_rows, (len(x),), x.device, x, y, scale, scales, x.shape[1], num_warps=8)
+    return QuantizedInputs(y, scales.view(torch.int32), None, x.shape, x.dtype)

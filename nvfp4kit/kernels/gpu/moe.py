@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.dense import SplitSum
-from nvfp4kit.kernels.gpu import gemm, gemm_portable, matmul, moe_hopper, moe_tile
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, launch
+from nvfp4kit.kernels.gpu import gemm, gemm_portable, int8, matmul, moe_hopper, moe_tile
+from nvfp4kit.kernels.gpu.launch import DTYPES, aligned, await_inputs, card, launch
 from nvfp4kit.kernels.gpu.split_k import operand, read, touch_scale
 from nvfp4kit.kernels.gpu.tiles import STEP, grouped_hopper_tile, grouped_tile, is_sorted
 from nvfp4kit.kernels.moe import NO_GATE, Gate, Stack
@@ -55,12 +55,12 @@ def _sort(
 
 @triton.jit
 def _kernel(
-    X: tl.tensor, Values: tl.tensor, Scales: tl.tensor, strides: tl.tuple, plan: tl.tuple,
-    vectors: tl.tuple, output: tl.tuple, N: tl.tensor, K: tl.tensor, G: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, ARCH: tl.constexpr,
+    X: tl.tensor, Values: tl.tensor, Scales: tl.tensor, Steps: tl.tensor, strides: tl.tuple,
+    plan: tl.tuple, vectors: tl.tuple, output: tl.tuple, N: tl.tensor, K: tl.tensor,
+    G: tl.constexpr, DTYPE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For every card but sm_90, and for FP32 inputs, FP8 and dense weights on all."""
-    DTYPE: tl.constexpr = X.dtype.element_ty
+    """For every card but sm_90, and for FP32 inputs, INT8, FP8 and dense weights on all. With row
+    `Steps`, X is the `inputs` of `int8.sum_part`."""
     tile, tile_n = tl.program_id(0) // tl.cdiv(N, BN), tl.program_id(0) % tl.cdiv(N, BN)
     await_inputs(ARCH)
     expert, first, count = moe_tile.locate(plan, tile)
@@ -71,7 +71,14 @@ def _kernel(
     rows = moe_tile.weight_rows(tl.arange(0, BN)[:, None], tile_n, N, BN, G.GLU)
     scale, bias = moe_tile.scale_and_bias(vectors, expert, rows, N, Scales is not None)
     starts = pairs // plan[3] * K
-    if Scales is not None:
+    if Steps is not None:
+        groups = tl.arange(0, BN // 4)[:, None] // 4
+        groups = expert * (N // 16) + moe_tile.weight_rows(groups, tile_n, N // 16, BN // 16, G.GLU)
+        weight, own = (Values, Scales, Steps), pairs // plan[3]
+        total = int8.sum_part(X, own, weight, groups, (expert + 1) * N, 0, tl.cdiv(K, BK), K, ARCH)
+        total = total.to(tl.float32) * int8.units_of(X, own) * scale
+        scale = tl.load(Steps + expert * N + rows)
+    elif Scales is not None:
         groups = moe_tile.weight_rows(tl.arange(0, BN // 16), tile_n, N // 16, BN // 16, G.GLU)
         groups = (expert * (N // 16) + groups)[:, None]
         codes, scales = Values + groups * K * 2, Scales + groups * tl.cdiv(K, 32) * 8
@@ -108,13 +115,13 @@ def grouped_matmul(
 ) -> Tensor:
     """With routing `weights`, the weighted outputs in FP32, as [top_k, tokens, n]."""
     x, pairs, n, experts = aligned(x), choices.numel(), stack.outputs, stack.experts
-    values, scale_tiles, scales, bias = stack
+    values, scale_tiles, scales, bias, steps = stack
     if weights is None:
         y = x.new_empty(pairs, n // (1 + gate.glu))
     else:
         y = x.new_empty(*choices.shape[::-1], n, dtype=torch.float32)
     on_hopper, repeats = None, pairs // len(x)
-    if scale_tiles is not None and gemm.uses_hopper_route(x):
+    if scale_tiles is not None and steps is None and gemm.uses_hopper_route(x):
         on_hopper = grouped_hopper_tile(pairs, experts, n, card(x.device).processors)
     tile = on_hopper or grouped_tile(pairs, experts, x.itemsize == 4)
     plan: tuple[Any, ...] = choices, None, None, repeats, experts
@@ -139,9 +146,11 @@ def grouped_matmul(
         return y
     launch(
         _kernel, (tiles * ceil_div(n, tile.columns),), x.device,
-        x, values.view(torch.uint8) if values.itemsize == 1 else values, scale_tiles,
-        values.stride(), plan, vectors, output, n, x.shape[1], G=_constants(gate), BM=tile.rows,
-        BN=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+        x if steps is None else int8.operand(int8.quantize(x)),
+        values.view(torch.uint8) if values.itemsize == 1 else values, scale_tiles, steps,
+        values.stride(), plan, vectors, output, n, x.shape[1], G=_constants(gate),
+        DTYPE=DTYPES[x.dtype], BM=tile.rows, BN=tile.columns, num_warps=tile.warps,
+        num_stages=tile.stages,
     )  # fmt: skip
     return y
 

@@ -45,13 +45,26 @@ def read(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The elements `at` of an `operand`, which lie in those columns, and zeros where not live."""
-    x = tl.load(source[0] + at, live, 0.0)
+    x = tl.load(source[0] + at, live, 0)
     if PARTS > 0:
-        x += 0.0  # A program that adds the parts itself starts from zero too.
+        x += 0  # A program that adds the parts itself starts from zero too.
         for part in tl.static_range(1, PARTS):
-            x += tl.load(source[0] + part * tl.cast(source[1], tl.int64) + at, live, 0.0)
+            more = tl.load(source[0] + part * tl.cast(source[1], tl.int64) + at, live, 0)
+            if part == PARTS - 1 and more.dtype == tl.int32:
+                x = x.to(tl.float32) * more.to(tl.float32, bitcast=True)
+            else:
+                x += more
         x = finish(x, columns, live, source[2])
     return x.to(DTYPE)
+
+
+@triton.jit
+def store_units(
+    out: tl.tensor, units: tl.tensor, live: tl.tensor, is_last: tl.tensor, M: tl.tensor,
+    N: tl.tensor,
+) -> None:  # fmt: skip
+    """Follow the last integer part, which is at `out`, with the units of the sum."""
+    tl.store(out + tl.cast(M, tl.int64) * N, units.to(tl.int32, bitcast=True), live & is_last)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ follow the row count, because no tile changes a bit of the result.
 """
 
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from nvfp4kit.kernels.gpu.launch import Card
@@ -51,8 +52,10 @@ _STEP_TIMES = {
 }
 
 
-def _estimate(tile: Tile, m: int, n: int, steps: int, parts: int, processors: int) -> float:
-    busy, alone = _STEP_TIMES[tile]
+def _estimate(
+    tile: Tile, times: tuple[float, float], m: int, n: int, steps: int, parts: int, processors: int
+) -> float:
+    busy, alone = times
     if tile.columns == 64 and m < tile.rows:  # TMA is slow to pad, and narrow tiles wait for it.
         busy, alone = 1.3 * busy, 1.3 * alone
     shares = parts if tile.partial else 1
@@ -68,7 +71,8 @@ def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int) -> Tile
     if m > 32:
         may_be_tall = parts == 1 and m >= _TALL.rows and n >= 12288
         allowed = (tile for tile in _STEP_TIMES if may_be_tall or tile != _TALL)
-        tile = min(allowed, key=lambda tile: _estimate(tile, m, n, steps, parts, processors))
+        problem = m, n, steps, parts, processors
+        tile = min(allowed, key=lambda tile: _estimate(tile, _STEP_TIMES[tile], *problem))
     elif m > 16 or ceil_div(n, 64) * parts <= 4 * processors:
         tile = Tile(max(power_of_two(m), 8), 64, 4, 4, True, 4, 64)
     elif ceil_div(n, 128) * parts <= 3 * processors:  # Wider tiles keep it to one wave.
@@ -78,11 +82,48 @@ def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int) -> Tile
     return tile._replace(partial=tile.partial and parts > 1)
 
 
-def fp8_stages(tile: Tile) -> int:
+def padded_rows(m: int) -> int:
+    """The height of eight-bit inputs: whole tiles of any size, since TMA is slow to pad."""
+    return max(power_of_two(m), 32) if m < 256 else ceil_div(m, 256) * 256
+
+
+# As _STEP_TIMES, for INT8.
+_INT8_TIMES = {
+    Tile(64, 64, 4, 4, False, 3, 80): (0.26, 0.37),
+    Tile(64, 128, 4, 4, False, 2, 128): (0.48, 0.55),
+    Tile(128, 64, 4, 4, False, 2, 128): (0.34, 0.45),
+    Tile(256, 128, 8, 4, False, 1, 168, consumers=2): (1.0, 1.0),
+}
+
+
+@lru_cache(maxsize=4096)
+def int8_tile(m: int, n: int, steps: int, parts: int, processors: int) -> tuple[Tile, int]:
+    """For Hopper, with its number of parts. Integer sums are exact, so that may follow m too."""
+    if m <= 32:
+        tile = Tile(max(power_of_two(m), 8), 64, 4, 4, parts > 1, 4, 64)
+        return tile, parts
+
+    def estimate(choice: tuple[Tile, int]) -> float:
+        times = _INT8_TIMES[choice[0]._replace(partial=False)]
+        return _estimate(choice[0], times, m, n, steps, choice[1], processors)
+
+    splits = [count for count in (1, 2, 4, 8) if count <= parts]
+    choices = [
+        (tile._replace(partial=count > 1), count)
+        for tile, count in product(_INT8_TIMES, splits)
+        if tile.rows <= padded_rows(m) and (count == 1 or tile.rows < 256)
+    ]
+    return min(choices, key=estimate)
+
+
+def fp8_stages(tile: Tile, fp8_inputs: bool) -> int:
     """As many of a Hopper tile's stages as fit, beside the output, with a byte for each weight."""
     room = (
         (228 << 10) // tile.resident - 2048 - (0 if tile.partial else 2 * tile.rows * tile.columns)
     )
+    if fp8_inputs:  # Its steps take half as long, and hold three lines of scales.
+        stage = (tile.rows + tile.columns) * STEP + 12 * max(tile.rows, 32)
+        return min(2 * tile.stages, room // stage)
     return min(tile.stages, room // ((2 * tile.rows + tile.columns) * STEP))
 
 
