@@ -74,7 +74,7 @@ def _passages(documents: list[Document]) -> Iterator[Passage]:
             turns = [turn["content"] for turn in document]
             yield "\n\n".join(turns[:-1] or turns), turns[-1]
             continue
-        pieces, at = [], 0
+        pieces, at = list[str](), 0
         while at < len(document):
             end = at + (next(lengths) if len(document) > WHOLE else WHOLE)
             end = max(document.find(" ", end, end + 32), end)
@@ -109,11 +109,11 @@ def _decoder_inputs(model: PreTrainedModel, labels: Tensor) -> Tensor:
 
 def _padded(rows: list[Batch], config: Any) -> Iterator[Batch]:
     """Rows of like length together."""
-    rows = sorted(rows, key=count_tokens, reverse=True)
+    rows = sorted(rows, key=count_tokens)
     pad = getattr(config, "pad_token_id", None) or 0
     while rows:
-        count = max(BATCH_TOKENS // count_tokens(rows[0]), 1)
-        taken, rows, batch = rows[:count], rows[count:], Batch()
+        count = min(max(BATCH_TOKENS // count_tokens(rows[-1]), 1), len(rows))
+        taken, batch = [rows.pop() for _ in range(count)], Batch()
         for key in taken[0]:
             ids = [row[key][0] for row in taken]
             batch[key] = torch.nn.utils.rnn.pad_sequence(ids, True, pad)
@@ -207,7 +207,7 @@ def digest_of(batches: list[Batch]) -> str:
     digest = hashlib.sha256()
     for leaf in tree_leaves([sorted(batch.items()) for batch in batches]):
         if isinstance(leaf, Tensor):
-            digest.update(leaf.contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(leaf.contiguous().view(-1).view(torch.uint8).numpy().data)
             leaf = leaf.shape, leaf.dtype
         digest.update(repr(leaf).encode())
     return digest.hexdigest()

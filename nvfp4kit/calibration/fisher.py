@@ -62,7 +62,8 @@ def _output_gradient(found: Outputs, generator: torch.Generator) -> Tensor:
     x = found.states.detach()
     noise = torch.randn(x.shape, generator=generator, device=x.device)
     if found.kind == "embeddings":
-        return noise / x.norm(dim=1, keepdim=True).clamp(min=1e-30)
+        norms = x.norm(dim=1, keepdim=True)
+        return (noise / norms).where(norms > 0, 0)  # A state of zeros has no direction to keep.
     probabilities = x.softmax(1)
     noise *= probabilities.sqrt()
     return noise - probabilities * noise.sum(1, keepdim=True)

@@ -24,7 +24,7 @@ def measure_kv_scales(model: OffloadedModel, rows: Rows, modules: dict[str, int]
     if isinstance(rows, Tensor):
         batches = [{"input_ids": ids} for ids in model.batches(rows, 1024, 4096)]
     else:
-        batches = model.processes.share(rows)
+        batches = list(model.processes.share(rows))
     with model.running(model.source_linear):
         for batch in batches:
             inputs = on_device(batch, model.device, model.dtype)
