@@ -168,9 +168,10 @@ class Source:
     def model_class(self) -> "type[PreTrainedModel]":
         names = self.config.architectures or []
         name = str(names[0]) if names else ""
-        # transformers may spell a published name with underscores, as Kimi_K25 for KimiK25.
-        alike = (x for x in dir(transformers) if x.replace("_", "") == name)
-        found = getattr(transformers, name, None) or getattr(transformers, next(alike, ""), None)
+        if (found := getattr(transformers, name, None)) is None:
+            # transformers may spell a published name with underscores, as Kimi_K25 for KimiK25.
+            alike = (x for x in transformers.__all__ if x.replace("_", "") == name)
+            found = getattr(transformers, next(alike, ""), None)
         if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
             return found
         if not names and type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

@@ -58,7 +58,9 @@ def test_experts_can_be_pinned_to_fp8(checkpoints, tmp_path):
     out = convert(
         source, tmp_path / "out", recipe=recipe.changed(activations=True, calibration_rows=1)
     )
-    assert len(quantization(out)["config_groups"]["group_1"]["targets"]) == 12
+    stored = stored_tensors(out).items()
+    wide = {key[:-7] for key, x in stored if key.endswith(".weight") and x.itemsize == 1}
+    assert len(wide) == 12 and wide <= set(quantization(out)["config_groups"]["group_1"]["targets"])
     twin = decoded_twin(source, out, tmp_path / "twin")
     torch.testing.assert_close(
         nvfp4kit.load(out, "cpu", quantize_activations=False)(IDS).logits,

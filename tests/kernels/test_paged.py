@@ -36,6 +36,7 @@ class Step:
 
     def __init__(self, spans, shape, device, dtype, format=None, width=None):
         heads, key_heads, dk, dv = shape
+        spans = spans[:20] if device == "cpu" else spans  # More are there to fill a GPU.
         counts, lengths = zip(*spans, strict=True)
         self.starts, self.format = [0, *accumulate(counts)], format
         used = [-(-length // PAGE) for length in lengths]

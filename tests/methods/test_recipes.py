@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
@@ -70,9 +71,18 @@ def test_distillation_lowers_the_kl_and_harmful_steps_are_thrown_away(short, run
     assert trained < untrained
 
 
-def test_distillation_trains_experts_too(short, run):
-    done = run(short("mixtral"), Recipe(method="distill", steps=60))[0].calibration.distillation
+@mock.patch("nvfp4kit.conversion.calibrate.GPTQ_ROWS", 1)
+def test_distillation_trains_experts_too(short, run, tmp_path):
+    def expert_codes(recipe):
+        done = run(short("mixtral"), recipe)[0].calibration.distillation
+        stored = load_file(tmp_path / "out" / "model.safetensors")
+        return done, [x for key, x in stored.items() if "experts" in key and "packed" in key]
+
+    with mock.patch("nvfp4kit.methods.distill.RATE", 0.0):
+        _, before = expert_codes(Recipe(method="distill", steps=1))
+    done, after = expert_codes(Recipe(method="distill", steps=60))
     assert done.chosen_step > 0 and done.kl_after < done.kl_before
+    assert before and not any(map(torch.equal, before, after))
 
 
 def test_what_cannot_fit_is_refused_before_any_work(short, tmp_path):

@@ -8,6 +8,7 @@ import transformers
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
+from nvfp4kit.models.source import Source
 from tiny_models import (
     build,
     byte_tokenizer,
@@ -150,3 +151,8 @@ def test_a_vision_language_model_keeps_its_tower_and_processor(recipe, tmp_path)
     model.config.image_token_id, ids = 7, torch.tensor([[1, 7, 7, 7, 7, 2]])
     logits = [model(ids, pixel_values=torch.randn(1, 3, 16, 16)).logits for _ in range(2)]
     assert type(model).__name__ == "LlavaForConditionalGeneration" and not torch.equal(*logits)
+
+
+def test_an_architecture_is_found_under_its_published_spelling(source):
+    set_config(source, architectures=["KimiK25ForConditionalGeneration"])
+    assert Source.open(source).model_class.__name__ == "Kimi_K25ForConditionalGeneration"

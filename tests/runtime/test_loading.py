@@ -143,7 +143,7 @@ def test_from_linear(device):
         (lambda t: t.pop(f"{LAYER}.weight_scale"), "has no weight_scale"),
         (lambda t: t.pop(f"{LAYER}.weight_packed"), "has no weight_packed"),
         (lambda t: t[f"{LAYER}.weight_global_scale"].zero_(), "above 0"),
-        (lambda t: t.update({f"{LAYER}.pre_quant_scale": torch.ones(64)}), "not supported"),
+        (lambda t: t.update({f"{LAYER}.svdquant_lora_a": torch.ones(64)}), "not supported"),
         (lambda t: t.update({f"{LAYER}.bias": torch.ones(96)}), "not supported"),
         (lambda t: t.update({f"{LAYER}.input_quantizer.gain": torch.ones(1)}), "not supported"),
         (lambda t: t[f"{LAYER}.weight_scale"].view(torch.uint8)[0].fill_(0x7F), "NaN or negative"),
