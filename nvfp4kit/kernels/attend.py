@@ -211,8 +211,9 @@ def attention(
         check("attention's sinks", sinks)
         if sinks.shape not in (q.shape[1:2], (len(q), q.shape[2], q.shape[1])):
             raise InputError(f"sinks of shape {list(sinks.shape)} do not fit q of {list(q.shape)}")
-    if not isinstance(causal, int | np.bool_ | None):
-        raise InputError(f"attention's causal must be True or False, not {causal!r}")
+    for name, flag in (("causal", causal), ("chunked", chunked)):
+        if not isinstance(flag, int | np.bool_ | None):
+            raise InputError(f"attention's {name} must be True or False, not {flag!r}")
     options = (
         bool(causal),
         0 if window is None else _positive("window", window, int),

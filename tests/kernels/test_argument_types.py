@@ -30,7 +30,7 @@ def test_every_argument_of_the_wrong_type_is_refused(name):
     valid = signature.bind(*VALID.get(name, (X,))).arguments
     for role, parameter in signature.parameters.items():
         odd = [[1.0] * 16, "1", np.ones(16, np.float32), {}, 1j]
-        if parameter.default is not None and role != "causal":
+        if parameter.default is not None and role not in ("causal", "chunked"):
             odd.append(None)
         for value in odd:
             with pytest.raises(NVFP4KitError, match=type(value).__name__[:4] + "|must be"):
