@@ -154,6 +154,7 @@ def launch_eight_bit_matmuls():
         rounded = Int8Weight(*tiles, steps, scale, weight.shape)
         gpu.gemm.quantized_matmul(gpu.int8.quantize(x), rounded, None, 4096)
         gpu.gemm.quantized_matmul(gpu.inputs.fp8_inputs(x, None), fp8, None, 4096)
+    gpu.gemm.quantized_matmul(gpu.int8.quantize(torch.empty(1, 1024)), rounded, None, 4096)
     stack = Stack(*tiles, torch.ones(8, 2), None, steps)
     gpu.moe.grouped_matmul(halves(2, 1024), stack, torch.zeros(2, 1, dtype=torch.long))
 
