@@ -48,7 +48,7 @@ def bench_model(
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), quiet_transformers():
         progress("Timing", 0, 3)
         source, packed = Path(scratch, "dense"), Path(scratch, "packed")
-        converts = named and not hasattr(config, "num_experts")
+        converts = named and not getattr(config, "num_experts_per_tok", None)
         peers, dense_bytes = suite.dense(
             compiled and device.type == "cuda", source if converts else None
         )
