@@ -20,6 +20,7 @@ _PAIRS = {
 _MEDIA = {kind + ending for kind in ("image", "video", "audio") for ending in ("", "s")}
 _CONTEXT = ("input", "context")  # Alpaca and Dolly keep these beside an instruction.
 KEYS = {"text", "system", *_TURNS, *_MEDIA, *_CONTEXT, *(key for pair in _PAIRS for key in pair)}
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _JSON = json.JSONEncoder(ensure_ascii=False, default=str)
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's

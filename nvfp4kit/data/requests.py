@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from nvfp4kit.data.files import Records
 from nvfp4kit.data.records import (
+    IMAGE_PARTS,
     Document,
     Illustrated,
     Message,
@@ -83,7 +84,7 @@ def _request(record: Any, place: str, index: int, folder: Path) -> Request:
     prompt = take_turns(fields) or next((fields.pop(x) for x in _PROMPTS if x in fields), None)
     if not (prompt and isinstance(prompt, str | list)):
         raise InputError(f"{place} needs a `prompt`, or a list of `messages`")
-    images = [x for key in ("image", "images") for x in _listed(fields.pop(key, None) or [])]
+    images = _take_images(fields)
     if isinstance(prompt, str) and (images or fields.get("system")):
         prompt = [{"role": "user", "content": prompt}]
     files: list[Path] = []
@@ -100,6 +101,10 @@ def _request(record: Any, place: str, index: int, folder: Path) -> Request:
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def _take_images(fields: dict[str, Any]) -> list[Any]:
+    return [x for key in ("image", "images") for x in _listed(fields.pop(key, None) or [])]
 
 
 def _take_settings(fields: dict[str, Any], place: str) -> dict[str, Any]:
@@ -147,7 +152,7 @@ def with_images(messages: list[Message], images: list[Any], place: str) -> list[
 def document_with_images(record: Any, place: str, folder: Path) -> Document:
     """As `document_of`, but a record may hold images, as a request does. `text` is a caption."""
     fields = fields_of(record)
-    images = [x for key in ("image", "images") for x in _listed(fields.pop(key, None) or [])]
+    images = _take_images(fields)
     if isinstance(turns := take_turns(rest := dict(fields)), list):
         chat = [as_message(turn, f"{place}, message {n},") for n, turn in enumerate(turns, 1)]
     elif not images:
@@ -167,7 +172,7 @@ def document_with_images(record: Any, place: str, folder: Path) -> Document:
 
 
 def is_image(part: dict[str, Any]) -> bool:
-    return part.get("type") in ("image", "image_url", "input_image")
+    return part.get("type") in IMAGE_PARTS
 
 
 def _part(part: Any) -> Any:

@@ -18,6 +18,7 @@ from nvfp4kit.evaluation.tokens import mean_and_error, quantile
 from nvfp4kit.invariance.model import no_invariance_warning
 from nvfp4kit.kernels import devices
 from nvfp4kit.kernels.divergence import divergence
+from nvfp4kit.kernels.sizes import ceil_div
 from nvfp4kit.loading.load import load_source
 from nvfp4kit.models import outputs
 from nvfp4kit.models.source import Source
@@ -114,7 +115,7 @@ def shared_neighbours(ours: Tensor, truth: Tensor, count: int) -> float:
     """The share of an input's `count` nearest others that are as near in `truth` too. A tie, as
     between repeated inputs, agrees. Both hold unit vectors."""
     shares = []
-    for queries in torch.arange(0, len(ours), -(-len(ours) // MOST_QUERIES)).split(64):
+    for queries in torch.arange(0, len(ours), ceil_div(len(ours), MOST_QUERIES)).split(64):
         guess, real = ((x[queries] @ x.T).scatter(1, queries[:, None], -2) for x in (ours, truth))
         least = real.topk(count).values[:, -1:] - 1e-6
         shares.append(real.gather(1, guess.topk(count).indices) >= least)

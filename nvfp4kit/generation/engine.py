@@ -58,7 +58,7 @@ def free_cache(model: PreTrainedModel) -> None:
 def drop_prefixes(model: nn.Module) -> None:
     """Forget the keys and values that `reuse_cache` has kept, but not the graphs."""
     for owner, runner in list(_runners.items()):
-        if owner is model or model in owner.modules() or owner in model.modules():
+        if model in owner.modules() or owner in model.modules():
             runner.prefixes = {}
 
 

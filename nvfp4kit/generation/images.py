@@ -24,7 +24,6 @@ from nvfp4kit.models.source import load_tokenizer
 # Pillow would hand some other formats, such as EPS, to an external program.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 MOST_PIXELS = 80_000_000
-IMAGE_TYPES = ("image", "image_url", "input_image")
 
 
 def source_of(part: Mapping[str, Any]) -> Any:

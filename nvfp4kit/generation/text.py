@@ -17,8 +17,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from nvfp4kit.checkpoint.folder import locate
+from nvfp4kit.data.records import IMAGE_PARTS
 from nvfp4kit.errors import CheckpointError, InputError, NVFP4KitError, first_line
-from nvfp4kit.generation.images import IMAGE_TYPES, Images, load_processor, read_image, source_of
+from nvfp4kit.generation.images import Images, load_processor, read_image, source_of
 from nvfp4kit.models.source import load_tokenizer
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Tensor | np.ndarray
@@ -186,7 +187,7 @@ def _content_of(message: Any) -> Content:
 
 def _part(part: Any) -> dict[str, Any]:
     kind = part.get("type", "text") if isinstance(part, Mapping) else "text"
-    if kind in IMAGE_TYPES:
+    if kind in IMAGE_PARTS:
         return {"type": "image", "image": source_of(part)}
     if kind not in ("text", "input_text"):
         raise InputError(f"a message holds {kind!r}. {_TAKEN}")

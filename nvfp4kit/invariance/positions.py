@@ -15,17 +15,16 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from nvfp4kit.invariance.method import Method
-from nvfp4kit.invariance.probe import is_decoder
+from nvfp4kit.invariance.probe import decoder_of, is_decoder
 
 _outer = threading.local()
 _MEDIA = re.compile("pixel_values|grid_thw|input_features|encoder_outputs")
 
 
 def number_real_tokens(model: PreTrainedModel) -> None:
-    config, base = model.config, model.base_model
     if not is_decoder(model):
         return
-    decoder = base if config.get_text_config() is config else model.get_decoder()
+    decoder, base = decoder_of(model), model.base_model
     takes_positions = "position_ids" in inspect.signature(decoder.forward).parameters
     if takes_positions:
         for module in decoder.modules():

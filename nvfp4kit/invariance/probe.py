@@ -48,6 +48,12 @@ def is_decoder(model: PreTrainedModel) -> bool:
     return causal and not model.config.is_encoder_decoder
 
 
+def decoder_of(model: PreTrainedModel) -> Any:
+    """The stack of blocks that reads text, without a head or a vision tower."""
+    is_text_only = model.config.get_text_config() is model.config
+    return model.base_model if is_text_only else model.get_decoder()
+
+
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
@@ -74,7 +80,7 @@ def run(model: PreTrainedModel) -> Probe | None:
 def _one_block_of_each_kind(model: PreTrainedModel) -> Iterator[None]:
     """The others hand on their input, which spares `load` nearly all of the probe's time."""
     count = getattr(config := model.config.get_text_config(), "num_hidden_layers", None)
-    decoder = model.base_model if config is model.config else model.get_decoder()
+    decoder = decoder_of(model)
     lists = (x for x in decoder.children() if isinstance(x, nn.ModuleList) and len(x) == count)
     blocks, chosen = next(lists, ()), dict[Any, nn.Module]()
 

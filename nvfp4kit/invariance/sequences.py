@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from nvfp4kit.invariance.positions import cache_among, counted, given_tokens
+from nvfp4kit.invariance.probe import decoder_of
 from nvfp4kit.invariance.rope_scaling import follow_own_lengths
 from nvfp4kit.invariance.sparse import select_own_keys
 from nvfp4kit.runtime import attention
@@ -25,7 +26,7 @@ def follow_own_sequences(model: PreTrainedModel) -> None:
     select_own_keys(model)
     config, is_decoder = model.config, model.can_generate() and not model.config.is_encoder_decoder
     if is_decoder and config.get_text_config()._attn_implementation == attention.NAME:
-        decoder = model.base_model if config.get_text_config() is config else model.get_decoder()
+        decoder = decoder_of(model)
         if _arguments(decoder).varkw:
             decoder.register_forward_pre_hook(_describe_rows, with_kwargs=True)
     for module in model.modules():

@@ -1,7 +1,6 @@
 """`load`: a packed checkpoint to an ordinary transformers model."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ from nvfp4kit.checkpoint.contents import StoredLayer
 from nvfp4kit.checkpoint.headers import reading
 from nvfp4kit.checkpoint.hub import at_revision
 from nvfp4kit.checkpoint.layers import Quantized, read_layer
-from nvfp4kit.checkpoint.naming import natural
+from nvfp4kit.checkpoint.naming import experts_of, natural
 from nvfp4kit.checkpoint.scaled_fp8 import Widened
 from nvfp4kit.checkpoint.shards import CPU, PIECE_BYTES, Shards
 from nvfp4kit.errors import InputError
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 READERS = 4
-_EXPERT = re.compile(r"(.*experts)\.\d+\.\w+")
 
 
 @check_arguments
@@ -119,10 +117,10 @@ def _batches(shards: Shards, layers: list[StoredLayer]) -> Iterator[list[StoredL
     """Small experts of one block and one shape go together, and other layers alone."""
     alike = defaultdict(list)
     for layer in layers:
-        found = _EXPERT.fullmatch(layer.name)
-        if found and layer.format is NVFP4 and layer.shape[0] % 16 == 0:
+        block = experts_of(layer.name)
+        if block and layer.format is NVFP4 and layer.shape[0] % 16 == 0:
             parts = ((part, *shards.entries[key]) for part, key in layer.keys.items())
-            alike[found[1], layer.layout, *parts].append(layer)
+            alike[block, layer.layout, *parts].append(layer)
         else:
             yield [layer]
     for experts in alike.values():
