@@ -1,0 +1,168 @@
+"""Score our recipes beside llm-compressor's GPTQ on prose, code and chat.
+
+usage: accuracy_peers.py MODEL CALIBRATION_TEXT PROSE OUTPUT.json [--peer COMMAND]
+
+COMMAND starts an interpreter that has llmcompressor. Every checkpoint has 4.5 bits a weight, and
+those that are given text get the same 64 rows of it. The conversions run side by side, so their
+times are not reported. Prose and code are scored in 16 windows of 1,024 tokens. For chat, a source
+with a template answers chat_requests.txt, and the tokens of its answers are scored.
+"""
+
+import argparse
+import inspect
+import json
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
+
+from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT
+from nvfp4kit.checkpoint.store import Store
+from nvfp4kit.conversion.calibrate import read_calibration_text
+from nvfp4kit.conversion.pipeline import recipe_with
+from nvfp4kit.conversion.plan import make_plan
+from nvfp4kit.data.text import read_text
+from nvfp4kit.distributed import ProcessGroup
+from nvfp4kit.evaluation.reference import Reference
+from nvfp4kit.evaluation.tokens import mean_and_error, score_tokens
+from nvfp4kit.evaluation.windows import Window, token_windows
+from nvfp4kit.invariance.warning import no_invariance_warning
+from nvfp4kit.kernels.devices import choose_device
+from nvfp4kit.loading.load import load_source
+from nvfp4kit.models.source import Source, load_tokenizer
+from nvfp4kit.models.views import open_dense
+
+HERE = Path(__file__).parent
+ROWS, WINDOWS, WINDOW, ANSWER = 64, 16, 1024, 320
+BEGAN = time.monotonic()
+
+
+def say(message: object) -> None:
+    print(f"{time.monotonic() - BEGAN:4.0f} s  {message}", flush=True)
+
+
+def our_commands(model: str, text: str) -> dict[str, list[str]]:
+    """Each lacks only its output folder."""
+    start = [sys.executable, "-m", "nvfp4kit_cli", "quantize", model, "--bits", "4.5", "--no-eval"]
+    given = ["--calibration", text, "--calibration-rows", str(ROWS)]
+    return {
+        "fast": [*start, "--recipe", "fast", "-o"],
+        "auto": [*start, "--recipe", "auto", "-o"],
+        "calibrated-own-text": [*start, "--recipe", "calibrated", "-o"],
+        "calibrated": [*start, "--recipe", "calibrated", *given, "-o"],
+        "w4a4": [*start, "--recipe", "w4a4", *given, "-o"],
+    }
+
+
+def peer_commands(peer: str, source: Source, text: str, rows: Path) -> dict[str, list[str]]:
+    """The peer gets the very rows that `quantize` draws from the text."""
+    plan = make_plan(source, recipe_with("calibrated", text, ROWS, 4.5), DEFAULT_LAYOUT)
+    rows.write_text(json.dumps(read_calibration_text(plan, ProcessGroup()).rows.tolist()))
+    start = [*shlex.split(peer), str(HERE / "peer_gptq.py"), source.name, str(rows)]
+    return {f"llm-compressor-{preset}": [*start, preset] for preset in ("NVFP4A16", "NVFP4")}
+
+
+def convert(name: str, command: list[str], scratch: Path) -> str | None:
+    done = subprocess.run([*command, scratch / name], capture_output=True, text=True, check=False)
+    say(f"{name} failed:\n{done.stderr[-3000:]}" if done.returncode else f"{name} is converted")
+    return None if done.returncode else name
+
+
+def chat_windows(
+    source: Source, tokenizer: PreTrainedTokenizerBase, device: torch.device
+) -> list[Window]:
+    requests = (HERE / "chat_requests.txt").read_text(encoding="utf-8").splitlines()
+    prompts = tokenizer.apply_chat_template(
+        [[{"role": "user", "content": request}] for request in requests],
+        add_generation_prompt=True,
+        tokenize=False,
+    )
+    tokenizer.pad_token = end = tokenizer.eos_token
+    options = {"padding": True, "padding_side": "left", "add_special_tokens": False}
+    batch = tokenizer(prompts, return_tensors="pt", **options).to(device)
+    model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=source.dtype).to(device)
+    torch.manual_seed(0)
+    rows = model.generate(**batch, max_new_tokens=ANSWER, do_sample=True, temperature=0.7).cpu()
+    windows, width = [], batch.input_ids.shape[1]
+    for row, length in zip(rows, batch.attention_mask.sum(1).tolist(), strict=True):
+        answer = [*row[width:].tolist(), stop := tokenizer.convert_tokens_to_ids(end)]
+        scored = min(answer.index(stop) + 1, len(answer) - 1)
+        windows.append(Window(row[width - length : width + scored], scored))
+    return sorted(windows, key=lambda window: len(window.ids))
+
+
+def texts_to_score(source: Source, prose: str, device: torch.device) -> dict[str, list[Window]]:
+    tokenizer = load_tokenizer(source.folder, source.config)
+    files = {"prose": prose, "code": inspect.__file__}
+    texts = {k: token_windows(read_text(x), tokenizer, WINDOW, WINDOWS) for k, x in files.items()}
+    if tokenizer.chat_template:
+        texts["chat"] = chat_windows(source, tokenizer, device)
+    return texts
+
+
+def score(folder: Path, texts: dict[str, list[Window]], reference: Reference, store: Store) -> dict:
+    with no_invariance_warning():
+        model = load_source(Source.open(folder), reference.device, torch.float32, True)
+    windows = [window for text in texts.values() for window in text]
+    tokens = score_tokens(model, windows, reference, store, lambda _: None)
+    found, first = {}, 0
+    for name, text in texts.items():
+        counts = [window.scored for window in text]
+        part = slice(first, first := first + sum(counts))
+        kl, error = mean_and_error(tokens.kl[part], counts)
+        found[name] = {
+            "kl": kl,
+            "kl_error": error,
+            "top1_agreement": tokens.top1_agrees[part].mean().item(),
+            "perplexity": tokens.loss[part].mean().exp().item(),
+            "reference_perplexity": tokens.reference_loss[part].mean().exp().item(),
+            "tokens": sum(counts),
+        }
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "calibration", "prose", "output"):
+        parser.add_argument(name)
+    parser.add_argument("--peer", default=sys.executable)
+    parser.add_argument("--only", nargs="+", help="the names of the checkpoints to make")
+    parser.add_argument("--jobs", type=int, default=7, help="how many conversions run at once")
+    parser.add_argument("--name", help="what to call the model in the output")
+    args = parser.parse_args()
+    source, device = open_dense(args.model), choose_device(None)
+    results = {
+        "model": args.name or args.model,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "versions": {"python": platform.python_version()}
+        | {name: version(name) for name in ("torch", "transformers")},
+        "calibration": {"text": Path(args.calibration).name, "rows": ROWS},
+        "scores": {},
+    }
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
+        scratch = Path(folder)
+        commands = peer_commands(args.peer, source, args.calibration, scratch / "rows.json")
+        commands |= our_commands(args.model, args.calibration)
+        jobs = [pool.submit(convert, x, commands[x], scratch) for x in args.only or commands]
+        texts = texts_to_score(source, args.prose, device)
+        reference, store = Reference(source, device), Store(scratch, durable=False)
+        reference.run([x for text in texts.values() for x in text], store, lambda _: None)
+        say("the reference is ready")
+        for name in filter(None, (job.result() for job in as_completed(jobs))):
+            found = results["scores"][name] = score(scratch / name, texts, reference, store)
+            say(f"{name}: KL " + ", ".join(f"{x['kl']:.4f} on {k}" for k, x in found.items()))
+            Path(args.output).write_text(json.dumps(results, indent=1) + "\n")
+    if len(results["scores"]) < len(jobs):
+        sys.exit("a conversion failed")
+
+
+if __name__ == "__main__":
+    main()
