@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nvfp4kit.checkpoint.layers import read_layer
 from nvfp4kit.checkpoint.quant_config import layout_of
+from nvfp4kit.checkpoint.scaled_fp8 import Widened
 from nvfp4kit.checkpoint.shards import CPU, Entry, Shards
 from nvfp4kit.errors import CheckpointError
 from nvfp4kit.formats.spec import KV_SCALES
@@ -25,18 +26,19 @@ def is_nvfp4(source: Source) -> bool:
 class Unpacked(Shards):
     def __init__(self, source: Source) -> None:
         base = replace(source, adapter=None)
-        self._stored, self.files = source.shards, source.shards.files
+        self._stored = Widened(source.shards, base.contents, source.dtype)
+        self.files = source.shards.files
         self._layers = {f"{layer.name}.weight": layer for layer in base.contents.layers}
         self._transposed = {x.key for x in base.packed_match.layers if x.transposed}
         kept = (key for key in base.contents.others if not key.endswith(KV_SCALES))
-        self.entries = {key: source.shards.entries[key] for key in kept} | {
+        self.entries = {key: self._stored.entries[key] for key in kept} | {
             key: Entry(source.dtype, layer.shape[::-1] if key in self._transposed else layer.shape)
             for key, layer in self._layers.items()
         }
 
     def read_exact(self, key: str, device: torch.device = CPU, index: int | None = None) -> Tensor:
         if key not in self._layers:
-            return self._stored.read(key, device, index)
+            return self._stored.read_exact(key, device, index)
         weight = read_layer(self._stored, self._layers[key], device).weight.dequantize()
         return weight.T if key in self._transposed else weight
 
