@@ -1,8 +1,9 @@
 """What a quantized checkpoint holds, from its config and headers, which must agree."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
@@ -106,17 +107,25 @@ def read_contents(
     return Contents(layout, quantization, layers, others, spare, widened, scheme)
 
 
+def fp8_scale_key(key: str, keys: Container[str]) -> str | None:
+    """Where an FP8 matrix, or a stack of them, has its scales."""
+    names = f"{key}_scale", f"{key}_scale_inv", re.sub(r"weight$", "scale", key)
+    return next((name for name in names if name in keys and name != key), None)
+
+
 def _widened(headers: Mapping[str, Header], keeps_fp8: bool) -> dict[str, str]:
     found = {}
     for key, (kind, shape, *_) in headers.items():
-        if kind == "F8_E4M3" and _is_matrix(key, shape):
-            names = [key.removesuffix("weight") + x for x in (SCALES, f"{SCALES}_inv", "scale")]
-            if scale := next((name for name in names if name in headers), None):
-                by_row = headers[scale].shape in ((), (1,), shape[:1], (shape[0], 1))
-                plain = scale == names[0] and headers[scale].kind not in ("U8", "F8_E8M0")
-                if not (keeps_fp8 and by_row and plain):
-                    found[key] = scale
+        if _is_fp8(headers[key]) and (scale := fp8_scale_key(key, headers)):
+            by_row = headers[scale].shape in ((), (1,), shape[:1], (shape[0], 1))
+            plain = scale.endswith(f".{SCALES}") and headers[scale].kind not in ("U8", "F8_E8M0")
+            if not (keeps_fp8 and by_row and plain and kind == "F8_E4M3"):
+                found[key] = scale
     return found
+
+
+def _is_fp8(header: Header) -> bool:
+    return header.kind in ("F8_E4M3", "F8_E5M2") and len(header.shape) > 1
 
 
 def _is_matrix(key: str, shape: tuple[int, ...]) -> bool:
@@ -151,6 +160,8 @@ def _sort_keys(headers: Mapping[str, Header]) -> tuple[list[StoredLayer], list[s
     scales = tuple(x.key_for(part) for x in LAYOUTS.values() for part in parts)
     if stray := next((key for key in others if key.endswith(scales)), None):
         raise CheckpointError(f"{stray} belongs to a layer that has no {CODES}")
+    if bare := next((key for key in others if _is_fp8(headers[key])), None):
+        raise CheckpointError(f"{bare} is in FP8, but has no {SCALES} or {SCALES}_inv")
     return layers, others
 
 

@@ -2,7 +2,6 @@
 experts apart and ties stored once."""
 
 import os
-import re
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from nvfp4kit.checkpoint.contents import fp8_scale_key
 from nvfp4kit.checkpoint.quant_config import check_rotations, stated_in
 from nvfp4kit.checkpoint.scaled_fp8 import read_fp8, scale_block
 from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
@@ -137,9 +137,7 @@ def _decoded(source: Source, shards: Shards) -> Shards:
     check_rotations(source.name, config)
     hidden |= {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
     for key in narrow:
-        names = f"{key}_scale_inv", f"{key}_scale", re.sub(r"weight$", "scale", key)
-        scale = next((name for name in names if name in entries and name != key), None)
-        if scale is None:
+        if not (scale := fp8_scale_key(key, entries)):
             raise CheckpointError(f"{key} is in FP8, but has no {SCALES} or {SCALES}_inv")
         block = scale_block(key, entries[key].shape, entries[scale].shape, config)
         nbytes = entries[key].nbytes + entries[scale].nbytes
