@@ -1,9 +1,10 @@
 """`quantize`, as a line of stages: plan, read text, estimate, calibrate, write, score."""
 
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,6 +29,8 @@ from nvfp4kit.models.source import Source
 from nvfp4kit.models.unpacked import to_quantize
 from nvfp4kit.models.views import dense_view
 from nvfp4kit.recipe.schema import Recipe, read_recipe
+from nvfp4kit.reporting.log import RunLog, run_log
+from nvfp4kit.reporting.markup import size
 from nvfp4kit.reporting.progress import Progress, silent
 
 _T = TypeVar("_T")
@@ -49,6 +52,7 @@ class _Run(NamedTuple):
     progress: Progress
     announce: Callable[[Report], object] | None
     batches: Iterable[Any] | None
+    log: RunLog
 
 
 @check_arguments
@@ -78,6 +82,7 @@ def quantize(
     stopped goes on from where it was when it is repeated. With `evaluate`, the saved
     checkpoint is then scored against the source on the built-in text. If that cannot be done, the
     report says why. `announce` is given a dry run's report before the long work starts.
+    The run is logged in the file `report.log`, in `NVFP4KIT_LOG_DIR` if that is set.
 
     Under torchrun or accelerate launch every process must make the same call, and they divide the
     work. With `distributed=False` this process works alone.
@@ -88,27 +93,35 @@ def quantize(
     name = split_revision(str(model))[0] if is_hub_id(model) else model
     name = Path(os.path.abspath(name)).name  # noqa: PTH100 (resolve would follow links)
     output = f"{name}-NVFP4" if output is None else os.fspath(output)
-    device = choose_device(device)
-    if distributed and device.type == "cuda" and (rank := local_rank()) is not None:
-        device = choose_device(rank)
-    with on_device(device), process_group(distributed, device) as processes:
-        with processes.together():
-            stored = Source.open(at_revision(model, revision))
-            exact = dense_view(stored)
-            source = to_quantize(stored, exact)
-        if not processes.is_main:
-            progress, announce = silent, None
-        run = _Run(
-            recipe, output, Path(output).expanduser().resolve(), overwrite, dry_run, evaluate,
-            device, processes, progress, announce, batches_in(calibration),
-        )  # fmt: skip
-        report, reason = or_uncalibrated(
-            recipe, lambda chosen: _convert(make_plan(source, chosen, LAYOUTS[layout]), run)
-        )
-        if reason:
-            report.not_calibrated = reason
-    if evaluate and report.written and processes.is_main:
-        _score(report, exact, run)
+    target = Path(output).expanduser().resolve()
+    rank = local_rank() if distributed else None
+    number = 0 if rank is None else int(os.environ.get("RANK", rank))
+    title = f"quantize {at_revision(model, revision)} to {target}, in the layout {layout}"
+    with nullcontext(RunLog()) if dry_run else run_log(target, title, number) as log:
+        log.write(f"Recipe: {json.dumps(recipe.for_record())}")
+        device = choose_device(device)
+        if device.type == "cuda" and rank is not None:
+            device = choose_device(rank)
+        with on_device(device), process_group(distributed, device) as processes:
+            log.uses(device, processes.size)
+            with processes.together():
+                stored = Source.open(at_revision(model, revision))
+                exact = dense_view(stored)
+                source = to_quantize(stored, exact)
+            if not processes.is_main:
+                progress, announce = silent, None
+            run = _Run(
+                recipe, output, target, overwrite, dry_run, evaluate, device, processes,
+                log.watching(progress), announce, batches_in(calibration), log,
+            )  # fmt: skip
+            report, reason = or_uncalibrated(
+                recipe, lambda chosen: _convert(make_plan(source, chosen, LAYOUTS[layout]), run)
+            )
+            if reason:
+                report.not_calibrated = reason
+        if evaluate and report.written and processes.is_main:
+            _score(report, exact, run)
+        _log_result(report, log)
     return report
 
 
@@ -156,6 +169,8 @@ def _convert(plan: Plan, run: _Run) -> Report:
         check_output(run.target, inputs, run.overwrite, needs.disk)
         check_memory(needs, plan)
     report = describe(plan, run.output, needs)
+    report.log = log = str(run.log.path) if run.log.path else None
+    run.log.write(f"Estimate: {needs.model_dump_json()}")
     if run.dry_run:
         return report
     if run.announce:
@@ -169,10 +184,14 @@ def _convert(plan: Plan, run: _Run) -> Report:
             plan, changed, summary = calibrator.run(text)
         write_weights(plan, folder, run.device, store, changed, processes, run.progress)
         report = describe(plan, run.output, needs)
-        report.written = True
+        report.written, report.log = True, log
         report.calibration = summary
         if processes.is_main:
             write_metadata(plan, folder, report, digest)
+    run.log.write(
+        f"Wrote {size(report.whole_model.packed_bytes)}: {report.packed_layers:,} quantized layers "
+        f"at {report.bits_per_weight:g} bits a weight"
+    )
     return report
 
 
@@ -189,6 +208,8 @@ def _open_store(folder: Path, source: Source, digest: str | None, run: _Run) -> 
     with run.processes.together():
         if run.processes.is_main:
             store.open_for(facts, run.overwrite, run.target)
+    if kept := len(list(folder.glob("*.safetensors"))):
+        run.log.write(f"Resuming with {kept:,} finished piece(s)")
     return store
 
 
@@ -203,3 +224,15 @@ def _score(report: Report, source: Source, run: _Run) -> None:
     else:
         with suppress(OSError):  # The card that is there already is true, only shorter.
             replace_own_text(run.target, CARD, model_card(run.target, source, report))
+
+
+def _log_result(report: Report, log: RunLog) -> None:
+    if report.not_calibrated:
+        log.write(f"Not calibrated: {report.not_calibrated}")
+    if report.calibration:
+        log.write(f"Calibration: {report.calibration.model_dump_json(exclude_defaults=True)}")
+    if scores := report.scores:
+        figures = {key: x for key, x in scores if isinstance(x, float)}
+        log.write(f"Scores: {', '.join(f'{key} {x:.6g}' for key, x in figures.items())}")
+    if report.not_scored:
+        log.write(f"Not scored: {report.not_scored}")

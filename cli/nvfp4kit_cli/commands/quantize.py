@@ -59,6 +59,8 @@ def _announce(report: "Report", err: bool = True) -> None:
         if needs.seconds > LONG_SECONDS:
             line += " --recipe fast is much quicker, and loses more quality."
         click.echo(line, err=err)
+        if report.log:
+            display.note(f"Log: {report.log}")
 
 
 def _show(report: "Report") -> None:
@@ -101,6 +103,8 @@ def _show(report: "Report") -> None:
         click.echo(f"Not scored: {report.not_scored}\n")
     if report.left_behind:
         display.paragraph(f"Left behind, as no part of the model: {', '.join(report.left_behind)}")
+    if report.log:
+        click.echo(display.harmless(f"Log: {report.log}"))
     click.echo(f"Wrote {report.output}" if report.written else f"Would write {report.output}")
 
 
