@@ -1,14 +1,13 @@
 """Makes a whole transformers model batch-invariant, and names what it cannot vouch for."""
 
-import inspect
 from collections.abc import Iterator
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from nvfp4kit.invariance import modules, probe
+from nvfp4kit.invariance.caches import keep_the_past
 from nvfp4kit.invariance.forward import InvariantForward, is_container
 from nvfp4kit.invariance.positions import number_real_tokens
 from nvfp4kit.invariance.sequences import follow_own_sequences
@@ -36,10 +35,9 @@ def make_invariant(model: PreTrainedModel) -> None:
         if name and (replacement := modules.invariant_replacement(module)):
             model.set_submodule(name, replacement.train(module.training))
     _give_our_attention(model)
+    keep_the_past(model)
     number_real_tokens(model)
     follow_own_sequences(model)
-    if "cache" in inspect.signature(model.forward).parameters:
-        model.register_forward_pre_hook(_rename_cache, with_kwargs=True)
     _wrap(model, "")
     _probed.pop(model, None)
     if not is_silenced.get():
@@ -64,13 +62,6 @@ def _give_our_attention(model: PreTrainedModel) -> None:
     model.set_attn_implementation(attention.NAME)
     if not (is_trusted or (wanted and wanted.is_near(probe.run(model)))):
         model.set_attn_implementation(own)
-
-
-def _rename_cache(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """transformers renamed the argument. Some families ignore the old name, and so the past."""
-    if "past_key_values" in kwargs and "cache" not in kwargs:
-        kwargs["cache"] = kwargs.pop("past_key_values")
-    return args, kwargs
 
 
 def _unwrapped(parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 TOKENS, PADDING = 4, 3
-_CACHE_NAMES = "cache", "cache_params", "past_key_values"
+CACHE_NAMES = "cache", "cache_params", "past_key_values"
 
 
 class Probe(NamedTuple):
@@ -76,13 +76,36 @@ def run(model: PreTrainedModel) -> Probe | None:
     return None
 
 
+def _blocks(model: PreTrainedModel) -> Any:
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    children = decoder_of(model).children()
+    return next((x for x in children if isinstance(x, nn.ModuleList) and len(x) == count), ())
+
+
+def first_block_inputs(model: PreTrainedModel) -> dict[str, Any]:
+    """Its keywords, when the decoder is asked to use a cache. No block runs."""
+    found = {}
+
+    def stop(_: nn.Module, __: Any, kwargs: dict[str, Any]) -> None:
+        found.update(kwargs)
+        raise StopIteration
+
+    with _evaluating(model), suppress(Exception), ExitStack() as hook:
+        hook.enter_context(_blocks(model)[0].register_forward_pre_hook(stop, with_kwargs=True))
+        ids, mask = _batch(model)
+        decoder_of(model)(input_ids=ids, attention_mask=mask, use_cache=True)
+    return found
+
+
+def cache_name(module: nn.Module) -> str:
+    taken = inspect.signature(module.forward).parameters
+    return next((name for name in CACHE_NAMES if name in taken), CACHE_NAMES[-1])
+
+
 @contextmanager
 def _one_block_of_each_kind(model: PreTrainedModel) -> Iterator[None]:
     """The others hand on their input, which spares `load` nearly all of the probe's time."""
-    count = getattr(config := model.config.get_text_config(), "num_hidden_layers", None)
-    decoder = decoder_of(model)
-    lists = (x for x in decoder.children() if isinstance(x, nn.ModuleList) and len(x) == count)
-    blocks, chosen = next(lists, ()), dict[Any, nn.Module]()
+    config, blocks, chosen = model.config.get_text_config(), _blocks(model), dict[Any, nn.Module]()
 
     def forward(block: nn.Module, kind: Any, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else kwargs.get("hidden_states")
@@ -125,10 +148,8 @@ def _run_decoder(model: PreTrainedModel) -> Probe:
     ids, mask = _batch(model)
     output = model(input_ids=ids, attention_mask=mask, use_cache=True, return_dict=True)
     padded, plain = output[0][0, PADDING:], output[0][1]
-    taken = inspect.signature(model.forward).parameters
-    name = next((name for name in _CACHE_NAMES if name in taken), _CACHE_NAMES[-1])
-    if (cache := next(filter(None, map(output.get, _CACHE_NAMES)), None)) is not None:
-        inputs = {"attention_mask": torch.cat([mask, mask[:, -1:]], 1), name: cache}
+    if (cache := next(filter(None, map(output.get, CACHE_NAMES)), None)) is not None:
+        inputs = {"attention_mask": torch.cat([mask, mask[:, -1:]], 1), cache_name(model): cache}
         step = model(input_ids=ids[[1, 1], TOKENS, None], use_cache=True, **inputs)
         padded = torch.cat([padded, step[0][0]])
     return Probe(padded.float(), plain[: len(padded)].float())

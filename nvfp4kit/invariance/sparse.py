@@ -12,6 +12,7 @@ from nvfp4kit.invariance.method import Method
 from nvfp4kit.runtime.routers import StableTopK
 
 _NO_MASK = "hidden_states", "q_residual", "position_ids", "past_key_values", "layer_idx"
+_GIVEN_KEYS = "query_states", "key_states", "attention_mask"
 
 
 def select_own_keys(model: nn.Module) -> None:
@@ -19,6 +20,8 @@ def select_own_keys(model: nn.Module) -> None:
         if _is_indexer(module):
             module.register_forward_pre_hook(_start_stable_topk)
             module.register_forward_hook(_end_stable_topk, always_call=True)
+            if tuple(inspect.signature(module.forward).parameters)[:3] == _GIVEN_KEYS:
+                module.forward = _PaddingFirst(module)
         compressor = getattr(module, "compressor", None)
         if compressor and tuple(inspect.signature(compressor.forward).parameters) == _NO_MASK:
             module.register_forward_pre_hook(_mark_padding, with_kwargs=True)
@@ -53,6 +56,30 @@ def _mark_padding(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         return None
     is_real = rows.real[:, -positions.shape[1] :] != 0
     return args, kwargs | {"position_ids": positions.where(is_real, -1)}
+
+
+class _PaddingFirst(Method):
+    """An indexer that is given all the keys, as Kolibri's, takes a row's last ones for its real
+    ones. It is shown each row with the padding first, and what it selects is moved back."""
+
+    def __call__(self, q: Tensor, k: Tensor, counts: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """`counts` ends with the running count of each row's real tokens."""
+        module, rows = self.module(), kwargs.get("nvfp4kit_rows")
+        if rows is None or rows.real is None:
+            return type(module).forward(module, q, k, counts, *args, **kwargs)
+        real = (rows.real != 0).long()
+        moved, keys = real.sort(stable=True)
+        queries = real[:, -q.shape[2] :].argsort(stable=True)
+        indices, *others = type(module).forward(
+            module,
+            q.take_along_dim(queries[:, None, :, None], 2),
+            torch.cat([k.take_along_dim(keys[:, None, :, None], 2), k[:, :, keys.shape[1] :]], 2),
+            torch.cat([counts[:, : -keys.shape[1]], moved.cumsum(1)], 1),
+            *args, **kwargs,
+        )  # fmt: skip
+        indices = indices.long().take_along_dim(queries.argsort()[..., None], 1)
+        found = keys[:, None].take_along_dim(indices.clamp(min=0), 2)
+        return found.where(indices >= 0, -1), *others
 
 
 class _RowByRow(Method):
