@@ -33,6 +33,11 @@ def pytest_runtest_teardown(item):
         torch.cuda.empty_cache()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def logs(tmp_path_factory):
+    os.environ["NVFP4KIT_LOG_DIR"] = str(tmp_path_factory.mktemp("logs"))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

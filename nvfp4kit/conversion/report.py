@@ -77,6 +77,7 @@ class Report(BaseModel):
     not_calibrated: str | None = None  # why auto fell back to fast
     scores: Scores | None = None
     not_scored: str | None = None  # why not
+    log: str | None = None  # the file
 
 
 def describe(plan: Plan, output: str, needs: Needs) -> Report:
