@@ -22,7 +22,7 @@ def bundled_rows(
     """The first so many tokens, in rows of `length`, or shorter ones if those would be too few."""
     ids = list[int]()
     for document in text.documents:
-        ids += _tokens(document, tokenizer)
+        ids += document_tokens(document, tokenizer)
     start = leading_bos(tokenizer)
     ids = ids[:tokens]
     room = max(min(length - len(start), len(ids) // least_rows), 1)
@@ -30,7 +30,7 @@ def bundled_rows(
     return torch.tensor(rows, dtype=torch.long, device="cpu")
 
 
-def _tokens(document: Document, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def document_tokens(document: Document, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
     if isinstance(document, str):
         return encode(document + "\n")

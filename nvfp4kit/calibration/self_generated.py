@@ -3,14 +3,16 @@
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import cycle
 
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from nvfp4kit.calibration.rows import document_tokens
 from nvfp4kit.checkpoint.layers import Quantized
-from nvfp4kit.data.rows import render_chat
+from nvfp4kit.data.rows import read_corpus, render_chat
 from nvfp4kit.data.text import document_mark
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import InputError
@@ -22,7 +24,9 @@ from nvfp4kit.kernels.quantize import finite_largest, quantize_tensor
 from nvfp4kit.loading.building import build, finish
 from nvfp4kit.models.layers import Group
 from nvfp4kit.models.source import Source
+from nvfp4kit.recipe.schema import BUNDLED
 
+OPENING_TOKENS = 8, 64  # the fewest and the most
 _MARK = "\ue000"
 
 
@@ -34,7 +38,6 @@ def generate_rows(
     """[rows, tokens]. The runtime is batch-invariant, so the size of a batch changes no token."""
     (count, length), model = shape, _sampling_model(source, groups, device)
     prompts = _openings(tokenizer, source, count, length, seed)
-    length -= max(map(len, prompts)) - min(map(len, prompts))
     requests = [
         Request(row, prompts[row], Settings(length - len(prompts[row]), 1.0), seed << 20 | row)
         for row in range(count)[processes.part(count)]
@@ -73,19 +76,22 @@ def _sampling_model(source: Source, groups: list[Group], device: torch.device) -
 def _openings(
     tokenizer: PreTrainedTokenizerBase, source: Source, count: int, length: int, seed: int
 ) -> list[list[int]]:
-    """Rows start a document, a document with a token drawn at random, or the user's turn of a chat.
-    A random token leads to code, other languages and other rare kinds of text."""
-    marks = document_mark(tokenizer)
-    chat = _chat_opening(tokenizer)
+    """Left to itself a model writes mostly prose, so three rows in four open as a document of the
+    bundled text does, with code, maths, chat or another language. The rest start a document with a
+    token drawn at random, or the user's turn of a chat, which leads to what that text lacks."""
+    marks, chat = document_mark(tokenizer), _chat_opening(tokenizer)
     generator = random.Random(seed)
     known = min(len(tokenizer), source.config.get_text_config().vocab_size)
+    documents = cycle(document_tokens(x, tokenizer) for x in read_corpus(BUNDLED, count).documents)
     openings = []
     for row in range(count):
-        if row % 3 == 2 and 0 < len(chat) < length // 4:
-            openings.append(chat)
+        if row % 4 < 3:
+            opening = marks + next(documents)[: generator.randint(*OPENING_TOKENS)]
+        elif row % 8 == 3 and chat:
+            opening = chat
         else:
-            drawn = [generator.randrange(known)]
-            openings.append(marks + drawn if row % 2 or not marks else marks)
+            opening = [*marks, generator.randrange(known)]
+        openings.append([token for token in opening if token < known][: max(length // 4, 1)])
     return openings
 
 
