@@ -1,14 +1,11 @@
-"""Time a recipe on a few blocks of a named shape with random weights, and project the whole model.
+"""Time `quantize` on the whole of a named shape with random weights, within a cap on GPU memory.
 
-usage: calibration_scale.py SHAPE RECIPE BLOCKS TOKENIZER TEXT [ROWS [STEPS]]
-
-Each stage's time is taken as proportional to the number of blocks. That overstates it, since the
-embedding and the head are counted with them. TOKENIZER is any model's folder, and a TEXT of - is
-the recipe's own.
+The time includes writing the model's own text and the default scoring, but not making the source.
+The cap counts all that the process holds on the card, its CUDA context too.
 """
 
+import argparse
 import json
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -21,35 +18,62 @@ from nvfp4kit.bench.random_weights import write_random
 from nvfp4kit.bench.shapes import config_of
 from nvfp4kit.recipe.schema import read_recipe
 
-if __name__ == "__main__":
-    shape, name, blocks, tokenizer, text, *counts = sys.argv[1:]
-    config, device = config_of(shape), torch.device("cuda")
-    whole, config.num_hidden_layers = config.num_hidden_layers, int(blocks)
-    keys = dict(zip(("calibration_rows", "steps"), map(int, counts), strict=False))
-    recipe = read_recipe(name).changed(calibration=None if text == "-" else text, **keys)
-    stages, begun, last = {}, set(), time.perf_counter()
+CONTEXT_BYTES = 0.75e9  # of CUDA, cuBLAS and the loaded kernels, which torch does not count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape")
+    parser.add_argument("tokenizer", help="any model's folder")
+    parser.add_argument("--recipe", default="calibrated")
+    parser.add_argument("--gb", type=float, help="the cap")
+    parser.add_argument("--blocks", type=int, help="fewer than the shape has")
+    parser.add_argument("--text", help="in place of the model's own")
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--steps", type=int)
+    given = parser.parse_args()
+    config, device = config_of(given.shape), torch.device("cuda", 0)
+    config.num_hidden_layers = given.blocks or config.num_hidden_layers
+    recipe = read_recipe(given.recipe).changed(
+        calibration=given.text, calibration_rows=given.rows, steps=given.steps
+    )
+    stages, last, peak = [], 0.0, 0
+
+    def end_stage(name: str) -> None:
+        nonlocal last, peak
+        torch.cuda.synchronize()
+        seconds, held = time.perf_counter() - last, torch.cuda.max_memory_allocated()
+        stages.append(name)
+        print(f"{seconds:6.1f} s {held / 1e9:5.1f} GB  {name}", flush=True)
+        last, peak = last + seconds, max(peak, held)
+        torch.cuda.reset_peak_memory_stats()
 
     def progress(stage: str, done: int, total: int) -> None:
-        global last
-        torch.cuda.synchronize()
-        spent_on = stage if stage in begun else "Setting up"
-        stages[spent_on] = stages.get(spent_on, 0) - last + (last := time.perf_counter())
-        begun.add(stage)
+        if f"before {stage}" not in stages:
+            end_stage(f"before {stage}")
+        if done >= total and stage not in stages:
+            end_stage(stage)
 
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "source")
         write_random(config, source, device, packed=False)
-        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(source)
+        AutoTokenizer.from_pretrained(given.tokenizer).save_pretrained(source)
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        last = time.perf_counter()
-        report = nvfp4kit.quantize(
-            source, Path(scratch, "out"), recipe=recipe, evaluate=False, progress=progress
-        )
-        progress("Writing", 1, 1)
+        if given.gb:
+            share = (given.gb * 1e9 - CONTEXT_BYTES) / torch.cuda.mem_get_info()[1]
+            torch.cuda.set_per_process_memory_fraction(share)
+        began = last = time.perf_counter()
+        report = nvfp4kit.quantize(source, Path(scratch, "out"), recipe=recipe, progress=progress)
+        end_stage("after")
     print(json.dumps({
-        "shape": shape, "recipe": name, "blocks": int(blocks), "rows": report.calibration.rows,
-        "seconds": {stage: round(seconds, 1) for stage, seconds in stages.items()},
-        "projected_minutes": round(sum(stages.values()) * whole / int(blocks) / 60, 1),
-        "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 1),
-        "estimated_gb": round(report.needs.memory / 1e9, 1),
+        "shape": given.shape, "recipe": given.recipe, "blocks": config.num_hidden_layers,
+        "rows": report.calibration.rows, "cap_gb": given.gb, "seconds": round(last - began, 1),
+        "peak_gb": round(peak / 1e9, 1), "estimated_gb": round(report.needs.memory / 1e9, 1),
+        "estimated_seconds": report.needs.seconds,
+        "kl": report.scores.kl if report.scores else report.not_scored,
     }))  # fmt: skip
+
+
+if __name__ == "__main__":
+    main()

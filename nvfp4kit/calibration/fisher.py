@@ -8,15 +8,20 @@ in attention a matrix over each head's outputs, as in YAQA (Tseng et al., 2025).
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nvfp4kit.calibration.batches import size_of
-from nvfp4kit.calibration.model import MoE, OffloadedModel, Rows, check_finite
+from nvfp4kit.calibration.heap import Arena
+from nvfp4kit.calibration.model import CPU_ACTIVATION_BYTES, MoE, OffloadedModel, Rows, check_finite
+from nvfp4kit.calibration.products import LEAST_TOKENS, Multiplier
+from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.loading.offload import Linear
 from nvfp4kit.models.head import Head
@@ -34,26 +39,36 @@ def backpropagate(
     """One sampled gradient for each row. `linear` and `moe` run the source, and hook what they
     want the gradients of. `at_head` gets the head's input."""
     generator = torch.Generator(model.device).manual_seed(seed << 20 | model.processes.rank)
-    if not isinstance(rows, Tensor):
-        with model.running(linear, moe), model.differentiable(max(map(size_of, rows))):
-            for batch in model.processes.share(rows):
-                found = model.outputs(batch)
-                check_finite("its output", found.states)
-                model.backward(found.states, _output_gradient(found, generator))
-                advance(model.processes.size)
-        return
-    head = model.head
-    batches = model.batches(rows, 1024, 16384)
-    with model.running(linear, moe), model.differentiable(batches[0].numel()):
-        for ids in batches:
-            hidden = model.hidden_states(ids)
-            flat = hidden.detach().flatten(0, -2)
-            check_finite("its head", flat)
-            gradients = [_sampled_gradient(head, x, generator) for x in flat.split(head.rows)]
-            if at_head:
-                at_head(flat)
-            model.backward(hidden, torch.cat(gradients))
-            advance(len(ids) * model.processes.size)
+
+    def of_batch(batch: Any) -> None:
+        found = model.outputs(batch)
+        check_finite("its output", found.states)
+        model.backward(found.states, _output_gradient(found, generator))
+
+    def of_tokens(ids: Tensor) -> None:
+        hidden = model.hidden_states(ids)
+        flat = hidden.detach().flatten(0, -2)
+        check_finite("its head", flat)
+        gradient = sampler.gradient(flat, generator)
+        if at_head:
+            at_head(flat)
+        model.backward(hidden, gradient)
+
+    batches: Sequence[Any]
+    run: Callable[[Any], None]
+    if is_tokens := isinstance(rows, Tensor):
+        sampler, batches = _LabelSampler(model.head), model.batches(rows, 512, 16384)
+        run, tokens = of_tokens, batches[0].numel()
+    else:
+        run, batches, tokens = of_batch, model.processes.share(rows), max(map(size_of, rows))
+    arena = Arena(int(CPU_ACTIVATION_BYTES)) if model.device == CPU else None
+    saving = arena or nullcontext()
+    with model.running(linear, moe), model.weights_kept(), model.differentiable(tokens), saving:
+        for batch in batches:
+            run(batch)
+            if arena:
+                arena.clear()
+            advance((len(batch) if is_tokens else 1) * model.processes.size)
 
 
 def _output_gradient(found: Outputs, generator: torch.Generator) -> Tensor:
@@ -69,12 +84,31 @@ def _output_gradient(found: Outputs, generator: torch.Generator) -> Tensor:
     return noise - probabilities * noise.sum(1, keepdim=True)
 
 
-def _sampled_gradient(head: Head, hidden: Tensor, generator: torch.Generator) -> Tensor:
+class _LabelSampler:
     """At the logits, the Fisher matrix is the covariance of a sampled one-hot label. The difference
     of two samples has twice that covariance, and needs no product with the head."""
-    probabilities = head.logits(hidden).softmax(-1, torch.float32)
-    rows = head.module.weight[probabilities.multinomial(SAMPLES, True, generator=generator)]
-    return (rows[:, ::2] - rows[:, 1::2]).sum(1) * SAMPLES**-0.5
+
+    def __init__(self, head: Head) -> None:
+        self._head, self._times_head = head, Multiplier(head.module.weight.T)
+
+    def gradient(self, hidden: Tensor, generator: torch.Generator) -> Tensor:
+        """At the head's input."""
+        # A CPU passes over logits fastest while they fit its cache.
+        step = max(self._head.rows // 8, LEAST_TOKENS) if hidden.is_cpu else self._head.rows
+        draws = 1 - torch.rand(len(hidden), SAMPLES, generator=generator, device=hidden.device)
+        parts = [x.tensor_split(max(len(x) // step, 1)) for x in (hidden, draws)]
+        room = hidden.new_empty(len(parts[0][0]), len(self._head.module.weight))
+        logits = (self._times_head(x, room[: len(x)]) for x in parts[0])
+        return torch.cat(list(map(self._of_slice, logits, parts[1])))
+
+    def _of_slice(self, logits: Tensor, draws: Tensor) -> Tensor:
+        weight, bias = self._head.module.weight, self._head.module.bias
+        logits = self._head.finish(logits if bias is None else logits.add_(bias)).float()
+        # In place, since `multinomial` would hold several copies of the pass's largest tensor.
+        totals = logits.sub_(logits.amax(1, keepdim=True)).exp_().cumsum_(1).contiguous()
+        labels = torch.searchsorted(totals, draws * totals[:, -1:])
+        rows = weight[labels.clamp_(max=totals.shape[1] - 1)]
+        return (rows[:, ::2] - rows[:, 1::2]).sum(1) * SAMPLES**-0.5
 
 
 def measure_fisher(
@@ -117,7 +151,7 @@ def measure_fisher(
         if layer is group.layers[0] and not layer.expert:
             # Normalize per token: attention sinks have massive activations and would dominate.
             key = f"inputs/{group.unit}"
-            squares = x.detach().flatten(0, -2)[::3].float().square()
+            squares = x.detach().flatten(0, -2)[::3].to(torch.float32, copy=True).square_()
             sums[key] = squares.sum(1).clamp(min=1e-30) ** -1 @ squares + sums.get(key, 0)
         if y.requires_grad and not layer.expert:
             y.register_hook(partial(note_layer, layer))

@@ -9,13 +9,12 @@ r is the residual stream, for layers that add to it. Adding drift @ hessian^-1 t
 error so far as well as this layer can.
 """
 
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nvfp4kit.calibration.model import matmul
+from nvfp4kit.calibration.products import Multiplier, add_moments
 from nvfp4kit.calibration.replay import Inputs, Rounding
 from nvfp4kit.distributed import ProcessGroup
 
@@ -37,27 +36,44 @@ def accumulate(
     per_token = batches[0].residual is not None or 2 * n < k
     hessian = weight.new_zeros(k, k, dtype=torch.float32)
     drift = weight.new_zeros(n if per_token else k, k, dtype=torch.float32)
-    later_diagonal = hessian.new_zeros(k)
-    edges = sorted({*range(0, k, max(k // 256 * 64, 128)), k})
-    for batch in batches:
-        x = round_inputs(batch.quantized)
-        root = batch.weights.sqrt().to(weight.dtype)[:, None]
-        weighted = x * root
-        for start, end in pairwise(edges):  # only the lower triangle
-            hessian[start:, start:end] += _product(weighted[:, start:], weighted[:, start:end])
-        later_diagonal += (~batch.first).float() @ weighted.square().float()
-        if any(drift_shares):
-            error = matmul(batch.source - x, weight.T) if per_token else batch.source - x
+    times_weight = Multiplier(weight.T)
+
+    def add(batch: Inputs, share: float) -> None:
+        x, root = batch.quantized, batch.weights.sqrt().to(batch.quantized.dtype)[:, None]
+        error = None
+        if share:
+            error = batch.source - x
+            error = times_weight(error) if per_token else error
             if batch.residual is not None:
                 error += batch.residual[0] - batch.residual[1]
-            shares = torch.where(batch.first, *drift_shares).to(root.dtype)[:, None]
-            drift += _product(error.mul_(root * shares), weighted)
+            error *= root * share
+        add_moments(hessian, drift, x * root, error)
+
+    # Tokens at position 0 are summed apart, or their massive activations would drown the rest.
+    firsts = []
+    for batch in batches:
+        batch = batch._replace(quantized=round_inputs(batch.quantized))
+        (places,) = batch.first.nonzero(as_tuple=True)
+        if len(places):
+            firsts.append(batch.at(places))
+        if len(places) < len(batch.first):
+            add(batch._replace(weights=batch.weights.masked_fill(batch.first, 0)), drift_shares[1])
+    later_diagonal = hessian.diagonal().clone()
+    if firsts:
+        add(_joined(firsts), drift_shares[0])
     for total in (hessian, drift, later_diagonal):
         processes.sum(total)
     hessian = hessian.tril_().add_(hessian.tril(-1).T)
     return Statistics(hessian, later_diagonal, drift, not per_token)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """a.T @ b in FP32."""
-    return matmul(a.T, b) if a.dtype == torch.float32 else torch.mm(a.T, b, out_dtype=torch.float32)
+def _joined(batches: list[Inputs]) -> Inputs:
+    """A residual that one of them lacks is taken as equal in both models."""
+    residual = next((x.residual for x in batches if x.residual is not None), None)
+    if residual is not None:
+        zeros = [residual.new_zeros(2, len(x.weights), residual.shape[2]) for x in batches]
+        pairs = zip(batches, zeros, strict=True)
+        residual = torch.cat([zero if x.residual is None else x.residual for x, zero in pairs], 1)
+    parts = zip(*((x.source, x.quantized, x.weights, x.first) for x in batches), strict=True)
+    source, quantized, weights, first = map(torch.cat, parts)
+    return Inputs(batches[0].group, source, quantized, weights, first, 0, residual)

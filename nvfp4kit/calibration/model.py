@@ -13,13 +13,15 @@ from weakref import proxy
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from nvfp4kit import kernels
+from nvfp4kit.calibration.products import matmul
+from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.errors import CalibrationError, NVFP4KitError, first_line
 from nvfp4kit.invariance.recurrent import recurrent_forward
-from nvfp4kit.kernels.devices import total_bytes
+from nvfp4kit.kernels.devices import free_bytes, release_cached
 from nvfp4kit.loading.offload import Linear, load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.models.layers import Group, Layer, ancestors, owner_of
@@ -30,8 +32,8 @@ from nvfp4kit.runtime.moe import Experts, sparse_block
 # Runs a block of MoE experts, given the tokens, their top-k experts and the routing weights.
 MoE = Callable[[Experts, Tensor, Tensor, Tensor], Tensor]
 # A backward pass uses gradient checkpointing if its activations would take more than this many
-# bytes on a CPU, or this share of a GPU.
-CPU_ACTIVATION_BYTES, GPU_ACTIVATION_SHARE = 1.5e9, 1 / 8
+# bytes on a CPU, or this share of what is free on a GPU.
+CPU_ACTIVATION_BYTES, GPU_ACTIVATION_SHARE = 1.5e9, 1 / 4
 # `rescale` multiplies the rows or the columns of a layer by the tensor under `<layer>/<axis>`.
 ROWS, COLUMNS = "rows", "columns"
 # A causal language model's tokens, [rows, tokens], or the batches of any model.
@@ -46,9 +48,12 @@ class OffloadedModel:
         self.source, self.device, self.dtype, self.processes = source, device, dtype, processes
         self._linear: Linear = zero_output  # what the offloaded layers call, for now
         self._rescaled = dict[str, Tensor]()
+        self._kept = dict[Layer, Tensor]()
+        self._keeps_on: torch.device | None = None
         self.targets = source.match.targets
         self.regroup(groups)
         layers = [layer for group in self.groups for layer in group.layers]
+        release_cached(device)
         with self._failures_named():
             self.model = load_offloaded(source, layers, self._linear, dtype, device)
         for name in self.experts.values():
@@ -84,17 +89,40 @@ class OffloadedModel:
 
     def read(self, layer: Layer) -> Tensor:
         """A layer's weight, with no loss of precision."""
-        weight = layer.read(self.source.shards, self.device)
+        if layer in self._kept:
+            weight = self._kept[layer].to(self.device, non_blocking=True, copy=True)
+        else:
+            weight = layer.read(self.source.shards, self.device)
+            if where := self._keeps_on:
+                kept = torch.empty_like(weight, device=where, pin_memory=where == CPU)
+                self._kept[layer] = kept.copy_(weight, non_blocking=True)
         for axis, name in enumerate((ROWS, COLUMNS)):
             if (factors := self._rescaled.get(f"{layer.name}/{name}")) is not None:
                 weight = weight * factors.to(self.device).unsqueeze(1 - axis)
         return weight
 
+    @contextmanager
+    def weights_kept(self) -> Iterator[None]:
+        """For passes that read each weight many times. A GPU multiplies faster than files can be
+        read, so they stay on it, or else in pinned memory, if they take a third of what is free."""
+        entries = self.source.shards.entries
+        nbytes = sum(entries[x.key].nbytes for group in self.groups for x in group.layers)
+        if self.device != CPU:
+            rooms = {
+                self.device: free_bytes(self.device),
+                CPU: free_bytes(CPU) / self.processes.size,
+            }
+            self._keeps_on = next((x for x, room in rooms.items() if 3 * nbytes < room), None)
+        try:
+            yield
+        finally:
+            self._kept, self._keeps_on = {}, None
+
     def weight(self, layer: Layer) -> Tensor:
         return self.read(layer).to(self.dtype)
 
     def source_linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        y = _RereadMatmul.apply(x, partial(self.weight, layer))
+        y = _RereadMatmul.apply(x, partial(self.read, layer))
         return y if bias is None else y + bias
 
     @cached_property
@@ -152,9 +180,11 @@ class OffloadedModel:
         width = sum(sum(layer.shape) for group in self.groups for layer in group.layers)
         room = CPU_ACTIVATION_BYTES
         if self.device.type != "cpu":
-            room = GPU_ACTIVATION_SHARE * total_bytes(self.device)
+            room = GPU_ACTIVATION_SHARE * free_bytes(self.device)
         blocks = self._blocks() if tokens * width * self.dtype.itemsize > room else ()
         forwards = {x: partial(checkpoint, x.forward, use_reentrant=False) for x in blocks}
+        hidden = getattr(self.source.config.get_text_config(), "hidden_size", None) or 0
+        checkpoints = len(forwards) * tokens * hidden * self.dtype.itemsize
 
         def start(_: nn.Module, __: Any, output: Any) -> Any:
             if isinstance(output, Tensor) and not output.requires_grad:
@@ -162,6 +192,8 @@ class OffloadedModel:
             return None
 
         with ExitStack() as hooks, _forwards_replaced(forwards), torch.enable_grad():
+            if self.device != CPU and checkpoints > room:
+                hooks.enter_context(save_on_cpu(pin_memory=True))
             for module in self._first_modules():
                 hooks.enter_context(module.register_forward_hook(start))
             yield
@@ -207,11 +239,6 @@ def _forwards_replaced(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[N
             undo.callback(setattr, module, "forward", module.forward)
             module.forward = forward
         yield
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """On a CPU by our own kernel, which on AMD's is twice as fast as torch's MKL."""
-    return kernels.matmul(a, b) if a.is_cpu else a @ b
 
 
 def check_finite(name: str, x: Tensor) -> None:

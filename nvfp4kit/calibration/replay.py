@@ -9,15 +9,20 @@ model, no weight is needed beyond that group's, and nothing is assumed about blo
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from nvfp4kit.calibration.batches import size_of, total_tokens, twice
-from nvfp4kit.calibration.model import OffloadedModel, Rows, matmul
+from nvfp4kit.calibration.model import OffloadedModel, Rows
+from nvfp4kit.calibration.paging import BATCH_TOKENS, Pager, replay_bytes
+from nvfp4kit.calibration.products import Multiplier
+from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.formats.spec import Format
+from nvfp4kit.kernels.devices import free_bytes, release_cached
+from nvfp4kit.loading.offload import FastOnCPU
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.outputs import MASKS, Batch
 from nvfp4kit.models.source import is_causal
@@ -31,6 +36,8 @@ EXPERT_TOKENS, BORROWED_WEIGHT = 4, 0.1
 FIRST_TOKEN_WEIGHT = 0.25
 # A token and its twin are nearer than this share of the distance between two different tokens.
 PAIRED = 0.8
+# Up to this much, waiting batches are not worth the pager's time.
+UNPAGED_BYTES = 128 << 20
 
 Rounding = Callable[[Tensor], Tensor]
 
@@ -76,6 +83,14 @@ class Inputs(NamedTuple):
     first: Tensor  # [tokens]: whether each is at position 0
     borrowed: int  # how many of an expert's tokens were routed elsewhere
     residual: Tensor | None  # [2, tokens, N]: the residual stream in both, if the group adds to it
+
+    def at(self, places: Tensor | slice) -> Self:
+        """For some of the tokens."""
+        return self._replace(
+            source=self.source[places], quantized=self.quantized[places],
+            weights=self.weights[places], first=self.first[places],
+            residual=None if self.residual is None else self.residual[:, places],
+        )  # fmt: skip
 
 
 # Gives each of a group's layers as it is in the source, and as it is quantized.
@@ -130,17 +145,27 @@ class _OwnBatch(NamedTuple):
     def checked(self, inputs: Inputs) -> Inputs:
         """Without padding. A model that puts time first, or reorders tokens, has not kept them in
         pairs: its halves are then as far apart as any two tokens, and say nothing of drift."""
-        _, source, quantized, weights, first, _, residual = inputs
+        _, source, quantized, weights, _, _, residual = inputs
         if residual is not None and residual.shape[1] != len(source):
             residual = None
         if (source - quantized).norm() > PAIRED * (source - source.flip(0)).norm():
             every = torch.ones_like(weights)
             return Inputs(inputs.group, quantized, quantized, every, every == 0, 0, None)
-        kept = slice(None) if weights.all() else weights > 0
-        return inputs._replace(
-            source=source[kept], quantized=quantized[kept], weights=weights[kept],
-            first=first[kept], residual=None if residual is None else residual[:, kept],
-        )  # fmt: skip
+        return inputs._replace(residual=residual).at(slice(None) if weights.all() else weights > 0)
+
+
+class _BothModels:
+    """A layer that takes the source's tokens, and after them the quantized model's."""
+
+    def __init__(self, source: Tensor, quantized: FakeQuantized) -> None:
+        self._source, self._quantized = Multiplier(source.T), Multiplier(quantized.weight.T)
+        self._round_inputs, self._outputs = quantized.round_inputs, len(source)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        half, y = len(rows) // 2, rows.new_empty(len(rows), self._outputs)
+        self._source(rows[:half], y[:half])
+        self._quantized(self._round_inputs(rows[half:]), y[half:])
+        return y
 
 
 class _Batch(greenlet):
@@ -151,7 +176,7 @@ class _Batch(greenlet):
         """`data` holds that `share` of all the tokens."""
         super().__init__()
         self._model, self._data, self._share, self._group_of = model, data, share, group_of
-        self._layers: dict[str, tuple[Tensor, FakeQuantized]] = {}
+        self._layers = dict[str, _BothModels]()
         self._writers = writers
         self.residual = None
         self._routed: tuple[Tensor, Tensor, int] | None = None
@@ -160,6 +185,11 @@ class _Batch(greenlet):
         hidden = self._model.hidden_states(self._data.doubled())
         if self._model.head_group:
             self._stop(self._model.head_group, hidden.flatten(0, -2))
+        self.residual, self._layers = None, {}
+
+    def wanted(self, inputs: Inputs | None) -> list[Tensor | None]:
+        """What it is sure to read again, while it waits with these inputs."""
+        return [] if inputs is None else [inputs.source, inputs.quantized, self.residual]
 
     def _stop(self, group: Group, x: Tensor) -> None:
         unit = self._model.group_of[group.name].unit
@@ -179,10 +209,7 @@ class _Batch(greenlet):
         rows = x.reshape(-1, x.shape[-1])
         if layer.name not in self._layers:
             self._stop(self._group_of[layer.name], rows)
-        source, quantized = self._layers[layer.name]
-        half = len(rows) // 2
-        ours = matmul(quantized.round_inputs(rows[half:]), quantized.weight.T)
-        y = torch.cat([matmul(rows[:half], source.T), ours])
+        y = self._layers[layer.name](rows)
         return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
 
     def moe(self, module: Experts, x: Tensor, choices: Tensor, routing: Tensor) -> Tensor:
@@ -222,16 +249,16 @@ class WeightedRows(NamedTuple):
 @torch.no_grad()
 def replay(
     model: OffloadedModel, data: Sequence[WeightedRows], writers: Mapping[str, str], solve: Solver,
-    groups: list[Group],
+    groups: list[Group], scratch: IO[bytes],
 ) -> None:  # fmt: skip
     """`writers` gives, for layers that add to the residual stream, the norm that last read it.
-    The layers of each of the `groups` read one input."""
+    The layers of each of the `groups` read one input. What memory cannot hold goes to `scratch`."""
     group_of = {layer.name: group for group in groups for layer in group.layers}
     parts = list[tuple[_TokenRows | _OwnBatch, int]]()
     for rows, fisher in data:
         start = model.processes.part(len(rows)).start
         if isinstance(rows, Tensor):
-            for ids in model.batches(rows, 1024, 8192):
+            for ids in model.batches(rows, *BATCH_TOKENS.values()):
                 parts.append((_TokenRows(ids, start, fisher), ids.numel()))
                 start += len(ids)
         else:
@@ -246,17 +273,43 @@ def replay(
     def in_batch(method: str, *args: object) -> Tensor:
         return getattr(getcurrent(), method)(*args)
 
+    release_cached(model.device)
+    tokens = sum(size for _, size in parts)
+    sizes = replay_bytes(groups, model.source.config, tokens, model.device, model.dtype)
+    dense = list(model.model.parameters())  # such as the embeddings, which can wait too
+    held = sum(x.nbytes for x in dense)
+    room = free_bytes(model.device) + held - sizes.working
+    # A CPU's memory is shared with other programs, and a file's cache gives way to them.
+    room = min(room / 2, sizes.wanted) if model.device == CPU else room
+    is_paged = 3 * sizes.wanted + held > room and sizes.wanted > UNPAGED_BYTES
+    pager = Pager(model.device, room, scratch)
+    waiting = dict[_Batch, Inputs]()
+
+    def go_on(batch: _Batch, *layers: object) -> None:
+        pager.resume(batch.wanted(waiting.pop(batch, None)))
+        if (inputs := batch.switch(*layers)) is not None:
+            waiting[batch] = inputs
+        pager.suspend(batch.wanted(inputs))
+
     with model.running(partial(in_batch, "linear"), partial(in_batch, "moe")), ExitStack() as hooks:
         for norm in map(model.model.get_submodule, set(writers.values())):
             hooks.enter_context(norm.register_forward_pre_hook(note_residual))
+        hooks.callback(release_cached, model.device, pinned=True)
+        if is_paged:
+            hooks.enter_context(pager).adopt(dense)
+        if model.device == CPU:
+            hooks.enter_context(FastOnCPU())
         try:
-            waiting = {batch: batch.switch() for batch in batches}
-            while waiting := {batch: x for batch, x in waiting.items() if not batch.dead}:
-                group = next(iter(waiting.values())).group
-                here = [batch for batch, inputs in waiting.items() if inputs.group is group]
-                layers = solve(group, [waiting[batch] for batch in here])
+            for batch in batches:
+                go_on(batch)
+            while left := [batch for batch in batches if batch in waiting]:
+                group = waiting[left[0]].group
+                here = [batch for batch in left if waiting[batch].group is group]
+                pairs = solve(group, [waiting[batch] for batch in here])
+                layers = {name: _BothModels(*pair) for name, pair in pairs.items()}
                 for batch in here:
-                    waiting[batch] = batch.switch(layers)
+                    go_on(batch, layers)
+                del layers, pairs
         finally:
             for batch in batches:
                 batch.throw()

@@ -2,9 +2,10 @@
 
 import copy
 import os
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote
 
 from safetensors import safe_open
@@ -54,6 +55,10 @@ class Store:
         inner = copy.copy(self)
         inner._prefix += f"{prefix}/"
         return inner
+
+    def scratch_file(self) -> IO[bytes]:
+        """It has no name, so it goes when it is closed or the process ends."""
+        return tempfile.TemporaryFile(dir=self._folder)
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{quote(self._prefix + name, safe='')}.safetensors"

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-from nvfp4kit import kernels
+from nvfp4kit.calibration.paging import BATCH_TOKENS, replay_bytes
+from nvfp4kit.calibration.products import matmul
 from nvfp4kit.checkpoint.staging import free_disk
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.distributed import ProcessGroup
@@ -23,7 +24,7 @@ FP32_TOKENS = 16384
 SCORED_TOKENS = 8000
 # Measured: the share of a large matmul's speed that the passes reach, and the seconds that GPTQ
 # and a data-free method spend on each weight and each group besides.
-EFFICIENCY = {"cpu": 0.7, "cuda": 0.5}
+EFFICIENCY = {"cpu": 0.8, "cuda": 0.5}
 GPTQ_SECONDS = {"cpu": (4e-8, 0.02), "cuda": (4e-9, 0.05)}
 RTN_SECONDS = {"cpu": (5e-9, 0.0), "cuda": (4e-10, 0.0)}
 
@@ -66,11 +67,12 @@ def estimate(
     # A run keeps its finished groups, and those of a trial, until it has written the output.
     kept = (sum(plan.nbytes(x, x.format) for x in plan.quantized) + extra) * recipe.is_layerwise
     kept += plan.weights * (9 / 16 * (recipe.learns and extra > 0) + 1.5 * recipe.distills)
+    free = free_bytes(device)
     return Needs(
         disk=int(sum(entry.nbytes for entry in plan.entries.values()) + extra + kept),
         free_disk=free_disk(output),
-        memory=int(_memory(plan, tokens, device, processes.size)),
-        free_memory=free_bytes(device),
+        memory=int(_memory(plan, tokens, device, free, processes.size)),
+        free_memory=free,
         device=str(device),
         seconds=round(_seconds(plan, tokens, scores, device, processes.size), 1) if text else None,
     )
@@ -81,7 +83,7 @@ def _dense_weights(plan: Plan) -> int:
     return total - sum(group.numel for group in plan.groups if not group.layers[0].tied_to)
 
 
-def _memory(plan: Plan, tokens: int, device: torch.device, processes: int) -> float:
+def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes: int) -> float:
     recipe, on_cpu = plan.recipe, device.type == "cpu"
     largest, itemsize = max(x.numel for x in plan.groups), compute_dtype(device, tokens).itemsize
     if not tokens:
@@ -89,15 +91,24 @@ def _memory(plan: Plan, tokens: int, device: torch.device, processes: int) -> fl
     config, inputs = plan.source.config.get_text_config(), max(x.shape[1] for x in plan.layers)
     hidden = _hidden_size(plan)
     blocks = getattr(config, "num_hidden_layers", None) or len(plan.groups) // 4
-    # The rows, for both models, wait at the widest layer with the residual stream beside them.
-    replayed = min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens
-    widest = max(inputs, (getattr(config, "num_experts_per_tok", None) or 0) * hidden) + 3 * hidden
-    waiting = 2 * replayed / processes * widest * itemsize * recipe.is_layerwise
-    waiting *= 2 if on_cpu else 1  # The heap there is left full of holes.
-    solving = 36 * largest + 16 * inputs**2 * recipe.learns
-    # A backward pass keeps each block's input, and all that the block at hand computed.
-    saved = ((blocks + 8) * hidden + 6 * inputs) * min(tokens, 1024 if on_cpu else 16384) * itemsize
-    needed = 4 * _dense_weights(plan) + max(waiting + solving, saved + 8 * largest)
+    # A backward pass keeps all that the block at hand computed, and on a CPU each block's input.
+    batch = min(tokens, 512 if on_cpu else 16384)
+    saved: float = ((blocks * on_cpu + 12) * hidden + 7 * inputs) * batch * itemsize + 8 * largest
+    if on_cpu:
+        width = sum(sum(layer.shape) for layer in plan.layers)
+        saved = max(saved, min(batch * width * itemsize, 1_500_000_000))
+    dense = _dense_weights(plan)
+    needed = max(4 * dense + 8 * largest, dense * itemsize + saved)
+    if recipe.is_layerwise:
+        replayed = (min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens) / processes
+        dtype = compute_dtype(device, tokens)
+        wanted, working = replay_bytes(plan.groups, config, replayed, device, dtype)
+        # Waiting batches stay on the device as far as there is room, and so never ask for more.
+        room = max(free - working, 0)
+        held = min(wanted, room / 2) if on_cpu else min(2 * wanted + dense * itemsize, 0.99 * room)
+        needed = max(
+            needed, working + max(held, wanted * min(BATCH_TOKENS[device.type] / replayed, 1))
+        )
     if not recipe.distills:
         return needed
     trained = sum(group.numel for group in plan.groups if group.format is NVFP4)
@@ -137,7 +148,6 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second, as measured now."""
     size = 768 if device.type == "cpu" else 4096
     x = torch.ones(size, size, dtype=dtype, device=device)
-    matmul = kernels.matmul if x.is_cpu else torch.matmul
     times = timeit.repeat(lambda: matmul(x, x)[0, 0].item(), repeat=5, number=1)
     return 2 * size**3 / min(times)
 

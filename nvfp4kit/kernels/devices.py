@@ -75,15 +75,27 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
 
 
 def total_bytes(device: torch.device) -> int:
-    on_gpu = device.type == "cuda"
-    return torch.cuda.mem_get_info(device)[1] if on_gpu else psutil.virtual_memory().total
+    """On a GPU, within `torch.cuda.set_per_process_memory_fraction`."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().total
+    share = torch.cuda.get_per_process_memory_fraction(device.index)
+    return int(share * torch.cuda.mem_get_info(device)[1])
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    within_reach = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return min(within_reach, total_bytes(device)) - torch.cuda.memory_allocated(device)
+
+
+def release_cached(device: torch.device, pinned: bool = False) -> None:
+    """Between passes. A GPU's free blocks would be cut up by the next one's tensors, which have
+    other sizes, and `pinned` ones keep the host's memory from other programs."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        if pinned:
+            torch._C._host_emptyCache()
 
 
 def dtype_name(dtype: torch.dtype) -> str:

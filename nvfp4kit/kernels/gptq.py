@@ -24,6 +24,7 @@ FIRST_SHIFT, TRIES = -4, 16
 # GPTQ's lazy batch updates: one kernel rounds this many columns.
 # A matrix product then passes their errors to the rest.
 PANEL = 64
+_SNAPPED = 1 << 24  # elements at a time, which bounds the temporaries
 
 
 class Rounded(NamedTuple):
@@ -78,4 +79,6 @@ def round_with_feedback(
         (x.view(n, k // BLOCK, BLOCK).div_(scales[..., None])).view(n, k)
         for x in (errors.neg_().add_(w), targets)
     )
-    return Rounded(snap(points, grid), targets, scales)
+    for rows in points.split(max(_SNAPPED // k, 1)):
+        rows.copy_(snap(rows, grid))
+    return Rounded(points, targets, scales)

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from nvfp4kit import kernels
 from nvfp4kit.loading.building import LoadPlan, from_pretrained
 from nvfp4kit.models.layers import Layer
 from nvfp4kit.models.source import Source
@@ -19,6 +23,26 @@ Linear = Callable[[Layer, Tensor, Tensor | None], Tensor]
 def zero_output(layer: Layer, x: Tensor, _: Tensor | None) -> Tensor:
     """For a pass that only looks at what follows the blocks."""
     return x.new_zeros(*x.shape[:-1], layer.shape[0])
+
+
+class FastOnCPU(TorchFunctionMode):
+    """Gives FP32 linear layers and plain causal attention to our dense kernels. On AMD's CPUs,
+    torch's own reach less than half of their speed."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        wanted = func is F.linear or func is F.scaled_dot_product_attention
+        if wanted and len(args) > 1 and args[0].is_cpu and args[0].dtype == torch.float32:
+            if func is F.linear:
+                return kernels.linear(*args, **kwargs)
+            given = {key for key, x in kwargs.items() if isinstance(x, Tensor) or x}
+            # Unless there are as many queries as keys, torch aligns the mask otherwise than we do.
+            square = len(args) == 3 and args[0].ndim == 4 and args[0].shape[2] == args[1].shape[2]
+            if square and given - {"scale", "enable_gqa"} == {"is_causal"}:
+                return kernels.attention(*args, causal=True, scale=kwargs.get("scale"))
+        return func(*args, **kwargs)
 
 
 class _OffloadedLinear(nn.Module):

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.calibration.hessian import accumulate
-from nvfp4kit.calibration.model import check_finite, matmul
+from nvfp4kit.calibration.model import check_finite
+from nvfp4kit.calibration.products import matmul
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.spec import BLOCK
 from nvfp4kit.kernels.gptq import Rounded, round_with_feedback
@@ -74,7 +75,7 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
     )
     check_finite(group.name, hessian.diagonal())
     columns = _act_order(hessian.diagonal())
-    hessian = hessian[columns].index_select(1, columns)
+    torch.index_select(hessian[columns], 1, columns, out=hessian)
     factors, singular = _damped_ldl(hessian, later[columns], DAMPING * scarcity)
     del hessian, weight
     move = factors.solve(drift.index_select(1, columns))

@@ -122,7 +122,8 @@ def quantize_layerwise(
             found[layer.name] = source, fake
         return found
 
-    replay(model, data, structure.writers, solve, groups)
+    with store.scratch_file() as scratch:
+        replay(model, data, structure.writers, solve, groups, scratch)
     for group in groups:
         if group.format is not DENSE and group.name not in store_of(group):
             solve(group, [])
