@@ -1,5 +1,6 @@
 """Self-generated calibration, as in LLM-QAT (Liu et al., 2023): the source samples its own rows."""
 
+import gc
 import random
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +20,7 @@ from nvfp4kit.errors import InputError
 from nvfp4kit.generation import engine
 from nvfp4kit.generation.requests import Request, Settings
 from nvfp4kit.invariance.model import no_invariance_warning
-from nvfp4kit.kernels.devices import free_bytes, total_bytes
+from nvfp4kit.kernels.devices import free_bytes, release_cached, total_bytes
 from nvfp4kit.kernels.quantize import finite_largest, quantize_tensor
 from nvfp4kit.loading.building import build, finish
 from nvfp4kit.models.layers import Group
@@ -27,6 +28,8 @@ from nvfp4kit.models.source import Source
 from nvfp4kit.recipe.schema import BUNDLED
 
 OPENING_TOKENS = 8, 64  # the fewest and the most
+# A larger model is packed on any GPU, so that it writes the same text on all that can hold it.
+MOST_DENSE_BYTES = {"cuda": 4e9, "cpu": float("inf")}
 _MARK = "\ue000"
 
 
@@ -43,6 +46,9 @@ def generate_rows(
         for row in range(count)[processes.part(count)]
     ]
     engine.run(model, requests, engine.Options(), lambda tokens: advance(tokens * processes.size))
+    engine.free_cache(model)
+    del model
+    gc.collect()  # The next pass needs its memory, and a model may refer to itself.
     return processes.join(torch.tensor([request.ids for request in requests]))
 
 
@@ -52,11 +58,12 @@ def _sampling_model(source: Source, groups: list[Group], device: torch.device) -
     layers = [x for group in groups for x in group.layers]
     dtype = source.dtype if device.type == "cpu" else torch.bfloat16
     needed: float = sum(entry.numel for entry in entries.values()) * dtype.itemsize
-    if needed < 0.4 * total_bytes(device):
+    free = free_bytes(device)
+    if needed < min(MOST_DENSE_BYTES[device.type], 0.4 * total_bytes(device), 0.8 * free):
         layers = []
     layers = [layer for layer in layers if not layer.tied_to]
     needed -= sum(entries[layer.key].numel for layer in layers) * (dtype.itemsize - 9 / 16)
-    if needed > 0.9 * (free := free_bytes(device)):
+    if needed > 0.9 * free:
         raise InputError(
             f"{source.name} needs {needed / 1e9:,.1f} GB on {device} to write its own calibration "
             f"text, and {free / 1e9:,.1f} GB are free. Give some text with --calibration."
@@ -66,11 +73,15 @@ def _sampling_model(source: Source, groups: list[Group], device: torch.device) -
         weight = layer.read(source.shards, device)
         finite_largest(layer.key, weight)  # which refuses NaN and infinities
         packed[layer.name] = Quantized(quantize_tensor(weight))
+        del weight
+        release_cached(device)  # or the next packed weight would pin this one's larger block
     dense = {
         key: source.shards.read(key) for key in entries if key.removesuffix(".weight") not in packed
     }
     with no_invariance_warning():
-        return finish(build(source, packed, dense, dtype), device)
+        model = build(source, packed, dense, dtype)
+        packed.clear()  # Joining siblings copies them.
+        return finish(model, device)
 
 
 def _openings(

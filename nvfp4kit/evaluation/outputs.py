@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from nvfp4kit.calibration.batches import batches_of
 from nvfp4kit.data.text import Text
 from nvfp4kit.errors import CheckpointError, InputError, NVFP4KitError, first_line
-from nvfp4kit.evaluation.reference import FastOnCPU, Reference
+from nvfp4kit.evaluation.reference import Reference
 from nvfp4kit.evaluation.scores import Scores
 from nvfp4kit.evaluation.tokens import mean_and_error, quantile
 from nvfp4kit.invariance.model import no_invariance_warning
@@ -20,6 +20,7 @@ from nvfp4kit.kernels import devices
 from nvfp4kit.kernels.divergence import divergence
 from nvfp4kit.kernels.sizes import ceil_div
 from nvfp4kit.loading.load import load_source
+from nvfp4kit.loading.offload import FastOnCPU
 from nvfp4kit.models import outputs
 from nvfp4kit.models.source import Source
 from nvfp4kit.reporting.progress import Progress, counter

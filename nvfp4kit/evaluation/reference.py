@@ -1,20 +1,17 @@
 """The source model as transformers defines it, in FP32, which scores are measured against."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from nvfp4kit import kernels
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.evaluation.windows import Window, batches
 from nvfp4kit.kernels.devices import free_bytes
-from nvfp4kit.loading.offload import load_offloaded, set_linear, zero_output
+from nvfp4kit.loading.offload import FastOnCPU, load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.models.layers import Layer, tied_partners
 from nvfp4kit.models.source import Source
@@ -34,26 +31,6 @@ def head_inputs(model: PreTrainedModel, windows: list[Window]) -> list[Tensor]:
         torch.cat([row[:1], row[-window.scored :]])
         for row, window in zip(hidden, windows, strict=True)
     ]
-
-
-class FastOnCPU(TorchFunctionMode):
-    """Gives FP32 linear layers and plain causal attention to our dense kernels. On AMD's CPUs,
-    torch's own reach less than half of their speed."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        wanted = func is F.linear or func is F.scaled_dot_product_attention
-        if wanted and len(args) > 1 and args[0].is_cpu and args[0].dtype == torch.float32:
-            if func is F.linear:
-                return kernels.linear(*args, **kwargs)
-            given = {key for key, x in kwargs.items() if isinstance(x, Tensor) or x}
-            # Unless there are as many queries as keys, torch aligns the mask otherwise than we do.
-            square = len(args) == 3 and args[0].ndim == 4 and args[0].shape[2] == args[1].shape[2]
-            if square and given - {"scale", "enable_gqa"} == {"is_causal"}:
-                return kernels.attention(*args, causal=True, scale=kwargs.get("scale"))
-        return func(*args, **kwargs)
 
 
 class Reference:
