@@ -20,7 +20,7 @@ def keep_the_past(model: PreTrainedModel) -> None:
         model.register_forward_pre_hook(_rename_cache, with_kwargs=True)
     if not probe.is_decoder(model) or config._attn_implementation != attention.NAME:
         return
-    window = getattr(config, "sliding_window", None)
+    window: Any = getattr(config, "sliding_window", None)
     is_implied = isinstance(window, int) and getattr(config, "layer_types", None) is None
     far = torch.tensor([window + 1 if is_implied else 1], device=model.device)
     sees_far = []
