@@ -27,7 +27,7 @@ from nvfp4kit.recipe.schema import ROW
 LENGTHS, WHOLE = (400, 80, 800, 200, 120, 300), 2000
 BATCH_TOKENS, MOST_HELD_BYTES = 1024, 2 << 30
 MASKED_EVERY = 7  # about the 15% that masked language models are trained on
-Passage = tuple[str, str]  # an input, and what a decoder should make of it
+Passage = tuple[str, str | None]  # an input, and what a decoder should make of it, if known
 
 
 def takes_images(source: Source) -> bool:
@@ -35,10 +35,11 @@ def takes_images(source: Source) -> bool:
 
 
 def batches_of(
-    source: Source, text: Text, tokens: int | None, seed: int | None, inputs: int | None = None
-) -> list[Batch]:
+    source: Source, text: Text, tokens: int | None, seed: int | None, inputs: int | None = None,
+    varied: bool = False,
+) -> list[Batch]:  # fmt: skip
     """Up to about so many tokens, and so many inputs. With a seed they are from all over the text,
-    and else from its start."""
+    and else from its start. `varied` makes more of a short text for an encoder-decoder."""
     if (needed := source.skeleton.main_input_name) != "input_ids" and not text.has_images:
         raise CheckpointError(
             f"{source.name} reads {needed} and not text, so it needs its own batches, from Python"
@@ -46,6 +47,8 @@ def batches_of(
     items: list[Any] = list(text.documents if text.has_images else _passages(text.documents))[
         :inputs
     ]
+    if varied and source.config.is_encoder_decoder:
+        items += list(_variants(items, source))
     if seed is not None:
         random.Random(seed).shuffle(items)
     if text.has_images:
@@ -57,7 +60,8 @@ def batches_of(
     if not rows:
         raise InputError(f"{text.name} holds no token")
     check_tokens(source, max(int(x.max()) for row in rows for x in row.values()))
-    return list(_padded(rows, source.config.get_text_config()))
+    kinds = ([row for row in rows if len(row) == size] for size in (2, 1))
+    return [batch for kind in kinds for batch in _padded(kind, source.config.get_text_config())]
 
 
 def _position_limit(source: Source, tokenizer: PreTrainedTokenizerBase) -> int:
@@ -84,11 +88,27 @@ def _passages(documents: list[Document]) -> Iterator[Passage]:
             yield piece, pieces[min(number + number % 2, len(pieces) - 1)]
 
 
+def _variants(passages: list[Passage], source: Source) -> Iterator[Passage]:
+    """The decoder goes on from the first half of each passage. The second half is left for the
+    model to answer, after each of the config's task prefixes in turn."""
+    tasks = source.settings.get("task_specific_params")
+    tasks = tasks.values() if isinstance(tasks, dict) else ()
+    stated = (task.get("prefix") for task in tasks if isinstance(task, dict))
+    prefixes = cycle(["", *(prefix for prefix in stated if isinstance(prefix, str))])
+    for text, _ in passages:
+        if (middle := text.find(" ", len(text) // 2)) > 0:
+            yield text[:middle], text[middle + 1 :]
+            if source.skeleton.can_generate():
+                yield next(prefixes) + text[middle + 1 :], None
+
+
 def _encoded(
     passage: Passage, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, limit: int
 ) -> Batch:
     options: dict[str, Any] = {"truncation": True, "max_length": limit, "return_tensors": "pt"}
     ids = tokenizer(passage[0], **options).input_ids.long()
+    if passage[1] is None:
+        return {"input_ids": ids}
     if model.config.is_encoder_decoder:
         labels = tokenizer(text_target=passage[1], **options).input_ids.long()
         return {"input_ids": ids, "decoder_input_ids": _decoder_inputs(model, labels)}
@@ -103,8 +123,12 @@ def _decoder_inputs(model: PreTrainedModel, labels: Tensor) -> Tensor:
             return model.prepare_decoder_input_ids_from_labels(labels)
         except (AttributeError, ValueError, TypeError):  # Its config has no start token.
             pass
-    start = getattr(model.config, "decoder_start_token_id", None) or 0
-    return torch.cat([torch.full_like(labels[:, :1], start), labels[:, :-1].clamp(min=0)], 1)
+    start = torch.full_like(labels[:, :1], start_token(model))
+    return torch.cat([start, labels[:, :-1].clamp(min=0)], 1)
+
+
+def start_token(model: PreTrainedModel) -> int:
+    return getattr(model.config, "decoder_start_token_id", None) or 0
 
 
 def _padded(rows: list[Batch], config: Any) -> Iterator[Batch]:
