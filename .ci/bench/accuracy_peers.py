@@ -13,6 +13,7 @@ import inspect
 import json
 import platform
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -71,9 +72,15 @@ def peer_commands(peer: str, source: Source, text: str, rows: Path) -> dict[str,
 
 
 def convert(name: str, command: list[str], scratch: Path) -> str | None:
-    done = subprocess.run([*command, scratch / name], capture_output=True, text=True, check=False)
-    say(f"{name} failed:\n{done.stderr[-3000:]}" if done.returncode else f"{name} is converted")
-    return None if done.returncode else name
+    """It is tried twice, since the others may have filled the device for a while."""
+    for _ in range(2):
+        shutil.rmtree(output := scratch / name, ignore_errors=True)
+        done = subprocess.run([*command, output], capture_output=True, text=True, check=False)
+        if not done.returncode and "using the recipe fast" not in done.stderr:
+            say(f"{name} is converted")
+            return name
+        say(f"{name} failed:\n{done.stderr[-3000:]}")
+    return None
 
 
 def chat_windows(
@@ -155,9 +162,11 @@ def main() -> None:
         texts = texts_to_score(source, args.prose, device)
         reference, store = Reference(source, device), Store(scratch, durable=False)
         reference.run([x for text in texts.values() for x in text], store, lambda _: None)
+        torch.cuda.empty_cache()
         say("the reference is ready")
         for name in filter(None, (job.result() for job in as_completed(jobs))):
             found = results["scores"][name] = score(scratch / name, texts, reference, store)
+            torch.cuda.empty_cache()
             say(f"{name}: KL " + ", ".join(f"{x['kl']:.4f} on {k}" for k, x in found.items()))
             Path(args.output).write_text(json.dumps(results, indent=1) + "\n")
     if len(results["scores"]) < len(jobs):
