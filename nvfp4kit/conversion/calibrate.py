@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from nvfp4kit.calibration.answers import lacks_answer, with_answers
 from nvfp4kit.calibration.batches import (
     batches_of,
     digest_of,
@@ -105,7 +106,8 @@ def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
     if text and (text.has_images or not causal):
         # Such models are mostly small, so they can afford all of the bundled text.
         whole = name == BUNDLED and not recipe.calibration_rows
-        batches = batches_of(source, text, None if whole else recipe.rows * ROW, recipe.seed)
+        tokens = None if whole else recipe.rows * ROW
+        batches = batches_of(source, text, tokens, recipe.seed, varied=name == BUNDLED)
         return _as_batches(plan, text.name, batches, text.digest)
     length = min(ROW, position_limit(source.config))
     tokenizer = load_tokenizer(source.folder, source.config)
@@ -155,6 +157,9 @@ class Calibrator:
     def _run(self, text: CalibrationText) -> Calibrated:
         plan, recipe = self.plan, self.plan.recipe
         rows = self._generate_rows(text) if text.rows is None else text.rows
+        if isinstance(rows, list) and any(lacks_answer(plan.source.skeleton, x) for x in rows):
+            advance = counter(self.progress, "Writing answers", len(rows))
+            rows = with_answers(self._model(torch.float32), rows, advance)
         summary, firsts = _summary(text.name, rows), self._first_tokens(text, rows)
         fitted, held = rows, 0
         if recipe.distills and isinstance(rows, Tensor):
