@@ -18,6 +18,7 @@ def test_the_built_in_recipes():
     assert {name: read_recipe(name).method for name in built_in_recipes()} == {
         "auto": "gptq",
         "best": "distill",
+        "best-w4a4": "distill",
         "calibrated": "gptq",
         "w4a4": "gptq",
         "fast": "search",

@@ -26,6 +26,7 @@ _FAMILIES = {
     "mixtral": {"num_local_experts": 4},
 }
 FAMILIES = list(_FAMILIES)
+_FAMILIES["phi3"] = {"pad_token_id": 0}
 _FAMILIES["deepseek_v3"] = {
     "num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2,
     "topk_group": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "kv_lora_rank": 32,

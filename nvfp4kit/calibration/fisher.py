@@ -2,7 +2,7 @@
 
 It is the second moment of gradients whose labels are sampled from the model's own predictions.
 Two summaries of it are kept: a weight for each token, as in GuidedQuant (Kim et al., 2025), and
-in attention a matrix over each head's outputs, as in YAQA (Tseng et al., 2025).
+a matrix over the outputs of each attention head or each layer, as in YAQA (Tseng et al., 2025).
 """
 
 import math
@@ -23,13 +23,16 @@ from nvfp4kit.calibration.model import CPU_ACTIVATION_BYTES, MoE, OffloadedModel
 from nvfp4kit.calibration.products import LEAST_TOKENS, Multiplier
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.checkpoint.store import Tensors
+from nvfp4kit.kernels.gptq import TALLEST_GROUP
 from nvfp4kit.loading.offload import Linear
 from nvfp4kit.models.head import Head
 from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.outputs import Outputs
 from nvfp4kit.runtime.moe import Experts
 
-SAMPLES, WIDEST_HEAD = 8, 128
+SAMPLES = 8
+# A whole layer's matrix is cut into diagonal blocks, so that all take at most so many bytes.
+WIDEST_BLOCK, BLOCK_BYTES = 2048, 4e9
 
 
 def backpropagate(
@@ -112,15 +115,17 @@ class _LabelSampler:
 
 
 def measure_fisher(
-    model: OffloadedModel, rows: Rows, seed: int, advance: Callable[[int], None]
-) -> Tensors:
+    model: OffloadedModel, rows: Rows, seed: int, advance: Callable[[int], None],
+    whole_layers: bool = False,
+) -> Tensors:  # fmt: skip
     """By key:
 
     tokens/<unit>    [rows, tokens]: the norm of each token's gradient. Its square would be the
                      true Fisher weight, but then a few tokens would decide everything.
                      For a model's own batches: tokens/<batch>/<unit>/<count>, and [count].
     outputs/<layer>  [2, heads, width, width]: the gradients' second moments within each attention
-                     head, estimated on two halves of the tokens.
+                     head, estimated on two halves of the tokens. With `whole_layers`, the other
+                     layers have them too, within wider blocks of outputs.
     inputs/<unit>    [K]: the mean square of each input channel, for smoothing.
     """
     tokens = defaultdict[str, list[Tensor]](list)
@@ -128,6 +133,8 @@ def measure_fisher(
     in_batch = Tensors()
     numbers = count(model.processes.part(len(rows)).start)
     width = rows.shape[1] if isinstance(rows, Tensor) else 0
+
+    widths = _output_widths(model, whole_layers)
 
     def note_tokens(unit: str, gradient: Tensor) -> None:
         norms = _norms(gradient)
@@ -138,12 +145,13 @@ def measure_fisher(
     def note_layer(layer: Layer, gradient: Tensor) -> None:
         group = model.group_of[layer.name]
         note_tokens(group.unit, gradient)
-        if width != 1 and (size := _head_width(model, group)):
+        if width != 1 and (size := widths[group.name]):
             scaled = gradient.flatten(0, -2) * _norms(gradient).clamp(min=1e-30)[:, None] ** -0.5
             halves = scaled[: len(scaled) // 2 * 2].view(2, -1, layer.shape[0] // size, size)
             key = f"outputs/{layer.name}"
             halves = halves.transpose(1, 2)
-            sums[key] = halves.mT @ halves + sums.get(key, 0)
+            moments = (halves.mT @ halves).float()
+            sums[key] = sums[key].add_(moments) if key in sums else moments
 
     def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         y = model.source_linear(layer, x, bias)
@@ -189,8 +197,27 @@ def _norms(gradient: Tensor) -> Tensor:
     return gradient.flatten(0, -2).norm(dim=1, dtype=torch.float32)
 
 
+def _output_widths(model: OffloadedModel, whole_layers: bool) -> dict[str, int]:
+    """For each group, how many outputs to round together, or 0."""
+    groups = [group for group in model.groups if not group.layers[0].expert]
+    widths = {group.name: _head_width(model, group) for group in groups}
+    if whole_layers:
+        hidden = getattr(model.source.config.get_text_config(), "hidden_size", None)
+        outputs = sum(layer.shape[0] for group in groups for layer in group.layers)
+        most = max(min(WIDEST_BLOCK, int(BLOCK_BYTES / 8 / max(outputs, 1))), 1)
+        for group in groups:
+            sizes = [layer.shape[0] for layer in group.layers]
+            if not widths[group.name] or sizes == [hidden]:  # Attention's output has no heads.
+                widths[group.name] = _largest_divisor(math.gcd(*sizes), most)
+    return widths
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(part for part in range(1, most + 1) if number % part == 0)
+
+
 def _head_width(model: OffloadedModel, group: Group) -> int:
-    """How many outputs to round together, or 0. Outside attention that gains little."""
+    """Or 0 outside attention, where so few outputs are hardly correlated."""
     config = model.source.config.get_text_config()
     heads = getattr(config, "num_attention_heads", None)
     if not (isinstance(heads, int) and re.search("attn|attention", group.unit.lower())):
@@ -200,4 +227,4 @@ def _head_width(model: OffloadedModel, group: Group) -> int:
     width = getattr(attention, "head_dim", None) or getattr(config, "head_dim", None)
     width = width or getattr(attention, "key_value_proj_dim", None) or config.hidden_size // heads
     width = math.gcd(width, *(layer.shape[0] for layer in group.layers))
-    return max(part for part in range(1, WIDEST_HEAD + 1) if width % part == 0)
+    return _largest_divisor(width, TALLEST_GROUP)

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from nvfp4kit.calibration.rows import document_tokens
 from nvfp4kit.checkpoint.layers import Quantized
 from nvfp4kit.data.rows import read_corpus, render_chat
-from nvfp4kit.data.text import document_mark
+from nvfp4kit.data.text import document_mark, leading_bos
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import InputError
 from nvfp4kit.generation import engine
@@ -36,11 +36,16 @@ _MARK = "\ue000"
 def generate_rows(
     source: Source, groups: list[Group], tokenizer: PreTrainedTokenizerBase,
     shape: tuple[int, int], seed: int, device: torch.device, processes: ProcessGroup,
-    advance: Callable[[int], None],
+    advance: Callable[[int], None], given: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """[rows, tokens]. The runtime is batch-invariant, so the size of a batch changes no token."""
+    """[rows, tokens], which go on from passages of the `given` rows if there are any. The runtime
+    is batch-invariant, so the size of a batch changes no token."""
     (count, length), model = shape, _sampling_model(source, groups, device)
-    prompts = _openings(tokenizer, source, count, length, seed)
+    if given is None:
+        prompts = _openings(tokenizer, source, count, seed)
+    else:
+        prompts = _passages(given, tokenizer, count, seed)
+    prompts = [prompt[: max(length // 4, 1)] for prompt in prompts]
     requests = [
         Request(row, prompts[row], Settings(length - len(prompts[row]), 1.0), seed << 20 | row)
         for row in range(count)[processes.part(count)]
@@ -85,7 +90,7 @@ def _sampling_model(source: Source, groups: list[Group], device: torch.device) -
 
 
 def _openings(
-    tokenizer: PreTrainedTokenizerBase, source: Source, count: int, length: int, seed: int
+    tokenizer: PreTrainedTokenizerBase, source: Source, count: int, seed: int
 ) -> list[list[int]]:
     """Left to itself a model writes mostly prose, so three rows in four open as a document of the
     bundled text does, with code, maths, chat or another language. The rest start a document with a
@@ -102,8 +107,17 @@ def _openings(
             opening = chat
         else:
             opening = [*marks, generator.randrange(known)]
-        openings.append([token for token in opening if token < known][: max(length // 4, 1)])
+        openings.append([token for token in opening if token < known])
     return openings
+
+
+def _passages(
+    rows: Tensor, tokenizer: PreTrainedTokenizerBase, count: int, seed: int
+) -> list[list[int]]:
+    generator, bos, size = random.Random(seed), leading_bos(tokenizer), OPENING_TOKENS[1]
+    ids = rows[:, len(bos) :].flatten().tolist()
+    starts = (generator.randrange(max(len(ids) - size, 1)) for _ in range(count))
+    return [bos + ids[start : start + size] for start in starts]
 
 
 def _chat_opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from nvfp4kit.models.layers import Group, Layer
 from nvfp4kit.models.outputs import Batch
 
 TOKENS, TOLERANCE, LOOK_BACK = 8, 1e-3, 6
+HEAD_WIDTHS, MOST_REPEATS = range(8, 513, 8), 64
 
 
 class Norm(NamedTuple):
@@ -34,6 +36,19 @@ class Feed(NamedTuple):
 
     producer: Norm | Layer
     readers: list[Group]
+    # The readers' inputs are `heads` runs of `width` channels, each repeated so often, as GQA
+    # repeats the values. Those are the producer's last outputs: a fused layer has others first.
+    heads: int
+    repeats: int
+    width: int
+
+    def spread(self, x: Tensor) -> Tensor:
+        """For each input of the readers, its channel's element of x."""
+        return x.view(self.heads, 1, -1).expand(-1, self.repeats, -1).flatten()
+
+    def summed(self, x: Tensor) -> Tensor:
+        """For each channel, the sum of x over the inputs that it reaches."""
+        return x.view(self.heads, self.repeats, -1).sum(1).flatten()
 
 
 class Structure(NamedTuple):
@@ -134,10 +149,21 @@ def _feeds(model: OffloadedModel, calls: list[_Call], sums: dict[_Place, Tensor]
         whole = sum(len(group.layers) for group in groups) == len(layers)
         if whole and all((layer, "in") in sums for layer in layers):
             total = torch.stack([sums[layer, "in"] for layer in layers]).sum(0)
-            for producer in reversed(order[: order.index(layers[0])][-LOOK_BACK:]):
-                if (producer, "out") in sums and _same(sums[producer, "out"], total):
-                    yield Feed(producer, groups)
+            near = reversed(order[: order.index(layers[0])][-LOOK_BACK:])
+            for feed in (x for producer in near for x in _wirings(producer, groups, len(total))):
+                made, read = sums.get((feed.producer, "out")), feed.summed(total)
+                is_norm = isinstance(feed.producer, Norm)
+                if made is not None and _same(made if is_norm else made[-len(read) :], read):
+                    yield feed
                     break
+
+
+def _wirings(producer: Norm | Layer, readers: list[Group], inputs: int) -> Iterator[Feed]:
+    yield Feed(producer, readers, 1, 1, inputs)
+    if isinstance(producer, Layer):
+        for width, repeats in product(HEAD_WIDTHS, range(2, MOST_REPEATS + 1)):
+            if inputs % (width * repeats) == 0:
+                yield Feed(producer, readers, inputs // width // repeats, repeats, width)
 
 
 def _writers(calls: list[_Call]) -> dict[str, str]:

@@ -31,16 +31,15 @@ from nvfp4kit.conversion.estimate import compute_dtype, uses_fisher
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.conversion.report import Calibration, Distillation, Widened
 from nvfp4kit.data.rows import corpus_of, read_corpus, token_rows
-from nvfp4kit.data.text import Text
+from nvfp4kit.data.text import Text, leading_bos
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError, CheckpointError, InputError, first_line
 from nvfp4kit.formats.spec import Format
-from nvfp4kit.methods import distill, mixed_precision
+from nvfp4kit.methods import distill, learned_smoothing, mixed_precision, smoothing
 from nvfp4kit.methods.gptq import FEW_TOKENS
 from nvfp4kit.methods.input_scales import served_input_scales
 from nvfp4kit.methods.kv_scales import measure_kv_scales
 from nvfp4kit.methods.layerwise import count_fallbacks, quantize_layerwise, unreached_experts
-from nvfp4kit.methods.smoothing import smoothed_fisher, smoothing_scales
 from nvfp4kit.models.outputs import Batch, count_inputs, count_tokens
 from nvfp4kit.models.source import check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.recipe.schema import BUNDLED, GPTQ_ROWS, ROW
@@ -49,6 +48,8 @@ from nvfp4kit.reporting.progress import Progress, counter
 # Under a budget of bits: the most rows for a trial of GPTQ, and to measure sensitivity on.
 TRIAL_ROWS, SENSITIVITY_ROWS = 64, 32
 HELD_OUT_ROWS = 32
+# To distil on a text that falls short, the model writes up to this many rows for each of its own.
+CONTINUATIONS = 3
 NO_ROW = "no row to hold out, so not distilled"
 NO_TEXT = "not a causal language model on plain text, so not distilled"
 
@@ -156,15 +157,13 @@ class Calibrator:
 
     def _run(self, text: CalibrationText) -> Calibrated:
         plan, recipe = self.plan, self.plan.recipe
-        rows = self._generate_rows(text) if text.rows is None else text.rows
+        rows = self._generate_rows(text, text.shape[0]) if text.rows is None else text.rows
         if isinstance(rows, list) and any(lacks_answer(plan.source.skeleton, x) for x in rows):
             advance = counter(self.progress, "Writing answers", len(rows))
             rows = with_answers(self._model(torch.float32), rows, advance)
         summary, firsts = _summary(text.name, rows), self._first_tokens(text, rows)
-        fitted, held = rows, 0
-        if recipe.distills and isinstance(rows, Tensor):
-            held = min(math.ceil(len(rows) / 16), HELD_OUT_ROWS, len(rows) - 1)
-            fitted = rows[held:][:GPTQ_ROWS]
+        training = self._training_text(text, rows)
+        fitted = training.rows[:GPTQ_ROWS] if training else rows
 
         # Both probes need FP32: they look for small differences between large sums.
         model = self._model(torch.float32)
@@ -196,8 +195,8 @@ class Calibrator:
         if plan.kv_caches:
             measure = partial(measure_kv_scales, model, rows, plan.kv_caches)
             changed |= self.store.remember("cache", measure)
-        if held and isinstance(rows, Tensor):
-            trained, summary.distillation = self._distill(model, rows[held:], rows[:held])
+        if training:
+            trained, summary.distillation = self._distill(model, training)
             changed |= trained
         elif recipe.distills:
             summary.fallbacks[NO_ROW if isinstance(rows, Tensor) else NO_TEXT] = len(plan.layers)
@@ -228,16 +227,33 @@ class Calibrator:
         """Its result. It runs, given a counter of its progress, only if the store lacks that."""
         return self.store.remember(stage, lambda: run(counter(self.progress, stage, total)))
 
-    def _generate_rows(self, text: CalibrationText) -> Tensor:
+    def _generate_rows(
+        self, text: CalibrationText, count: int, given: Tensor | None = None
+    ) -> Tensor:
+        shape = count, text.shape[1]
+
         def generate(advance: Callable[[int], None]) -> Tensors:
             assert text.tokenizer
             rows = generate_rows(
-                self.plan.source, self.plan.groups, text.tokenizer, text.shape,
-                self.plan.recipe.seed, self.device, self.processes, advance,
+                self.plan.source, self.plan.groups, text.tokenizer, shape,
+                self.plan.recipe.seed, self.device, self.processes, advance, given,
             )  # fmt: skip
             return {"rows": rows}
 
-        return self._pass("Writing text", math.prod(text.shape), generate)["rows"]
+        return self._pass("Writing text", math.prod(shape), generate)["rows"]
+
+    def _training_text(self, text: CalibrationText, rows: Rows) -> distill.TrainingText | None:
+        recipe, tokenizer = self.plan.recipe, text.tokenizer
+        if not (recipe.distills and tokenizer and isinstance(rows, Tensor) and len(rows) > 1):
+            return None
+        held_out, rest = rows.tensor_split([min(math.ceil(len(rows) / 16), HELD_OUT_ROWS)])
+        count = min(recipe.rows - len(rows), CONTINUATIONS * len(rest))
+        continued = (
+            rest[:0] if count < self.processes.size else self._generate_rows(text, count, rest)
+        )
+        known = min(len(tokenizer), self.plan.source.config.get_text_config().vocab_size)
+        bos = next(iter(leading_bos(tokenizer)), None)
+        return distill.TrainingText(rest, continued, held_out, known, bos)
 
     def _protect_first_token(
         self, model: OffloadedModel, firsts: Tensor | None
@@ -263,7 +279,8 @@ class Calibrator:
     def _fisher(self, model: OffloadedModel, ids: Rows) -> Tensors:
         is_first = isinstance(ids, Tensor) and ids.shape[1] == 1
         stage = "Weighing first tokens" if is_first else "Weighing tokens"
-        measure = partial(measure_fisher, model, ids, self.plan.recipe.seed)
+        recipe = self.plan.recipe
+        measure = partial(measure_fisher, model, ids, recipe.seed, whole_layers=recipe.yaqa)
         return self._pass(stage, len(ids), measure)
 
     def _quantize(
@@ -273,16 +290,30 @@ class Calibrator:
         that smoothing changed. Any store but the run's own is for a trial."""
         recipe = self.plan.recipe
         trial = store is not self.store
-        smooth = partial(
-            smoothing_scales, model, structure.feeds, data[0].fisher, recipe.activations
+        scales = store.remember(
+            "smoothing", partial(self._smooth, model, data[0], structure, trial)
         )
-        scales = store.remember("smoothing", smooth)
         changed = model.rescale(scales)
         if left := sum(group.numel for group in self.plan.quantized if group.name not in store):
             advance = counter(self.progress, "Trying layers" if trial else "Calibrating", left)
-            data = [WeightedRows(ids, smoothed_fisher(fisher, scales)) for ids, fisher in data]
+            data = [x._replace(fisher=smoothing.smoothed_fisher(x.fisher, scales)) for x in data]
             quantize_layerwise(model, recipe, data, structure, store, advance, not trial)
         return changed
+
+    def _smooth(
+        self, model: OffloadedModel, data: WeightedRows, structure: Structure, trial: bool
+    ) -> Tensors:
+        recipe, feeds = self.plan.recipe, smoothing.smoothable(model, structure.feeds)
+        scales = [
+            smoothing.scales_by_rule(model, x, data.fisher, recipe.activations) for x in feeds
+        ]
+        if feeds and recipe.activations and not trial:
+            rows = data.ids[: learned_smoothing.ROWS * self.processes.size]
+            advance = counter(self.progress, "Smoothing", len(rows))
+            scales = learned_smoothing.learn_scales(
+                model, feeds, scales, rows, recipe.seed, advance
+            )
+        return smoothing.smoothing_changes(model, feeds, scales)
 
     def _sensitivity(
         self, dtype: torch.dtype, data: list[WeightedRows], structure: Structure
@@ -299,14 +330,16 @@ class Calibrator:
         return mixed_precision.unit_sensitivity(model, scored, self.plan.recipe, trial, advance)
 
     def _distill(
-        self, model: OffloadedModel, rows: Tensor, held_out: Tensor
+        self, model: OffloadedModel, text: distill.TrainingText
     ) -> tuple[Tensors, Distillation]:
-        train = partial(
-            distill.distill, model, rows, held_out, self.plan.recipe, self.store, self.progress
-        )
+        def train() -> Tensors:
+            source, recipe = self._model(model.dtype), self.plan.recipe
+            return distill.distill(model, source, text, recipe, self.store, self.progress)
+
         trained = self.store.remember("distilled", train)
         return trained, Distillation(
-            held_out_rows=len(held_out),
+            held_out_rows=len(text.held_out),
+            continued_rows=len(text.continued),
             steps=int(trained.pop(distill.STEPS)),
             chosen_step=int(trained.pop(distill.STEP)),
             kl_before=float(trained.pop(distill.BEFORE)),

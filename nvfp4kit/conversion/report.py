@@ -30,6 +30,7 @@ class Distillation(BaseModel):
     """The KL is on the held-out rows: before training, and at the step that was kept."""
 
     held_out_rows: int
+    continued_rows: int = 0  # that the model wrote, going on from passages of a short text
     steps: int
     chosen_step: int
     kl_before: float

@@ -9,6 +9,7 @@ it is what that element's rounding leaves.
 Every block of 16 is rounded once for each of TRIES scales, and keeps the one that leaves least.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ FIRST_SHIFT, TRIES = -4, 16
 # A matrix product then passes their errors to the rest.
 PANEL = 64
 _SNAPPED = 1 << 24  # elements at a time, which bounds the temporaries
+# A kernel takes a group's rows one after another. Taller groups are rounded in so many stages.
+TALLEST_GROUP, STAGES = 128, 12
 
 
 class Rounded(NamedTuple):
@@ -66,6 +69,8 @@ def round_with_feedback(
     `m` [K, K] is M and `outputs` [groups, rows, rows] is L, both with zeros on their diagonals.
     `scaled` says whether each block of 16 has an E4M3 scale, as in NVFP4.
     """
+    if outputs is not None and outputs.shape[1] > TALLEST_GROUP:
+        return _round_in_stages(w, m, d, outputs, grid, scaled)
     (n, k), w, m, d = w.shape, w.contiguous(), m.contiguous(), d.contiguous()
     outputs = w.new_zeros(n, 1, 1) if outputs is None else outputs.contiguous()
     targets, errors, scales = w.clone(), w.clone(), w.new_empty(n, k // BLOCK)
@@ -82,3 +87,22 @@ def round_with_feedback(
     for rows in points.split(max(_SNAPPED // k, 1)):
         rows.copy_(snap(rows, grid))
     return Rounded(points, targets, scales)
+
+
+def _round_in_stages(
+    w: Tensor, m: Tensor, d: Tensor, outputs: Tensor, grid: Grid, scaled: bool
+) -> Rounded:
+    """Block LDL over the outputs: the rows of a stage are rounded side by side, and absorb the
+    errors of earlier stages. That keeps all but about 1 / STAGES of the gain."""
+    (groups, height, _), k = outputs.shape, w.shape[1]
+    errors, stages = w.view(groups, height, k).clone(), []
+    for start, end in pairwise(height * stage // STAGES for stage in range(STAGES + 1)):
+        own, links = errors[:, start:end], outputs[:, :end, start:end].mT
+        carry = links[..., :start] @ errors[:, :start]
+        options = {"upper": False, "unitriangular": True}
+        target = torch.linalg.solve_triangular(links[..., start:], carry, **options).add_(own)
+        found = round_with_feedback(target.flatten(0, 1), m, d, None, grid, scaled)
+        stages.append(Rounded(*(x.unflatten(0, own.shape[:2]) for x in found)))
+        own -= stages[-1].points * stages[-1].scales.repeat_interleave(BLOCK, 2)
+    del errors, own
+    return Rounded(*(torch.cat(parts, 1).flatten(0, 1) for parts in zip(*stages, strict=True)))

@@ -1,39 +1,45 @@
-"""Quantization-aware distillation: trains the codes and the norms on the KL to the source.
+"""Quantization-aware distillation: trains the model of student.py on the KL to the source.
 
-It starts from GPTQ's result, and the block scales stay fixed. Each weight keeps a latent value
-between grid points, in units of its block's scale. The forward pass uses the nearest point, and
-the straight-through estimator (Bengio et al., 2013) passes its gradient to the latent value.
-Held-out rows choose the step to keep, and the untrained model is among the choices.
+It starts from GPTQ's result. Held-out rows choose the step to keep, and the untrained model is
+among the choices. Any text is a fair input, since the source gives the targets. So each batch is
+cut and corrupted anew, which keeps the student from learning the rows by heart.
 """
 
 import math
+import random
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nvfp4kit.calibration.model import OffloadedModel
-from nvfp4kit.calibration.replay import FakeQuantized, parts_of
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
-from nvfp4kit.formats.grids import E2M1, pack_e2m1, snap, unpack_e2m1
-from nvfp4kit.formats.spec import BLOCK, CODES, DENSE, GLOBAL_SCALE, SCALES
-from nvfp4kit.methods.gptq import OFFSET_STEPS, OFFSETS, gptq
-from nvfp4kit.methods.layerwise import EXACT, GroupData
-from nvfp4kit.models.layers import Group, Layer
-from nvfp4kit.recipe.schema import Recipe
+from nvfp4kit.invariance.modules import invariant_norm
+from nvfp4kit.methods.gptq import gptq
+from nvfp4kit.methods.layerwise import GroupData
+from nvfp4kit.methods.student import Student
+from nvfp4kit.models.layers import Group
+from nvfp4kit.recipe.schema import STEP_ROWS, Recipe
 from nvfp4kit.reporting.progress import Progress
 
-BATCH, EPOCHS, MOST_STEPS, VALIDATIONS = 16, 10, 600, 10
-# Learning rates, in units of a block's scale and of a norm's own weight.
-RATE, NORM_RATE = 1e-3, 5e-4
-BETA1, BETA2, LATENT_LIMIT = 0.9, 0.99, 6.4
-SAVE_SECONDS = 600
+VALIDATIONS, SAVE_SECONDS = 10, 600
+# The mean share of tokens that are replaced, half by others of the text and half by any at all.
+NOISE = 0.05
+# The source reads its weights anew for each pass, so on a GPU one pass serves so many steps.
+STEPS_A_PASS = 8
 BEFORE, AFTER, STEP = "held out/before", "held out/after", "held out/step"
 STEPS = "held out/steps"
+
+
+class TrainingText(NamedTuple):
+    rows: Tensor
+    continued: Tensor  # rows in which the model goes on from passages of those, if they are few
+    held_out: Tensor
+    vocabulary: int
+    bos: int | None  # if every input of the model starts with it
 
 
 def initialize(group: Group, weights: list[Tensor], data: GroupData) -> Tensors:
@@ -42,38 +48,42 @@ def initialize(group: Group, weights: list[Tensor], data: GroupData) -> Tensors:
 
 
 def distill(
-    model: OffloadedModel, rows: Tensor, held_out: Tensor, recipe: Recipe, store: Store,
+    model: OffloadedModel, source: OffloadedModel, text: TrainingText, recipe: Recipe, store: Store,
     progress: Progress,
 ) -> Tensors:  # fmt: skip
     """The stored tensors that changed, by key, and the held-out KL BEFORE and AFTER the chosen
-    STEP out of all STEPS."""
-    steps = recipe.steps or min(math.ceil(EPOCHS * len(rows) / BATCH), MOST_STEPS)
-    states = _teacher_states(model, torch.cat([rows, held_out]))
-    teacher, held_teacher = states.tensor_split([len(rows)])
+    STEP out of all STEPS. `model` is spent by it, and `source` is a second one that stays whole."""
+    steps = recipe.steps_for(len(text.rows) + len(text.continued))
     processes = model.processes
     # The processes share a batch, unless a router could leave them with gradients for other layers.
-    alone = model.experts or min(BATCH, len(rows)) < 2 * processes.size
+    alone = model.experts or min(STEP_ROWS, len(text.rows)) < 2 * processes.size
     sharing = SINGLE_PROCESS if alone else processes
-    student = _Student(model, store, recipe.activations)
-    generator = torch.Generator().manual_seed(recipe.seed)
-    epochs = math.ceil(steps * BATCH / len(rows))
-    order = torch.cat([torch.randperm(len(rows), generator=generator) for _ in range(epochs)])
+    student = Student(model, store, source.head, recipe.activations)
+    _fuse_norms(model)
+    _fuse_norms(source)
+    held_out = [(x, _states(source, x)) for x in text.held_out.to(model.device).split(STEP_ROWS)]
+
+    def validate() -> Tensor:
+        return torch.stack([student.summed_kl(*x) for x in held_out]).sum().cpu() / tokens
+
+    tokens = text.held_out.numel()
     with model.running(student.linear):
         done, best = _resume(student, store)
         saved = time.monotonic()
         if not best:
-            start = student.validate(held_out, held_teacher)
+            start = validate()
             best = {BEFORE: start, AFTER: start, STEP: torch.tensor(0), STEPS: torch.tensor(steps)}
-        for step in range(done + 1, steps + 1):
-            picks = sharing.share(order[(step - 1) * BATCH : step * BATCH].unique())
+        seeds = range((recipe.seed << 24) + done, (recipe.seed << 24) + steps)
+        for step, (seed, ids, teacher) in enumerate(
+            _batches(source, text, seeds, sharing), done + 1
+        ):
             # A linear warm-up, and then cosine decay.
             schedule = min(20 * step / steps, 0.5 + 0.5 * math.cos(math.pi * (step - 1) / steps))
-            student.train(rows[picks], teacher[picks], schedule, sharing)
-            if step * VALIDATIONS // steps > (step - 1) * VALIDATIONS // steps:
-                kl = student.validate(held_out, held_teacher)
-                if kl < best[AFTER]:
-                    best |= {key: tensor.stored().cpu() for key, tensor in student.trained.items()}
-                    best |= {AFTER: kl, STEP: torch.tensor(step)}
+            student.train(ids, teacher, schedule, seed, sharing)
+            due = step * VALIDATIONS // steps > (step - 1) * VALIDATIONS // steps
+            if due and (kl := validate()) < best[AFTER]:
+                best |= {key: tensor.stored().cpu() for key, tensor in student.trained.items()}
+                best |= {AFTER: kl, STEP: torch.tensor(step)}
             if processes.gather(time.monotonic() - saved > SAVE_SECONDS)[0]:
                 _save(student, store, step, best)
                 saved = time.monotonic()
@@ -81,152 +91,59 @@ def distill(
     return best
 
 
+def _fuse_norms(model: OffloadedModel) -> None:
+    """As a dozen separate ops each, they would move nearly half of a small model's bytes."""
+    for module in model.model.modules():
+        if twin := invariant_norm(module):
+            module.forward = twin.forward
+
+
 @torch.no_grad()
-def _teacher_states(model: OffloadedModel, rows: Tensor) -> Tensor:
+def _states(source: OffloadedModel, rows: Tensor) -> Tensor:
     """The input of the source's head. It stands in for the source, which is never held whole."""
-    with model.running(model.source_linear):
-        batches = model.batches(rows, 1024, 32768)
-        own = [model.hidden_states(ids).cpu() for ids in batches if len(ids)]
-    return model.processes.join(torch.cat(own))
+    with source.running(source.source_linear):
+        return torch.cat([source.hidden_states(x) for x in rows.split(2 if rows.is_cpu else 1024)])
 
 
-class _Trained(ABC):
-    """Takes an Adam step as soon as its gradient is whole, so that no gradient is kept.
-
-    `latent` is [..., width], and the elements of its last axis share a second moment.
-    """
-
-    def __init__(self, parameter: Tensor, latent: Tensor) -> None:
-        self._parameter = parameter.requires_grad_()
-        self.rate = 0.0
-        self.processes = SINGLE_PROCESS
-        self.state = {
-            "latent": latent,
-            "mean": torch.zeros_like(latent, dtype=torch.bfloat16),
-            "square": torch.zeros_like(latent[..., :1]),
-            "steps": torch.tensor(0, device="cpu"),
-        }
-        parameter.register_post_accumulate_grad_hook(self._step)
-
-    def _latent_gradient(self, gradient: Tensor) -> Tensor:
-        return gradient.reshape(self.state["latent"].shape)
-
-    @abstractmethod
-    def _value(self) -> Tensor: ...
-
-    def stored(self) -> Tensor:
-        return self._value()
-
-    @torch.no_grad()
-    def _step(self, parameter: Tensor) -> None:
-        latent, mean, square, steps = self.state.values()
-        gradient = self._latent_gradient(self.processes.sum(parameter.grad))  # type: ignore[arg-type]
-        parameter.grad = None
-        count = int(steps.add_(1))
-        mean.lerp_(gradient.to(mean.dtype), 1 - BETA1)
-        norm = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True, dtype=torch.float32)
-        square.mul_(BETA2).addcmul_(norm, norm, value=1 - BETA2)
-        rate = self.rate * (gradient.shape[-1] * (1 - BETA2**count)) ** 0.5 / (1 - BETA1**count)
-        latent.addcdiv_(mean, square.sqrt().add_(1e-20), value=-rate)
-        latent.clamp_(-LATENT_LIMIT, LATENT_LIMIT)
-        self.update_weight()
-
-    def update_weight(self) -> None:
-        self._parameter.data.copy_(self._value().view_as(self._parameter))
+def _batches(
+    source: OffloadedModel, text: TrainingText, seeds: range, processes: ProcessGroup
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each seed: itself, this process's rows, and the source's states for them."""
+    together = 1 if source.device.type == "cpu" else STEPS_A_PASS
+    for start in range(0, len(seeds), together):
+        some = seeds[start : start + together]
+        ids = torch.stack([processes.share(draw_batch(text, x)) for x in some]).to(source.device)
+        states = _states(source, ids.flatten(0, 1)).unflatten(0, ids.shape[:2])
+        yield from zip(some, ids, states, strict=True)
 
 
-class _TrainedCodes(_Trained):
-    def __init__(self, weight: Tensor, parts: Mapping[str, Tensor]) -> None:
-        latent = unpack_e2m1(parts[CODES]) + parts.get(OFFSETS, 0) / OFFSET_STEPS
-        self._scales = (parts[SCALES].float() / parts[GLOBAL_SCALE])[..., None].to(weight.dtype)
-        latent.clamp_(-LATENT_LIMIT, LATENT_LIMIT)
-        super().__init__(weight, latent.unflatten(1, (-1, BLOCK)))
+def draw_batch(text: TrainingText, seed: int) -> Tensor:
+    """Every other row is cut from the middle of one row to that of the next, so that any token can
+    come first. A batch is half continuations, if there are any."""
+    # torch's CPU generator would read only the low 32 bits of the seed.
+    generator = torch.Generator().manual_seed(random.Random(seed).getrandbits(32))
+    pools = [pool for pool in (text.rows, text.continued) if len(pool)]
+    count, length = min(STEP_ROWS, sum(map(len, pools))), text.rows.shape[1]
 
-    def _value(self) -> Tensor:
-        return snap(self.state["latent"], E2M1).mul_(self._scales)
+    def below(limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=generator)
 
-    def stored(self) -> Tensor:
-        return pack_e2m1(snap(self.state["latent"], E2M1).flatten(1))
+    def draw(pool: Tensor, rows: int) -> Tensor:
+        starts = below(len(pool), rows, 1) * length
+        starts[1::2] += below(length, rows // 2, 1)
+        return pool.flatten()[(starts + torch.arange(length)) % pool.numel()]
 
-
-class _TrainedNorm(_Trained):
-    """Its latent value is each element's relative change. The model sees it as it is stored."""
-
-    def __init__(self, weight: Tensor, source: Tensor) -> None:
-        self._source = source
-        super().__init__(weight, torch.zeros_like(source, dtype=torch.float32)[..., None])
-
-    def _latent_gradient(self, gradient: Tensor) -> Tensor:
-        return (gradient * self._source)[..., None]
-
-    def _value(self) -> Tensor:
-        return (self._source * (1 + self.state["latent"][..., 0])).to(self._source.dtype)
+    ids = torch.cat([draw(pool, math.ceil(count / len(pools))) for pool in pools])
+    kinds, chances = torch.rand(2, *ids.shape, generator=generator)
+    seen = text.rows.flatten()[below(text.rows.numel(), *ids.shape)]
+    others = seen.where(kinds < 0.5, below(text.vocabulary, *ids.shape))
+    ids = others.where(chances < 2 * NOISE * torch.rand(len(ids), 1, generator=generator), ids)
+    if text.bos is not None:
+        ids[:, 0] = text.bos
+    return ids
 
 
-class _Student:
-    def __init__(self, model: OffloadedModel, store: Store, activations: bool) -> None:
-        self._model = model
-        self._layers = dict[str, FakeQuantized]()
-        self.trained = dict[str, _Trained]()
-        for group in filter(None, [*model.groups, model.head_group]):
-            self._add(group, store, activations)
-        for key, target in model.targets.items():
-            owner, _, leaf = target.rpartition(".")
-            module = model.model.get_submodule(owner) if leaf == "weight" else None
-            if module is not None and "norm" in type(module).__name__.lower():
-                self.trained[key] = _TrainedNorm(module.weight, model.tensor(key))
-
-    def _add(self, group: Group, store: Store, activations: bool) -> None:
-        model = self._model
-        if group.format is DENSE:
-            self._layers |= {x.name: FakeQuantized(model.weight(x)) for x in group.layers}
-            return
-        made = store[group.name]
-        for layer in group.layers:
-            parts = parts_of(layer, made, model.device)
-            fake = FakeQuantized.of(parts, group.format, model.dtype, activations)
-            self._layers[layer.name] = fake
-            has_codes = group.format.tensor_type.has_block_scales
-            if has_codes and group is not model.head_group and EXACT not in made:
-                self.trained[f"{layer.name}.{CODES}"] = _TrainedCodes(fake.weight, parts)
-
-    def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
-        fake = self._layers[layer.name]
-        return F.linear(fake.round_inputs(x), fake.weight, bias)
-
-    def _kl(self, hidden: Tensor, teacher: Tensor) -> Iterator[Tensor]:
-        """Summed over each slice of tokens."""
-        head = self._model.head
-        group = self._model.head_group
-        own = self._layers[group.name] if group else FakeQuantized(head.module.weight)
-        teacher = teacher.to(hidden.device).flatten(0, -2)
-        for start in range(0, len(hidden), head.rows):
-            ours, theirs = hidden[start : start + head.rows], teacher[start : start + head.rows]
-            truth = head.logits(theirs).log_softmax(-1, torch.float32)
-            guess = head.logits(own.round_inputs(ours), own.weight).log_softmax(-1, torch.float32)
-            yield (truth.exp() * (truth - guess)).sum()
-
-    def train(self, ids: Tensor, teacher: Tensor, schedule: float, processes: ProcessGroup) -> None:
-        for tensor in self.trained.values():
-            tensor.processes = processes
-            tensor.rate = schedule * (RATE if isinstance(tensor, _TrainedCodes) else NORM_RATE)
-        with self._model.differentiable(ids.numel()):
-            hidden = self._model.hidden_states(ids.to(self._model.device))
-            detached = hidden.detach().flatten(0, -2).requires_grad_()
-            for kl in self._kl(detached, teacher):
-                kl.backward()
-            self._model.backward(hidden, detached.grad)  # type: ignore[arg-type]
-
-    @torch.no_grad()
-    def validate(self, rows: Tensor, teacher: Tensor) -> Tensor:
-        total = 0.0
-        for ids, states in zip(rows.split(BATCH), teacher.split(BATCH), strict=True):
-            hidden = self._model.hidden_states(ids.to(self._model.device))
-            total += float(sum(self._kl(hidden.flatten(0, -2), states)))
-        return torch.tensor(total / rows.numel())
-
-
-def _save(student: _Student, store: Store, step: int, best: Tensors) -> None:
+def _save(student: Student, store: Store, step: int, best: Tensors) -> None:
     """Two sets of pieces take turns, so that one is whole while the other is written."""
     side = 1 - int(store["training"]["side"]) if "training" in store else 0
     for key, tensor in student.trained.items():
@@ -234,7 +151,7 @@ def _save(student: _Student, store: Store, step: int, best: Tensors) -> None:
     store["training"] = best | {"side": torch.tensor(side), "done": torch.tensor(step)}
 
 
-def _resume(student: _Student, store: Store) -> tuple[int, Tensors]:
+def _resume(student: Student, store: Store) -> tuple[int, Tensors]:
     if "training" not in store:
         return 0, {}
     best = store["training"]

@@ -5,8 +5,9 @@ For a group's weight W, with the Hessian H and the drift of calibration/hessian.
 1. Damp H, reorder it by act-order, and factor it as M D M^T (LDL, as in QuIP; Chee et al., 2023).
 2. Move the target from W to W + drift H^-1, which makes up for the errors of earlier layers. This
    is the asymmetric calibration of GPTAQ (Li et al., 2025).
-3. Round the target with error feedback through M and, within each attention head, through the LDL
-   factor of the outputs' Fisher matrix too (YAQA; Tseng et al., 2025). kernels/gptq.py does that.
+3. Round the target with error feedback through M and, within each attention head or block of
+   outputs, through the LDL factor of their Fisher matrix too (YAQA; Tseng et al., 2025).
+   kernels/gptq.py does that.
 """
 
 from typing import NamedTuple
@@ -86,7 +87,10 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
         rows, head_factors = torch.arange(len(target), device=target.device), None
         target = processes.share(target)
     else:
-        by_head, head_factors = _output_ldl(data.output_fisher)
+        # An error in a row that was scaled up stands for a smaller one.
+        units = scale.expand(len(target), 1).reshape(-1, data.output_fisher.shape[2], 1)
+        units = units.median() / units
+        by_head, head_factors = _output_ldl(data.output_fisher * units * units.mT)
         rows = by_head.flatten()
         target = target[processes.share(by_head).flatten()]
         head_factors = processes.share(head_factors)

@@ -3,10 +3,12 @@
 Each input channel of a layer is divided by s, in the norm or layer that makes it, and its column
 of the weight is multiplied by s. The model's function stays the same, and only its rounding
 changes. With s = (activation RMS / weight RMS) ^ ALPHA, channels with large activations get finer
-rounding. Sorting an MLP's inner channels by size as well made the KL worse.
+rounding. Sorting an MLP's inner channels by size as well made the KL worse. For W4A4 this rule is
+only where learned_smoothing.py starts.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nvfp4kit.calibration.model import COLUMNS, ROWS, OffloadedModel
@@ -22,32 +24,45 @@ ALPHA, W4A4_ALPHA = 0.1, 0.3
 LARGEST_FACTOR = 64.0
 
 
-def smoothing_scales(
-    model: OffloadedModel, feeds: list[Feed], fisher: Tensors, activations: bool
-) -> Tensors:
+def smoothable(model: OffloadedModel, feeds: list[Feed]) -> list[Feed]:
+    """Those whose layers are all to be rounded. Weights that cast exactly would no longer."""
+    targets, kept = set(model.targets.values()), []
+    for feed in feeds:
+        own = [feed.producer] if isinstance(feed.producer, Layer) else []
+        groups = [model.group_of[x.name] for x in own + feed.readers]
+        stored = f"{feed.producer.module}.weight" in targets
+        if stored and not any(x.format is DENSE or is_fp4(model.read(x.layers[0])) for x in groups):
+            kept.append(feed)
+    return kept
+
+
+def scales_by_rule(model: OffloadedModel, feed: Feed, fisher: Tensors, activations: bool) -> Tensor:
+    """s, for each of the feed's channels."""
+    readers = [layer for group in feed.readers for layer in group.layers]
+    inputs = fisher[f"inputs/{feed.readers[0].unit}"].to(model.device)
+    weights = torch.stack([_column_squares(model, x) for x in readers]).sum(0)
+    ratio = _relative_rms(feed.summed(inputs)) / _relative_rms(feed.summed(weights))
+    return ratio ** (W4A4_ALPHA if activations else ALPHA)
+
+
+def smoothing_changes(model: OffloadedModel, feeds: list[Feed], scales: list[Tensor]) -> Tensors:
     """What `OffloadedModel.rescale` takes: new norms and biases by key, and each layer's scales."""
     changes = Tensors()
     keys = {target: key for key, target in model.targets.items()}
-    alpha = W4A4_ALPHA if activations else ALPHA
-    for producer, groups in feeds:
-        own = [model.group_of[producer.name]] if isinstance(producer, Layer) else []
-        key = keys.get(f"{producer.module}.weight")
-        if key is None or any(group.format is DENSE for group in groups + own):
-            continue
-        readers = [layer for group in groups for layer in group.layers]
-        if any(is_fp4(model.read(group.layers[0])) for group in groups + own):
-            continue  # Scaled, they would no longer cast exactly.
-        inputs = _relative_rms(fisher[f"inputs/{groups[0].unit}"].to(model.device))
-        weights = _relative_rms(torch.stack([_column_squares(model, x) for x in readers]).sum(0))
-        s = ((inputs / weights) ** alpha).clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR)
+    for feed, wanted in zip(feeds, scales, strict=True):
+        producer, s = feed.producer, wanted.clamp(1 / LARGEST_FACTOR, LARGEST_FACTOR)
         if isinstance(producer, Norm):
+            key = keys[f"{producer.module}.weight"]
             changes[key], s = _divided_norm(model.tensor(key), producer.offset, s)
+            divisors = s
         else:
-            changes[f"{producer.name}/{ROWS}"] = 1 / s
-        if key := keys.get(f"{producer.module}.bias"):
+            divisors = F.pad(s, (producer.shape[0] - len(s), 0), value=1.0)
+            changes[f"{producer.name}/{ROWS}"] = 1 / divisors
+        if key := keys.get(f"{producer.module}.bias", ""):
             bias = model.tensor(key)
-            changes[key] = (bias / s).to(bias.dtype)
-        changes |= {f"{layer.name}/{COLUMNS}": s for layer in readers}
+            changes[key] = (bias / divisors).to(bias.dtype)
+        readers = (layer for group in feed.readers for layer in group.layers)
+        changes |= {f"{layer.name}/{COLUMNS}": feed.spread(s).clone() for layer in readers}
     return changes
 
 

@@ -1,5 +1,6 @@
 """Recipes: small YAML files that say how to quantize."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,9 @@ from nvfp4kit.recipe import files
 
 MOST_PATTERNS, MOST_ROWS = 4096, 1 << 16
 ROW = 512  # tokens in a row of calibration text
-GPTQ_ROWS = 256  # the most that GPTQ takes before distillation
+GPTQ_ROWS = 768  # the most that GPTQ takes before distillation
+# Distillation: the rows of a step, and by default so many passes, up to so many steps.
+STEP_ROWS, EPOCHS, MOST_STEPS = 16, 8, 1000
 HUB_PREFIX = "hub:"
 WIKITEXT = {"wikitext2": "test", "wikitext2-valid": "validation"}  # the split that each name means
 # The name of the calibration text in the package, and how many rows of it are read by default.
@@ -33,8 +36,8 @@ class Method(NamedTuple):
 METHODS = {
     "rtn": Method("nvfp4kit.methods.rtn:round_to_nearest"),
     "search": Method("nvfp4kit.methods.rtn:search_scales"),
-    "gptq": Method("nvfp4kit.methods.gptq:gptq", learns=True, rows=GPTQ_ROWS),
-    "distill": Method("nvfp4kit.methods.distill:initialize", learns=True, rows=2048),
+    "gptq": Method("nvfp4kit.methods.gptq:gptq", learns=True, rows=256),
+    "distill": Method("nvfp4kit.methods.distill:initialize", learns=True, rows=4096),
 }
 
 
@@ -59,6 +62,7 @@ class Recipe(BaseModel):
     method: _MethodName = "search"
     activations: bool = False
     smooth: bool = False
+    yaqa: bool = False
     bits: float | None = Field(default=None, ge=4.5, le=16)
     skip: tuple[_Pattern, ...] = Field(default=(), max_length=MOST_PATTERNS)
     pin: dict[_Pattern, _FormatName] = Field(default={}, max_length=MOST_PATTERNS)
@@ -102,6 +106,9 @@ class Recipe(BaseModel):
     def rows(self) -> int:
         default = BUNDLED_ROWS if self.calibration == BUNDLED else METHODS[self.method].rows
         return self.calibration_rows or default
+
+    def steps_for(self, rows: int) -> int:
+        return self.steps or min(math.ceil(EPOCHS * rows / STEP_ROWS), MOST_STEPS)
 
     @property
     def is_layerwise(self) -> bool:

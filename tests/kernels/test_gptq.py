@@ -45,6 +45,19 @@ def test_feedback_on_each_side_lowers_the_loss(device):
     assert both < 0.5 * one_side < 0.1 * plain
 
 
+def test_stages_keep_most_of_the_gain_of_row_by_row_feedback(device, monkeypatch):
+    w, h = 50 * torch.randn(400, 64, device=device), curvature(64, device=device)
+    g, inputs = curvature(2, 200, device=device), ldl(h)
+
+    def loss_with(outputs):
+        return loss(w, round_with_feedback(w, *inputs, outputs, E2M1, True), h, g)
+
+    none, staged = loss_with(None), loss_with(ldl(g).m)
+    monkeypatch.setattr(gptq, "TALLEST_GROUP", 200)
+    exact = loss_with(ldl(g).m)
+    assert exact < staged < exact + 0.15 * (none - exact)
+
+
 def test_snapping_agrees_with_torchs_own_e4m3_and_codes_survive_packing():
     x = torch.cat([torch.randn(4096) * 10.0**power for power in range(-3, 3)])
     assert torch.equal(snap(x, E4M3), x.clamp(-448, 448).to(torch.float8_e4m3fn).float())

@@ -12,6 +12,7 @@ import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
 from nvfp4kit.data.text import read_text
 from nvfp4kit.methods import gptq, layerwise
+from nvfp4kit.recipe.schema import read_recipe
 from tiny_models import contents, convert, decoded_twin, edit_tensors, quantization, stored_tensors
 
 CALIBRATED = Recipe(method="gptq", calibration_rows=32)
@@ -61,7 +62,7 @@ def test_calibrated_has_less_kl_than_fast(family, short, run, device, tmp_path):
 @mock.patch("nvfp4kit.conversion.calibrate.GPTQ_ROWS", 1)
 def test_distillation_lowers_the_kl_and_harmful_steps_are_thrown_away(short, run, device):
     recipe, family = Recipe(method="distill", steps=100), "llama"
-    with mock.patch("nvfp4kit.methods.distill.RATE", 5.0):
+    with mock.patch("nvfp4kit.methods.student.RATE", 5.0):
         report, untrained = run(short(family), recipe.changed(steps=2), device)
     done = report.calibration.distillation
     assert (done.chosen_step, done.kl_after) == (0, done.kl_before)
@@ -78,11 +79,38 @@ def test_distillation_trains_experts_too(short, run, tmp_path):
         stored = load_file(tmp_path / "out" / "model.safetensors")
         return done, [x for key, x in stored.items() if "experts" in key and "packed" in key]
 
-    with mock.patch("nvfp4kit.methods.distill.RATE", 0.0):
+    with mock.patch("nvfp4kit.methods.student.RATE", 0.0):
         _, before = expert_codes(Recipe(method="distill", steps=1))
     done, after = expert_codes(Recipe(method="distill", steps=60))
     assert done.chosen_step > 0 and done.kl_after < done.kl_before
     assert before and not any(map(torch.equal, before, after))
+
+
+@mock.patch("nvfp4kit.conversion.calibrate.GPTQ_ROWS", 1)
+def test_best_w4a4_trains_through_rounded_inputs(short, run, device):
+    untrained = run(short(), read_recipe("w4a4").changed(calibration_rows=1), device)[1]
+    report, kl = run(short(), read_recipe("best-w4a4").changed(steps=40), device)
+    done = report.calibration.distillation
+    assert done.chosen_step > 0 and kl < untrained
+    assert done.continued_rows == 3 * (report.calibration.rows - done.held_out_rows)
+    # The held-out KL is that of a server, which rounds inputs.
+    assert 0.5 < done.kl_after / kl < 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_only_an_embedding_that_is_the_head_is_trained(family, short, run, tmp_path):
+    with mock.patch("nvfp4kit.conversion.calibrate.GPTQ_ROWS", 1):
+        report, _ = run(short(family), Recipe(method="distill", steps=20))
+    before, after = stored_tensors(short(family)), stored_tensors(tmp_path / "out")
+    (key,) = (key for key in before if "embed" in key or "wte" in key)
+    tied = json.loads((short(family) / "config.json").read_text()).get("tie_word_embeddings", True)
+    assert report.calibration.distillation.chosen_step > 0 and tied == (family == "gpt2")
+    assert torch.equal(before[key], after[key]) != tied
+
+
+def test_whole_layers_fisher_matrices_lower_the_kl(short, run, device):
+    plain = run(short(), CALIBRATED, device)[1]
+    assert run(short(), CALIBRATED.changed(yaqa=True), device)[1] < 0.95 * plain
 
 
 def test_what_cannot_fit_is_refused_before_any_work(short, tmp_path):

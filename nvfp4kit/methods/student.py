@@ -1,0 +1,205 @@
+"""The quantized model as distillation trains it, with the block scales fixed.
+
+Each weight keeps a latent value between grid points, in units of its block's scale. The forward
+pass uses the nearest point, and the straight-through estimator (Bengio et al., 2013) passes its
+gradient to the latent value. Norms, and an embedding that is also the head, are trained as they
+are. The optimizer is RMSProp: a latent value already sums its gradients, so momentum adds nothing.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nvfp4kit.calibration.model import OffloadedModel
+from nvfp4kit.calibration.replay import FakeQuantized, parts_of
+from nvfp4kit.checkpoint.store import Store
+from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
+from nvfp4kit.formats.grids import E2M1, pack_e2m1, snap, unpack_e2m1
+from nvfp4kit.formats.spec import BLOCK, CODES, DENSE, GLOBAL_SCALE, SCALES
+from nvfp4kit.kernels.divergence import divergence
+from nvfp4kit.methods.gptq import OFFSET_STEPS, OFFSETS
+from nvfp4kit.methods.layerwise import EXACT
+from nvfp4kit.models.head import Head
+from nvfp4kit.models.layers import Group, Layer
+
+# Learning rates, in units of a block's scale, of a norm's own weight and of an embedding's RMS.
+RATE, NORM_RATE, EMBEDDING_RATE = 8e-4, 5e-4, 1.5e-3
+# Rounded inputs leave several times the KL, which is worth moving further for.
+W4A4_FACTOR = 4.0
+DECAY = 0.99
+# A latent value is an int16, in so many steps to a code of 1, and stays within LATENT_LIMIT codes.
+LATENT_STEPS, LATENT_LIMIT = 4096, 6.4
+# The share of the mean RMS gradient that damps each token's. Most tokens are not in a batch.
+EMBEDDING_DAMPING = 0.3
+
+
+class Trained(ABC):
+    """A parameter and its `latent` [..., width], whose last axis shares a second moment."""
+
+    def __init__(self, parameter: Tensor, latent: Tensor) -> None:
+        self.parameter = parameter.requires_grad_()
+        self.schedule, self.processes = 0.0, SINGLE_PROCESS
+        self.state = {
+            "latent": latent,
+            "square": torch.zeros_like(latent[..., :1], dtype=torch.float32),
+            "steps": torch.tensor(0, device="cpu"),
+        }
+
+    @abstractmethod
+    def _move(self, gradient: Tensor, rms: Tensor, rate: float) -> None:
+        """Down the gradient, by its share of the RMS times `rate`."""
+
+    @abstractmethod
+    def update_weight(self) -> None: ...
+
+    @abstractmethod
+    def stored(self) -> Tensor: ...
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Uses up the parameter's gradient, if it has one."""
+        if self.parameter.grad is None:
+            return
+        latent, square, steps = self.state.values()
+        gradient = self.processes.sum(self.parameter.grad).reshape(latent.shape)
+        self.parameter.grad = None
+        norm = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True, dtype=torch.float32)
+        square.mul_(DECAY).addcmul_(norm, norm, value=(1 - DECAY) / latent.shape[-1])
+        unbiased = (1 - DECAY ** int(steps.add_(1))) ** 0.5
+        self._move(gradient, square.sqrt().add_(1e-20), self.schedule * unbiased)
+        self.update_weight()
+
+
+class _Codes(Trained):
+    """Steps as soon as its gradient is whole, so that no gradient is kept."""
+
+    def __init__(
+        self, weight: Tensor, parts: Mapping[str, Tensor], dither: torch.Generator
+    ) -> None:
+        points = unpack_e2m1(parts[CODES])
+        latent = (points + parts.get(OFFSETS, 0) / OFFSET_STEPS).clamp_(-LATENT_LIMIT, LATENT_LIMIT)
+        latent = (latent * LATENT_STEPS).round_().to(torch.int16).unflatten(1, (-1, BLOCK))
+        super().__init__(weight, latent)
+        self._scales = (parts[SCALES].float() / parts[GLOBAL_SCALE])[..., None].to(weight.dtype)
+        self._dither = dither
+        weight.register_post_accumulate_grad_hook(lambda _: self.step())
+
+    def _move(self, gradient: Tensor, rms: Tensor, rate: float) -> None:
+        """With stochastic rounding, since late moves are smaller than one step."""
+        latent, limit = self.state["latent"], int(LATENT_LIMIT * LATENT_STEPS)
+        moved = torch.rand(latent.shape, generator=self._dither, device=latent.device)
+        moved.addcdiv_(gradient, rms, value=-rate * RATE * LATENT_STEPS).floor_().add_(latent)
+        latent.copy_(moved.clamp_(-limit, limit))
+
+    def _points(self) -> Tensor:
+        return snap(torch.div(self.state["latent"], LATENT_STEPS), E2M1)
+
+    def update_weight(self) -> None:
+        self.parameter.data.copy_(self._points().mul_(self._scales).flatten(1))
+
+    def stored(self) -> Tensor:
+        return pack_e2m1(self._points().flatten(1))
+
+
+class _Dense(Trained):
+    """Its latent value is its change, in `units`. The model sees it in the type that is stored."""
+
+    def __init__(
+        self, parameter: Tensor, source: Tensor, units: Tensor, width: int, damping: float = 0.0
+    ) -> None:
+        latent = torch.zeros_like(source, dtype=torch.float32).view(-1, width)
+        super().__init__(parameter, latent)
+        self._source, self._units, self._damping = source, units, damping
+
+    def _move(self, gradient: Tensor, rms: Tensor, rate: float) -> None:
+        rms = rms + self._damping * rms.square().mean().sqrt() if self._damping else rms
+        self.state["latent"].addcdiv_(gradient, rms, value=-rate)
+
+    def update_weight(self) -> None:
+        self.parameter.data.copy_(self.stored())
+
+    def stored(self) -> Tensor:
+        change = self.state["latent"].view_as(self._source)
+        return torch.addcmul(self._source, change, self._units).to(self._source.dtype)
+
+
+class Student:
+    """`trained` is by the key under which each tensor is stored."""
+
+    def __init__(
+        self, model: OffloadedModel, store: Store, teacher: Head, activations: bool
+    ) -> None:
+        self._model, self._teacher, self._activations = model, teacher, activations
+        self._layers = dict[str, FakeQuantized]()
+        self._dither = torch.Generator(model.device)
+        self.trained = dict[str, Trained]()
+        for group in filter(None, [*model.groups, model.head_group]):
+            self._add(group, store)
+        head, embedding = model.head.module.weight, model.model.get_input_embeddings().weight
+        # An embedding of its own gains little, and would double what a step holds for the head.
+        tied = head is embedding and not model.head_group
+        for key, target in model.targets.items():
+            owner, _, leaf = target.rpartition(".")
+            module = model.model.get_submodule(owner) if leaf == "weight" else None
+            if module is not None and "norm" in type(module).__name__.lower():
+                source = model.tensor(key)
+                self.trained[key] = _Dense(
+                    module.weight, source, NORM_RATE * source.float().abs(), 1
+                )
+            elif tied and getattr(module, "weight", None) is head:
+                source = model.tensor(key)
+                rms = torch.linalg.vector_norm(source, dim=1, keepdim=True, dtype=torch.float32)
+                units = rms * EMBEDDING_RATE / source.shape[1] ** 0.5
+                self.trained[key] = _Dense(head, source, units, source.shape[1], EMBEDDING_DAMPING)
+
+    def _add(self, group: Group, store: Store) -> None:
+        model = self._model
+        if group.format is DENSE:
+            self._layers |= {x.name: FakeQuantized(model.weight(x)) for x in group.layers}
+            return
+        made = store[group.name]
+        for layer in group.layers:
+            parts = parts_of(layer, made, model.device)
+            fake = FakeQuantized.of(parts, group.format, model.dtype, self._activations)
+            self._layers[layer.name] = fake
+            has_codes = group.format.tensor_type.has_block_scales
+            if has_codes and group is not model.head_group and EXACT not in made:
+                self.trained[f"{layer.name}.{CODES}"] = _Codes(fake.weight, parts, self._dither)
+
+    def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
+        fake = self._layers[layer.name]
+        return F.linear(fake.round_inputs(x), fake.weight, bias)
+
+    def _logits(self, hidden: Tensor, teacher: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Ours and the source's, for each slice of tokens, given the inputs of both heads."""
+        head, group = self._model.head, self._model.head_group
+        own = self._layers[group.name] if group else FakeQuantized(head.module.weight)
+        for start in range(0, len(hidden), head.rows):
+            ours, theirs = hidden[start : start + head.rows], teacher[start : start + head.rows]
+            yield head.logits(own.round_inputs(ours), own.weight), self._teacher.logits(theirs)
+
+    def train(
+        self, ids: Tensor, teacher: Tensor, schedule: float, seed: int, processes: ProcessGroup
+    ) -> None:
+        """One step, at that share of the learning rates."""
+        self._dither.manual_seed(seed)
+        for tensor in self.trained.values():
+            tensor.processes = processes
+            tensor.schedule = schedule * (W4A4_FACTOR if self._activations else 1)
+        with self._model.differentiable(ids.numel()):
+            hidden = self._model.hidden_states(ids)
+            detached = hidden.detach().flatten(0, -2).requires_grad_()
+            for guess, truth in self._logits(detached, teacher.flatten(0, -2)):
+                guess.backward(guess.detach().softmax(-1).sub_(truth.softmax(-1)))  # the KL's
+            self._model.backward(hidden, detached.grad)  # type: ignore[arg-type]
+        for tensor in self.trained.values():
+            tensor.step()
+
+    @torch.no_grad()
+    def summed_kl(self, ids: Tensor, teacher: Tensor) -> Tensor:
+        hidden = self._model.hidden_states(ids).flatten(0, -2)
+        slices = self._logits(hidden, teacher.flatten(0, -2))
+        return torch.stack([divergence(*logits)[:, 2].sum() for logits in slices]).sum()

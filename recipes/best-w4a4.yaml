@@ -1,0 +1,10 @@
+# `w4a4`, and then distillation through the rounded activations.
+# Held-out rows choose the step to keep. It holds the whole model, and wants a GPU.
+method: distill
+activations: true
+smooth: true                     # adapters for the source no longer fit
+yaqa: true
+# With no text given, the model writes its own.
+# calibration: my-text.jsonl
+calibration_rows: 4096
+# steps: 1000                    # of 16 rows each. By default it follows the number of rows

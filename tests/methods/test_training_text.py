@@ -1,0 +1,43 @@
+"""The text that the model writes, and the batches that distillation draws."""
+
+import torch
+from transformers import AutoTokenizer
+
+from nvfp4kit import Recipe
+from nvfp4kit.calibration.self_generated import generate_rows
+from nvfp4kit.checkpoint.shards import CPU
+from nvfp4kit.conversion.plan import make_plan
+from nvfp4kit.distributed import SINGLE_PROCESS
+from nvfp4kit.methods import distill
+from nvfp4kit.models.views import open_dense
+
+
+def written(folder, shape, given=None):
+    source, tokenizer = open_dense(folder), AutoTokenizer.from_pretrained(folder)
+    groups = make_plan(source, Recipe()).groups
+    rows = generate_rows(source, groups, tokenizer, shape, 0, CPU, SINGLE_PROCESS, int, given)
+    assert rows.shape == shape
+    return rows, tokenizer
+
+
+def test_even_a_few_rows_open_with_code_and_with_prose(short):
+    rows, tokenizer = written(short(), (4, 64))
+    texts = tokenizer.batch_decode(rows)
+    assert "Ravenna" in texts[0] and "class R" in texts[1]
+
+
+def test_continuations_open_with_passages_of_the_given_rows(short):
+    rows, _ = written(short(), (5, 32), torch.arange(20, 180).view(5, 32))
+    assert (rows[:, 1:8].diff() > 0).all() and len(rows[:, 1].unique()) > 1
+
+
+def test_a_batch_follows_its_seed_and_is_mostly_both_texts():
+    rows, continued = torch.arange(6400).view(2, 50, 64)
+    text = distill.TrainingText(rows, continued, rows[:1], 1_000_000, None)
+    batches = torch.stack([distill.draw_batch(text, seed << 24) for seed in range(0, 2560, 64)])
+    assert torch.equal(batches[1], distill.draw_batch(text, 64 << 24))
+    assert len(batches.unique(dim=0)) == len(batches)
+    assert 0.4 < (batches < 3200).float().mean() < 0.6
+    assert 0.4 < (batches >= 6400).float().mean() / distill.NOISE < 0.6
+    assert 0.4 < (batches[..., 0] % 64 == 0).float().mean() < 0.6
+    assert (distill.draw_batch(text._replace(bos=7), 0)[:, 0] == 7).all()
