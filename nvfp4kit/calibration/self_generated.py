@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle
@@ -27,6 +28,7 @@ from nvfp4kit.models.layers import Group
 from nvfp4kit.models.source import Source
 from nvfp4kit.recipe.schema import BUNDLED
 
+SPLIT_EVERY = 7  # rows
 OPENING_TOKENS = 8, 64  # the fewest and the most
 # A larger model is packed on any GPU, so that it writes the same text on all that can hold it.
 MOST_DENSE_BYTES = {"cuda": 4e9, "cpu": float("inf")}
@@ -54,7 +56,19 @@ def generate_rows(
     engine.free_cache(model)
     del model
     gc.collect()  # The next pass needs its memory, and a model may refer to itself.
-    return processes.join(torch.tensor([request.ids for request in requests]))
+    rows = processes.join(torch.tensor([request.ids for request in requests]))
+    for row in rows[SPLIT_EVERY - 1 :: SPLIT_EVERY] if given is None else ():
+        ids = _split_into_words(row.tolist(), tokenizer)[:length]
+        row[: len(ids)] = torch.tensor(ids)
+    return rows
+
+
+def _split_into_words(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The same text with a space around each word and mark, as in corpora that a word tokenizer has
+    been through. A model seldom writes so, and it splits into other tokens than plain text does."""
+    words = re.findall(r"'?\w+|\S|\n", str(tokenizer.decode(ids, skip_special_tokens=True)))
+    text = " ".join(words)
+    return leading_bos(tokenizer) + tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
 def _sampling_model(source: Source, groups: list[Group], device: torch.device) -> PreTrainedModel:

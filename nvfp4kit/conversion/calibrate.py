@@ -48,8 +48,6 @@ from nvfp4kit.reporting.progress import Progress, counter
 # Under a budget of bits: the most rows for a trial of GPTQ, and to measure sensitivity on.
 TRIAL_ROWS, SENSITIVITY_ROWS = 64, 32
 HELD_OUT_ROWS = 32
-# To distil on a text that falls short, the model writes up to this many rows for each of its own.
-CONTINUATIONS = 3
 NO_ROW = "no row to hold out, so not distilled"
 NO_TEXT = "not a causal language model on plain text, so not distilled"
 
@@ -247,7 +245,7 @@ class Calibrator:
         if not (recipe.distills and tokenizer and isinstance(rows, Tensor) and len(rows) > 1):
             return None
         held_out, rest = rows.tensor_split([min(math.ceil(len(rows) / 16), HELD_OUT_ROWS)])
-        count = min(recipe.rows - len(rows), CONTINUATIONS * len(rest))
+        count = recipe.continued_rows(len(rows))
         continued = (
             rest[:0] if count < self.processes.size else self._generate_rows(text, count, rest)
         )

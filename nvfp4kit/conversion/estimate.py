@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
+from nvfp4kit.calibration.fisher import BLOCK_BYTES, WIDEST_BLOCK
 from nvfp4kit.calibration.paging import BATCH_TOKENS, replay_bytes
 from nvfp4kit.calibration.products import matmul
 from nvfp4kit.checkpoint.staging import free_disk
@@ -16,7 +17,7 @@ from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError, InputError
 from nvfp4kit.formats.spec import NVFP4
 from nvfp4kit.kernels.devices import free_bytes
-from nvfp4kit.recipe.schema import GPTQ_ROWS, ROW
+from nvfp4kit.recipe.schema import GPTQ_ROWS, ROW, STEP_ROWS
 
 # Up to this many tokens a GPU calibrates in FP32 too. It costs little, and BF16 rounds massive
 # activations too coarsely for their cancellation to be fitted.
@@ -97,6 +98,10 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
     if on_cpu:
         width = sum(sum(layer.shape) for layer in plan.layers)
         saved = max(saved, min(batch * width * itemsize, 1_500_000_000))
+    if recipe.yaqa:
+        saved += min(
+            BLOCK_BYTES, 8 * sum(x.shape[0] * min(x.shape[0], WIDEST_BLOCK) for x in plan.layers)
+        )
     dense = _dense_weights(plan)
     needed = max(4 * dense + 8 * largest, dense * itemsize + saved)
     if recipe.is_layerwise:
@@ -112,9 +117,11 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
     if not recipe.distills:
         return needed
     trained = sum(group.numel for group in plan.groups if group.format is NVFP4)
-    saved = 16 * ROW * hidden * itemsize * (blocks + 64)
-    whole = (_dense_weights(plan) + plan.weights) * itemsize
-    return max(needed, whole + 6.5 * trained + saved + 8 * largest)
+    saved = STEP_ROWS * ROW * hidden * itemsize * (blocks + 64)
+    # The source's dense weights are held too, and a tied embedding has its optimizer.
+    whole = (2 * dense + plan.weights) * itemsize
+    whole += 14 * dense * bool(getattr(config, "tie_word_embeddings", False))
+    return max(needed, whole + 2.4 * trained + saved + 8 * largest)
 
 
 def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, processes: int) -> float:
@@ -133,7 +140,11 @@ def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, proces
         + 3 * tokens * (not recipe.calibration)
         + 2 * fitted * bool(recipe.bits)
     )
-    passes += 3 * 16 * ROW * (recipe.steps or min(10 * tokens // (16 * ROW), 600)) * recipe.distills
+    if recipe.distills:
+        continued = recipe.continued_rows(tokens // ROW)
+        passes += ROW * (
+            3 * continued + 4 * STEP_ROWS * recipe.steps_for(tokens // ROW + continued)
+        )
     flops = forward * passes + sum(3 * fitted * share * k * k for share, _, k in groups)
     exact = sum(k**3 / 3 + 5 * n * k * k for _, n, k in groups) * recipe.learns
     exact += 2 * forward * SCORED_TOKENS * scores * processes

@@ -28,8 +28,8 @@ from nvfp4kit.reporting.progress import Progress
 VALIDATIONS, SAVE_SECONDS = 10, 600
 # The mean share of tokens that are replaced, half by others of the text and half by any at all.
 NOISE = 0.05
-# The source reads its weights anew for each pass, so on a GPU one pass serves so many steps.
-STEPS_A_PASS = 8
+# The source may have to fetch its weights for each pass, so on a GPU one serves so many steps.
+STEPS_A_PASS = 4
 BEFORE, AFTER, STEP = "held out/before", "held out/after", "held out/step"
 STEPS = "held out/steps"
 
@@ -67,7 +67,7 @@ def distill(
         return torch.stack([student.summed_kl(*x) for x in held_out]).sum().cpu() / tokens
 
     tokens = text.held_out.numel()
-    with model.running(student.linear):
+    with model.running(student.linear), source.weights_kept():
         done, best = _resume(student, store)
         saved = time.monotonic()
         if not best:

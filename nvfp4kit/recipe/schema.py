@@ -19,6 +19,7 @@ ROW = 512  # tokens in a row of calibration text
 GPTQ_ROWS = 768  # the most that GPTQ takes before distillation
 # Distillation: the rows of a step, and by default so many passes, up to so many steps.
 STEP_ROWS, EPOCHS, MOST_STEPS = 16, 8, 1000
+CONTINUATIONS = 3  # the most rows that the model writes for each row of a short text
 HUB_PREFIX = "hub:"
 WIKITEXT = {"wikitext2": "test", "wikitext2-valid": "validation"}  # the split that each name means
 # The name of the calibration text in the package, and how many rows of it are read by default.
@@ -107,6 +108,10 @@ class Recipe(BaseModel):
         default = BUNDLED_ROWS if self.calibration == BUNDLED else METHODS[self.method].rows
         return self.calibration_rows or default
 
+    def continued_rows(self, rows: int) -> int:
+        """How many the model writes, to distil on a text that has only so many."""
+        return max(min(self.rows - rows, CONTINUATIONS * rows), 0)
+
     def steps_for(self, rows: int) -> int:
         return self.steps or min(math.ceil(EPOCHS * rows / STEP_ROWS), MOST_STEPS)
 
@@ -137,7 +142,7 @@ class Recipe(BaseModel):
             if getattr(recipe, key) is not None and not recipe.needs_text:
                 raise RecipeError(
                     f"{key} is set, but the method {recipe.method} reads no text. Use the recipe "
-                    "auto, calibrated, best or w4a4."
+                    "auto, calibrated, best, w4a4 or best-w4a4."
                 )
         if recipe.steps and not recipe.distills:
             raise RecipeError(f"steps is set, but the method is {recipe.method} and not distill")

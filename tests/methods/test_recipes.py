@@ -92,7 +92,7 @@ def test_best_w4a4_trains_through_rounded_inputs(short, run, device):
     report, kl = run(short(), read_recipe("best-w4a4").changed(steps=40), device)
     done = report.calibration.distillation
     assert done.chosen_step > 0 and kl < untrained
-    assert done.continued_rows == 3 * (report.calibration.rows - done.held_out_rows)
+    assert done.continued_rows == 3 * report.calibration.rows
     # The held-out KL is that of a server, which rounds inputs.
     assert 0.5 < done.kl_after / kl < 2
 

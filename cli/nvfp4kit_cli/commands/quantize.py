@@ -21,7 +21,7 @@ LONG_SECONDS = 120
 @options.recipe(
     default="auto",
     show_default=True,
-    help="auto, fast, rtn, calibrated, best, w4a4 or a YAML file.",
+    help="auto, fast, rtn, calibrated, best, w4a4, best-w4a4 or a YAML file.",
 )
 @options.calibration
 @options.calibration_rows
