@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT
 from nvfp4kit.checkpoint.store import Store
-from nvfp4kit.conversion.calibrate import read_calibration_text
+from nvfp4kit.conversion.calibration_text import read_calibration_text
 from nvfp4kit.conversion.pipeline import recipe_with
 from nvfp4kit.conversion.plan import make_plan
 from nvfp4kit.data.text import read_text

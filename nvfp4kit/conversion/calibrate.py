@@ -1,48 +1,41 @@
 """The passes over text that a recipe asks for, in order. Each leaves its result in the store."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from nvfp4kit.calibration.answers import lacks_answer, with_answers
 from nvfp4kit.calibration.batches import (
-    batches_of,
-    digest_of,
-    own_batches,
-    takes_images,
     total_tokens,
 )
 from nvfp4kit.calibration.fisher import measure_fisher
 from nvfp4kit.calibration.model import OffloadedModel, Rows
 from nvfp4kit.calibration.replay import WeightedRows
-from nvfp4kit.calibration.rows import bundled_rows, first_tokens
+from nvfp4kit.calibration.rows import first_tokens
 from nvfp4kit.calibration.self_generated import generate_rows
 from nvfp4kit.calibration.structure import Structure, find_structure
 from nvfp4kit.checkpoint.store import Store, Tensors
+from nvfp4kit.conversion.calibration_text import CalibrationText
 from nvfp4kit.conversion.estimate import compute_dtype, uses_fisher
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.conversion.report import Calibration, Distillation, Widened
-from nvfp4kit.data.rows import corpus_of, read_corpus, token_rows
-from nvfp4kit.data.text import Text, leading_bos
+from nvfp4kit.data.text import leading_bos
 from nvfp4kit.distributed import ProcessGroup
-from nvfp4kit.errors import CalibrationError, CheckpointError, InputError, first_line
+from nvfp4kit.errors import CalibrationError, first_line
 from nvfp4kit.formats.spec import Format
 from nvfp4kit.methods import distill, learned_smoothing, mixed_precision, smoothing
 from nvfp4kit.methods.gptq import FEW_TOKENS
 from nvfp4kit.methods.input_scales import served_input_scales
 from nvfp4kit.methods.kv_scales import measure_kv_scales
 from nvfp4kit.methods.layerwise import count_fallbacks, quantize_layerwise, unreached_experts
-from nvfp4kit.models.outputs import Batch, count_inputs, count_tokens
-from nvfp4kit.models.source import check_tokens, is_causal, load_tokenizer, position_limit
-from nvfp4kit.recipe.schema import BUNDLED, GPTQ_ROWS, ROW
+from nvfp4kit.models.outputs import count_inputs, count_tokens
+from nvfp4kit.models.source import is_causal
+from nvfp4kit.recipe.schema import BUNDLED, GPTQ_ROWS
 from nvfp4kit.reporting.progress import Progress, counter
 
 # Under a budget of bits: the most rows for a trial of GPTQ, and to measure sensitivity on.
@@ -52,80 +45,10 @@ NO_ROW = "no row to hold out, so not distilled"
 NO_TEXT = "not a causal language model on plain text, so not distilled"
 
 
-class CalibrationText(NamedTuple):
-    name: str
-    tokenizer: PreTrainedTokenizerBase | None  # for a causal language model that has one
-    shape: tuple[int, int]  # rows, and tokens in each
-    rows: Rows | None = None  # unless the model is to generate them
-    digest: str | None = None
-
-
 class Calibrated(NamedTuple):
     plan: Plan  # with the layers that were widened
     changed: Tensors  # by key, in place of what the source or the store has
     summary: Calibration
-
-
-def read_calibration_text(
-    plan: Plan, processes: ProcessGroup, given: Iterable[Any] | None = None
-) -> CalibrationText:
-    """Checks the text and the model, before any long work. `given` holds the caller's own batches
-    or strings, which replace the recipe's text."""
-    if plan.kv_caches and not is_causal(plan.source.skeleton):
-        raise InputError("kv_cache_scales is set, but that is for causal language models")
-    least = 2 * processes.size if processes.size > 1 else 1
-    try:
-        found = _read(plan, least) if given is None else _take(plan, given, least)
-    except CheckpointError as error:
-        raise CalibrationError(str(error)) from error
-    if isinstance(found.rows, list):
-        if len(found.rows) < processes.size:
-            raise CalibrationError(f"{found.name} is too short for {processes.size} processes")
-    elif (count := found.shape[0]) < least:
-        raise InputError(f"{count} calibration row(s) are too few for {processes.size} processes")
-    return found
-
-
-def _take(plan: Plan, given: Iterable[Any], least: int) -> CalibrationText:
-    source, recipe, items = plan.source, plan.recipe, iter(given)
-    first = list(islice(items, 1))
-    if first and isinstance(first[0], str):
-        return _read(plan, least, corpus_of(chain(first, items), recipe.rows))
-    batches = own_batches(chain(first, items), source.skeleton, recipe.rows * ROW)
-    return _as_batches(plan, "the caller's batches", batches, digest_of(batches))
-
-
-def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
-    source, recipe = plan.source, plan.recipe
-    causal = is_causal(source.skeleton)
-    # Only a causal language model can write its own text.
-    name = recipe.calibration or (None if causal else BUNDLED)
-    if name and not text:
-        text = read_corpus(name, recipe.rows, takes_images(source))
-    if text and (text.has_images or not causal):
-        # Such models are mostly small, so they can afford all of the bundled text.
-        whole = name == BUNDLED and not recipe.calibration_rows
-        tokens = None if whole else recipe.rows * ROW
-        batches = batches_of(source, text, tokens, recipe.seed, varied=name == BUNDLED)
-        return _as_batches(plan, text.name, batches, text.digest)
-    length = min(ROW, position_limit(source.config))
-    tokenizer = load_tokenizer(source.folder, source.config)
-    if not text:
-        return CalibrationText("text that the model wrote", tokenizer, (recipe.rows, length))
-    if name == BUNDLED:
-        rows = bundled_rows(text, tokenizer, length, recipe.rows * ROW, least)
-    else:
-        rows = token_rows(text, tokenizer, length, recipe.rows, recipe.seed)
-    check_tokens(source, int(rows.max()))
-    return CalibrationText(text.name, tokenizer, (len(rows), rows.shape[1]), rows, text.digest)
-
-
-def _as_batches(plan: Plan, name: str, batches: list[Batch], digest: str) -> CalibrationText:
-    source, tokenizer = plan.source, None
-    with suppress(CheckpointError):
-        if is_causal(source.skeleton):
-            tokenizer = load_tokenizer(source.folder, source.config)
-    return CalibrationText(name, tokenizer, (1, total_tokens(batches)), batches, digest)
 
 
 def _summary(name: str, rows: Rows) -> Calibration:

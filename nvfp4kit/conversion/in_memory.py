@@ -24,7 +24,8 @@ from nvfp4kit.checkpoint.layers import Quantized, from_parts
 from nvfp4kit.checkpoint.shards import CPU, Entry, Shards
 from nvfp4kit.checkpoint.side_files import with_tokenizer, without_private
 from nvfp4kit.checkpoint.store import Store, Tensors
-from nvfp4kit.conversion.calibrate import Calibrator, read_calibration_text
+from nvfp4kit.conversion.calibrate import Calibrator
+from nvfp4kit.conversion.calibration_text import read_calibration_text
 from nvfp4kit.conversion.estimate import check_memory, estimate
 from nvfp4kit.conversion.pipeline import CalibrationData, batches_in, or_uncalibrated, recipe_with
 from nvfp4kit.conversion.plan import Plan, make_plan

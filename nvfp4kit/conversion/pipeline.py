@@ -161,7 +161,8 @@ def _convert(plan: Plan, run: _Run) -> Report:
     with processes.together():
         if recipe.needs_text:
             # This imports the runtime, which takes a while, and a data-free recipe needs none.
-            from nvfp4kit.conversion.calibrate import Calibrator, read_calibration_text
+            from nvfp4kit.conversion.calibrate import Calibrator
+            from nvfp4kit.conversion.calibration_text import read_calibration_text
 
             text = read_calibration_text(plan, processes, run.batches)
         needs = estimate(plan, text and text.shape, run.scores, run.target, run.device, processes)

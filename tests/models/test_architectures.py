@@ -86,7 +86,7 @@ def test_it_converts_and_matches_its_decoded_weights(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", DECODERS)
 def test_a_decoder_can_be_calibrated(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("nvfp4kit.conversion.calibrate.ROW", 32)
+    monkeypatch.setattr("nvfp4kit.conversion.calibration_text.ROW", 32)
     source, recipe = saved(kind, tmp_path / "source"), Recipe(method="gptq", calibration_rows=8)
     model = nvfp4kit.load(convert(tmp_path / "source", tmp_path / "out", recipe=recipe), "cpu")
     assert (output(model) - output(source)).norm() < 0.3 * output(source).norm()
