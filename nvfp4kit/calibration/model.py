@@ -5,7 +5,7 @@ only while it needs it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -22,7 +22,7 @@ from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.errors import CalibrationError, NVFP4KitError, first_line
 from nvfp4kit.invariance.recurrent import recurrent_forward
 from nvfp4kit.kernels.devices import free_bytes, release_cached
-from nvfp4kit.loading.offload import Linear, load_offloaded, set_linear, zero_output
+from nvfp4kit.loading.offload import FastOnCPU, Linear, load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.models.layers import Group, Layer, ancestors, owner_of
 from nvfp4kit.models.outputs import Batch, Outputs, on_device, outputs_of
@@ -182,7 +182,10 @@ class OffloadedModel:
         if self.device.type != "cpu":
             room = GPU_ACTIVATION_SHARE * free_bytes(self.device)
         blocks = self._blocks() if tokens * width * self.dtype.itemsize > room else ()
-        forwards = {x: partial(checkpoint, x.forward, use_reentrant=False) for x in blocks}
+        fast = FastOnCPU if self.device == CPU else nullcontext
+        # A backward pass runs outside the mode, and must compute a block again in the same way.
+        again = partial(checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), fast()))
+        forwards = {x: partial(again, x.forward) for x in blocks}
         hidden = getattr(self.source.config.get_text_config(), "hidden_size", None) or 0
         checkpoints = len(forwards) * tokens * hidden * self.dtype.itemsize
 
@@ -191,7 +194,7 @@ class OffloadedModel:
                 return output.detach().requires_grad_().clone()
             return None
 
-        with ExitStack() as hooks, _forwards_replaced(forwards), torch.enable_grad():
+        with ExitStack() as hooks, _forwards_replaced(forwards), torch.enable_grad(), fast():
             if self.device != CPU and checkpoints > room:
                 hooks.enter_context(save_on_cpu(pin_memory=True))
             for module in self._first_modules():
