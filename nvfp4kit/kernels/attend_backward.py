@@ -1,8 +1,8 @@
 """Attention's gradients, without the whole matrix of scores.
 
 As in FlashAttention (Dao et al., 2022) the scores are computed again, and never stored whole.
-torch's fused kernels do that where they can. Soft caps, sinks and learned biases go through the
-twin, a block of queries at a time. Gradients are not batch-invariant.
+Our CPU kernel or torch's fused ones do that where they can. Soft caps, sinks and learned biases go
+through the twin, a block of queries at a time. Gradients are not batch-invariant.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nvfp4kit.kernels.ops import backward_of
+from nvfp4kit.kernels.ops import backward_of, body, is_traced
 
 # The most scores that the twin holds at once, and mask entries that a fused kernel is given.
 BLOCK_SCORES = 1 << 25
+LEAST_CPU_QUERIES = 128  # With fewer, our kernel spends more on copies than it saves.
 _sdpa = torch.ops.aten.scaled_dot_product_attention  # which the invariant mode leaves alone
 
 
@@ -31,7 +32,11 @@ def attention_backward(
     is_plain = not (softcap or sinks is not None or wanted[3] or torch.is_grad_enabled())
     is_plain = is_plain and q.shape[3] == v.shape[3] and q.numel() > 0 and k.numel() > 0
     is_simple = mask is None and not 0 < window < keys and (queries == keys or not causal)
-    if is_plain and is_simple and _is_fused(q, k, v, None, causal):
+    is_ours = q.is_cpu and not is_traced(q, gradient) and queries == keys >= LEAST_CPU_QUERIES
+    if is_plain and is_simple and is_ours:
+        found = body("attention_backward", q).backward(gradient, q, k, v, causal, scale)
+        totals = [found[at] if need else None for at, need in enumerate(wanted)]
+    elif is_plain and is_simple and _is_fused(q, k, v, None, causal):
         whole = partial(_sdpa, is_causal=causal, scale=scale, enable_gqa=True)
         totals = [*backward_of(whole)(wanted[:3], (gradient,), q, k, v), None, None]
     else:

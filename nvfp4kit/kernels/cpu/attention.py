@@ -34,7 +34,7 @@ def _tanh(x: simd.Vector) -> simd.Vector:
 
 
 @helper
-def _weigh(
+def weigh(
     line: int, count: int, first: int, end: int, mask: tuple, scale: float, cap: float, sink: float
 ) -> float:
     """Turn `count` products into weights, zero outside `first` to `end`, and return their sum with
@@ -66,20 +66,20 @@ def _weigh(
 
 
 @helper
-def _pitch(floats: int) -> int:
+def pitch_for(floats: int) -> int:
     """Bytes for whole panels, in an odd number of cache lines so that rows share no cache set."""
     return -(-floats // 64) * 256 + 64
 
 
 @helper
-def _clear(c: int, pitch: int, rows: int, n: int) -> None:
+def clear(c: int, pitch: int, rows: int, n: int) -> None:
     for row in range(padded_rows(rows)):
         for at in range(0, -(-n // WIDTH) * WIDTH, LANES):
             simd.put(c + row * pitch, at, 0.0)
 
 
 @helper
-def _multiply(
+def add_product(
     c: int, c_pitch: int, a: int, a_pitch: int, rows: int, panel: int, matrix: tuple, n: int, k: int
 ) -> None:
     source, k_stride, n_stride, kind = matrix
@@ -129,7 +129,7 @@ def _attend(
         if task == 0:
             whole = numba.carray(simd.as_pointer(y), q_length * line_bytes, np.uint8)
             whole[_int32(starts, batch) * line_bytes :] = 0
-    q_pitch, s_pitch, o_pitch = _pitch(dk), _pitch(k_length), _pitch(dv)
+    q_pitch, s_pitch, o_pitch = pitch_for(dk), pitch_for(k_length), pitch_for(dv)
     floats = DEPTH * WIDTH + (PAGE * max(dk, dv) if bits < 16 else 0)
     owner, queries = scratch(band * (q_pitch + s_pitch + o_pitch) // 4 + floats)
     scores, outputs = queries + band * q_pitch, queries + band * (q_pitch + s_pitch)
@@ -170,13 +170,13 @@ def _attend(
             if table:  # Then no panel of keys lies across two pages.
                 low -= low % WIDTH
             count = max(high - low, 0)
-            _clear(scores, s_pitch, rows, count)
+            clear(scores, s_pitch, rows, count)
             for index in range(low // page, -(-high // page)):
                 first, end = max(low, index * page), min(high, (index + 1) * page)
                 place = _int32(pages, index) if table else item, key_head, first % page
                 x, stride, stored = _run_of_heads(keys, place, end - first, kind, bits, spare)
                 part, matrix = scores + (first - low) * 4, (x, 1, stride, stored)
-                _multiply(part, s_pitch, queries, q_pitch, rows, panel, matrix, end - first, dk)
+                add_product(part, s_pitch, queries, q_pitch, rows, panel, matrix, end - first, dk)
             for row in range(rows):
                 query, member = divmod(top + row, group)
                 at = item * m_batch + (key_head * group + member) * m_head + query * m_row + low
@@ -187,14 +187,14 @@ def _attend(
                 at = ((token + query) * key_heads + key_head) * group + member
                 sink = simd.element(sinks, at % sink_count, sink_kind) if sinks else -np.inf
                 line = scores + row * s_pitch
-                totals[row] = _weigh(line, count, first, end, masked, scale, cap, sink)
-            _clear(outputs, o_pitch, rows, dv)
+                totals[row] = weigh(line, count, first, end, masked, scale, cap, sink)
+            clear(outputs, o_pitch, rows, dv)
             for index in range(low // page, -(-high // page)):
                 first, end = max(low, index * page), min(high, (index + 1) * page)
                 place = _int32(pages, index) if table else item, key_head, first % page
                 x, stride, stored = _run_of_heads(values, place, end - first, kind, bits, spare)
                 part, matrix = scores + (first - low) * 4, (x, stride, 1, stored)
-                _multiply(outputs, o_pitch, part, s_pitch, rows, panel, matrix, dv, end - first)
+                add_product(outputs, o_pitch, part, s_pitch, rows, panel, matrix, dv, end - first)
             for row in range(rows):
                 query, member = divmod(top + row, group)
                 target = y + (token + query) * line_bytes + (key_head * group + member) * dv * size
