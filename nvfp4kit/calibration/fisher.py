@@ -7,7 +7,7 @@ a matrix over the outputs of each attention head or each layer, as in YAQA (Tsen
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -128,13 +128,17 @@ def measure_fisher(
                      layers have them too, within wider blocks of outputs.
     inputs/<unit>    [K]: the mean square of each input channel, for smoothing.
     """
-    tokens = defaultdict[str, list[Tensor]](list)
+    tokens, filled = Tensors(), Counter[str]()
     sums = Tensors()
     in_batch = Tensors()
     numbers = count(model.processes.part(len(rows)).start)
     width = rows.shape[1] if isinstance(rows, Tensor) else 0
 
     widths = _output_widths(model, whole_layers)
+
+    # Results grow in place. Small tensors that outlive their batch would fragment a CPU's heap.
+    def add(key: str, x: Tensor) -> None:
+        sums[key] = sums[key].add_(x) if key in sums else x
 
     def note_tokens(unit: str, gradient: Tensor) -> None:
         norms = _norms(gradient)
@@ -150,8 +154,7 @@ def measure_fisher(
             halves = scaled[: len(scaled) // 2 * 2].view(2, -1, layer.shape[0] // size, size)
             key = f"outputs/{layer.name}"
             halves = halves.transpose(1, 2)
-            moments = (halves.mT @ halves).float()
-            sums[key] = sums[key].add_(moments) if key in sums else moments
+            add(key, (halves.mT @ halves).float())
 
     def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         y = model.source_linear(layer, x, bias)
@@ -160,7 +163,7 @@ def measure_fisher(
             # Normalize per token: attention sinks have massive activations and would dominate.
             key = f"inputs/{group.unit}"
             squares = x.detach().flatten(0, -2)[::3].to(torch.float32, copy=True).square_()
-            sums[key] = squares.sum(1).clamp(min=1e-30) ** -1 @ squares + sums.get(key, 0)
+            add(key, squares.sum(1).clamp(min=1e-30) ** -1 @ squares)
         if y.requires_grad and not layer.expert:
             y.register_hook(partial(note_layer, layer))
         return y
@@ -174,14 +177,18 @@ def measure_fisher(
         number = next(numbers)
         for unit, weights in in_batch.items():
             if not width:
-                tokens[f"{number}/{unit}"].append(weights)
+                tokens[f"{number}/{unit}"] = weights
             elif len(weights) * model.processes.size == done * width:
-                tokens[unit].append(weights.view(-1, width))
+                if unit not in tokens:
+                    tokens[unit] = weights.new_empty(len(model.processes.share(rows)) * width)
+                tokens[unit][filled[unit] :][: len(weights)] = weights
+                filled[unit] += len(weights)
         in_batch.clear()
         advance(done)
 
     backpropagate(model, rows, seed, end_batch, linear, moe)
-    own = {f"tokens/{unit}": torch.cat(parts) for unit, parts in tokens.items()} | sums
+    tokens |= {unit: tokens[unit][:end].view(-1, width) for unit, end in filled.items()}
+    own = {f"tokens/{unit}": x for unit, x in tokens.items()} | sums
     of_processes = model.processes.gather({key: x.cpu() for key, x in own.items()})
     found = {}
     for key in dict.fromkeys(key for tensors in of_processes for key in tensors):

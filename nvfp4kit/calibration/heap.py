@@ -39,13 +39,14 @@ class Arena(saved_tensors_hooks):
 
     def __init__(self, nbytes: int) -> None:
         super().__init__(self._moved, lambda x: x)
-        trim()
+        self._heap = Watermark(0)
         self._block, self._used = torch.empty(nbytes, dtype=torch.uint8, device="cpu"), 0
         self._last: tuple[weakref.ref[Tensor], int, Tensor] | None = None
 
     def clear(self) -> None:
         """After a backward pass."""
         self._used, self._last = 0, None
+        self._heap.check()
 
     def __exit__(self, *failure: object) -> None:
         super().__exit__(*failure)
