@@ -153,7 +153,9 @@ class Student:
                 source = model.tensor(key)
                 rms = torch.linalg.vector_norm(source, dim=1, keepdim=True, dtype=torch.float32)
                 units = rms * EMBEDDING_RATE / source.shape[1] ** 0.5
-                self.trained[key] = _Dense(head, source, units, source.shape[1], EMBEDDING_DAMPING)
+                self.trained[key] = _Dense(
+                    embedding, source, units, source.shape[1], EMBEDDING_DAMPING
+                )
 
     def _add(self, group: Group, store: Store) -> None:
         model = self._model
