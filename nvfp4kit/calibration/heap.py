@@ -15,11 +15,10 @@ LEAST_BYTES = 1 << 18
 SLACK = 192 << 20
 
 
-def trim() -> int:
-    """Give the heap's holes back to the system. Returns the bytes that are still resident."""
+def trim() -> None:
+    """Give the heap's holes back to the system."""
     if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         malloc_trim(0)
-    return psutil.Process().memory_info().rss
 
 
 class Watermark:
@@ -27,11 +26,13 @@ class Watermark:
     page fault for each hole that is used again."""
 
     def __init__(self, room: float) -> None:
-        self._process, self._most = psutil.Process(), trim() + room + SLACK
+        self._process = psutil.Process()
+        self._most = self._process.memory_info().rss + room + SLACK
 
     def check(self) -> None:
         if self._process.memory_info().rss > self._most:
-            self._most = max(self._most, trim() + SLACK / 2)
+            trim()
+            self._most = max(self._most, self._process.memory_info().rss + SLACK / 2)
 
 
 class Arena(saved_tensors_hooks):
@@ -39,13 +40,15 @@ class Arena(saved_tensors_hooks):
 
     def __init__(self, nbytes: int) -> None:
         super().__init__(self._moved, lambda x: x)
-        self._heap = Watermark(0)
+        trim()
+        self._heap: Watermark | None = None
         self._block, self._used = torch.empty(nbytes, dtype=torch.uint8, device="cpu"), 0
         self._last: tuple[weakref.ref[Tensor], int, Tensor] | None = None
 
     def clear(self) -> None:
         """After a backward pass."""
         self._used, self._last = 0, None
+        self._heap = self._heap or Watermark(0)  # from what the first pass took
         self._heap.check()
 
     def __exit__(self, *failure: object) -> None:

@@ -113,6 +113,7 @@ class Pager(TorchFunctionMode):
         """At the start, take the tensors that no batch has made, such as the embeddings."""
         self._adopt(_storages(list(tensors)))
         if self._device == CPU:
+            heap.trim()
             self._heap = heap.Watermark(self._room - self._held)
 
     def __exit__(self, *failure: Any) -> None:
