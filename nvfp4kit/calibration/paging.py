@@ -27,6 +27,8 @@ from nvfp4kit.kernels.sizes import power_of_two
 from nvfp4kit.models.layers import Group
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # in one of the replay's batches of rows
+# Of the free memory. The rest is for the allocator's holes, and for kernels that CUDA loads late.
+USABLE = 0.9
 # A kernel may still hold the address of a storage that was used so few calls ago.
 _RECENT_CALLS = 16
 _READS_NO_DATA = {Tensor.__len__, Tensor.numel, Tensor.size, Tensor.stride} | {

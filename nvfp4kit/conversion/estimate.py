@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel
 
 from nvfp4kit.calibration.fisher import BLOCK_BYTES, WIDEST_BLOCK
-from nvfp4kit.calibration.paging import BATCH_TOKENS, replay_bytes
+from nvfp4kit.calibration.paging import BATCH_TOKENS, USABLE, replay_bytes
 from nvfp4kit.calibration.products import matmul
 from nvfp4kit.checkpoint.staging import free_disk
 from nvfp4kit.conversion.plan import Plan
@@ -109,8 +109,8 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
         dtype = compute_dtype(device, tokens)
         wanted, working = replay_bytes(plan.groups, config, replayed, device, dtype)
         # Waiting batches stay on the device as far as there is room, and so never ask for more.
-        room = max(free - working, 0)
-        held = min(wanted, room / 2) if on_cpu else min(2 * wanted + dense * itemsize, 0.99 * room)
+        room = max(USABLE * free - working, 0)
+        held = min(wanted, room / 2) if on_cpu else min(2 * wanted + dense * itemsize, room)
         needed = max(
             needed, working + max(held, wanted * min(BATCH_TOKENS[device.type] / replayed, 1))
         )
