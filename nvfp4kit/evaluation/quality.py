@@ -30,7 +30,13 @@ from nvfp4kit.evaluation.tokens import (
 )
 from nvfp4kit.evaluation.windows import Window, bos_placement, checked_length, token_windows
 from nvfp4kit.invariance.model import no_invariance_warning
-from nvfp4kit.kernels.devices import choose_device, choose_dtype, dtype_name, on_device
+from nvfp4kit.kernels.devices import (
+    choose_device,
+    choose_dtype,
+    dtype_name,
+    on_device,
+    release_cached,
+)
 from nvfp4kit.loading.load import load_source
 from nvfp4kit.models.source import Source, check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.models.views import open_dense
@@ -195,6 +201,7 @@ class Scorer:
         with on_device(self.device), torch.inference_mode(False):
             if reference:
                 reference.run(windows, store, counter(progress, "Reference", len(windows)))
+            release_cached(self.device)
             with no_invariance_warning():
                 model = load_source(source, self.device, self.dtype, quantize_activations)
             if self._kv_cache:

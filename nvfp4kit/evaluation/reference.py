@@ -16,7 +16,7 @@ from nvfp4kit.models.head import Head, head_input
 from nvfp4kit.models.layers import Layer, tied_partners
 from nvfp4kit.models.source import Source
 
-BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 # A streamed model reads its weights again for each batch, so its batches are this much larger.
 _STREAMED_BATCHES = 4
 # On a CPU, reading a weight costs little beside multiplying by it, so only a small model is held.
