@@ -32,6 +32,9 @@ _FAMILIES["deepseek_v3"] = {
     "topk_group": 1, "moe_intermediate_size": 32, "first_k_dense_replace": 1, "kv_lora_rank": 32,
     "q_lora_rank": 48, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16,
 }  # fmt: skip
+_FAMILIES["deepseek_v32"] = _FAMILIES["deepseek_v3"] | {
+    "index_topk": 12, "index_n_heads": 2, "index_head_dim": 32,
+}  # fmt: skip
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +80,8 @@ def find_structure(
     calls = dict[Norm | Layer, _Call]()  # the first of each
     sums = defaultdict[_Place, list[Tensor]](list)  # for each call
 
+    read_by = defaultdict[tuple[float, float], set[str]](set)  # the modules with weights
+
     def watch(place: _Place, x: Tensor) -> Tensor:
         value, x = x.detach().clone(), x.clone()
         if x.requires_grad:
@@ -93,6 +95,13 @@ def find_structure(
 
     def after_norm(norm: Norm, _: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> Tensor:
         return record(norm, args[0], y) if args else y
+
+    def note_reader(
+        name: str, _: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> None:
+        for x in (*args, *keywords.values()):
+            if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
+                read_by[_extremes(x)].add(name)
 
     def linear(layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         if layer.expert:
@@ -108,6 +117,9 @@ def find_structure(
         inputs = shortened(batch, TOKENS)
     with ExitStack() as hooks, model.running(linear), model.differentiable(TOKENS):
         for name, module in model.model.named_modules():
+            if feeds and (hasattr(module, "weight") or list(module.parameters(recurse=False))):
+                note = partial(note_reader, name)
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
             if twin := modules.invariant_norm(module):
                 norm = Norm(name, getattr(twin, "offset", 0.0))
                 hooks.enter_context(module.register_forward_hook(partial(after_norm, norm)))
@@ -117,7 +129,19 @@ def find_structure(
     once = {place: totals[0] for place, totals in sums.items() if len(totals) == 1}
     ordered = list(calls.values())
     apart = {} if batch is None else _apart(model.groups, calls)
-    return Structure(list(_feeds(model, ordered, once)), _writers(ordered), apart)
+    # A reader that only makes a choice, as sparse attention's indexer does, passes no gradient.
+    found = [
+        feed
+        for feed in _feeds(model, ordered, once)
+        if read_by[_extremes(calls[feed.producer].y)]
+        <= {layer.module for group in feed.readers for layer in group.layers}
+    ]
+    return Structure(found, _writers(ordered), apart)
+
+
+def _extremes(x: Tensor) -> tuple[float, float]:
+    """They tell a tensor from any other, whatever its shape has become."""
+    return x.min().item(), x.max().item()
 
 
 def _apart(groups: list[Group], calls: Mapping[Norm | Layer, _Call]) -> dict[str, list[Group]]:

@@ -37,6 +37,9 @@ _T = TypeVar("_T")
 # The name of a text, or else strings or the model's own batches.
 CalibrationData = StrPath | Iterable[Mapping[str, Any] | torch.Tensor | np.ndarray | str]
 
+# Raised when the pieces that an unfinished run keeps change their meaning.
+WORK_VERSION = 2
+
 
 class _Run(NamedTuple):
     """What the caller asked for, apart from the model."""
@@ -200,6 +203,7 @@ def _open_store(folder: Path, source: Source, digest: str | None, run: _Run) -> 
     """Finished pieces serve again only if all that they depend on is the same."""
     store = Store(folder, run.processes)
     facts = {
+        "version of nvfp4kit": WORK_VERSION,
         "source": source.stamp,
         "recipe": run.recipe.for_record(),
         "calibration text": None if run.recipe.may_skip_calibration else digest,

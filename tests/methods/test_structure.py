@@ -26,6 +26,8 @@ def offloaded(folder):
         ("phi3", {"input_layernorm", "qkv_proj", "post_attention_layernorm", "gate_up_proj"}, 4),
         # The router reads the second norm too.
         ("mixtral", {"input_layernorm", "v_proj"}, 2),
+        # The indexer reads two more norms, and passes no gradient.
+        ("deepseek_v32", {"kv_a_layernorm", "post_attention_layernorm", "up_proj"}, 3),
         ("olmo2", {"v_proj", "up_proj"}, 0),
         ("opt", {"self_attn_layer_norm", "v_proj", "final_layer_norm", "fc1"}, 4),
     ],
