@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 # Smaller tensors are not worth moving.
 LEAST_BYTES = 1 << 18
-SLACK = 192 << 20
+SLACK = 128 << 20
 
 
 def trim() -> None:

@@ -29,6 +29,8 @@ from nvfp4kit.models.layers import Group
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # in one of the replay's batches of rows
 # Of the free memory. The rest is for the allocator's holes, and for kernels that CUDA loads late.
 USABLE = 0.9
+# A CPU's heap may grow to this many times the room. With less, trimming it costs many page faults.
+HEAP_GROWTH = 2
 # A kernel may still hold the address of a storage that was used so few calls ago.
 _RECENT_CALLS = 16
 _READS_NO_DATA = {Tensor.__len__, Tensor.numel, Tensor.size, Tensor.stride} | {
@@ -39,6 +41,12 @@ _READS_NO_DATA = {Tensor.__len__, Tensor.numel, Tensor.size, Tensor.stride} | {
 class ReplayBytes(NamedTuple):
     wanted: float  # by all the batches as they wait at the widest layer: its input and the residual
     working: float  # to solve the largest group, or to take one batch through it
+
+    def room(self, free: float, device: torch.device) -> float:
+        """For waiting batches. A CPU's memory is shared with other programs, to which a file's
+        cache gives way, so there a part of them always goes to the file."""
+        room = max(USABLE * free - self.working, 0)
+        return min(room / (1 + HEAP_GROWTH), 0.7 * self.wanted) if device == CPU else room
 
 
 def replay_bytes(
@@ -116,7 +124,7 @@ class Pager(TorchFunctionMode):
         self._adopt(_storages(list(tensors)))
         if self._device == CPU:
             heap.trim()
-            self._heap = heap.Watermark(self._room - self._held)
+            self._heap = heap.Watermark(HEAP_GROWTH * self._room - self._held)
 
     def __exit__(self, *failure: Any) -> None:
         super().__exit__(*failure)

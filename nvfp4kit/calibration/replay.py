@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from nvfp4kit.calibration.batches import size_of, total_tokens, twice
 from nvfp4kit.calibration.model import OffloadedModel, Rows
-from nvfp4kit.calibration.paging import BATCH_TOKENS, USABLE, Pager, replay_bytes
+from nvfp4kit.calibration.paging import BATCH_TOKENS, Pager, replay_bytes
 from nvfp4kit.calibration.products import Multiplier
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.formats.spec import Format
@@ -278,9 +278,7 @@ def replay(
     sizes = replay_bytes(groups, model.source.config, tokens, model.device, model.dtype)
     dense = list(model.model.parameters())  # such as the embeddings, which can wait too
     held = sum(x.nbytes for x in dense)
-    room = USABLE * (free_bytes(model.device) + held) - sizes.working
-    # A CPU's memory is shared with other programs, and a file's cache gives way to them.
-    room = min(room / 2, sizes.wanted) if model.device == CPU else room
+    room = sizes.room(free_bytes(model.device) + held, model.device)
     is_paged = 3 * sizes.wanted + held > room and sizes.wanted > UNPAGED_BYTES
     pager = Pager(model.device, room, scratch)
     waiting = dict[_Batch, Inputs]()

@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-from nvfp4kit.calibration.fisher import BLOCK_BYTES, WIDEST_BLOCK
-from nvfp4kit.calibration.paging import BATCH_TOKENS, USABLE, replay_bytes
+from nvfp4kit.calibration.paging import BATCH_TOKENS, HEAP_GROWTH, replay_bytes
 from nvfp4kit.calibration.products import matmul
 from nvfp4kit.checkpoint.staging import free_disk
 from nvfp4kit.conversion.plan import Plan
@@ -89,6 +88,10 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
     largest, itemsize = max(x.numel for x in plan.groups), compute_dtype(device, tokens).itemsize
     if not tokens:
         return largest * (8 if on_cpu else 16)
+    # These import the runtime, which takes a while, and a data-free recipe needs none.
+    from nvfp4kit.calibration.fisher import BLOCK_BYTES, WIDEST_BLOCK
+    from nvfp4kit.calibration.model import CPU_ACTIVATION_BYTES
+
     config, inputs = plan.source.config.get_text_config(), max(x.shape[1] for x in plan.layers)
     hidden = _hidden_size(plan)
     blocks = getattr(config, "num_hidden_layers", None) or len(plan.groups) // 4
@@ -97,7 +100,8 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
     saved: float = ((blocks * on_cpu + 12) * hidden + 7 * inputs) * batch * itemsize + 8 * largest
     if on_cpu:
         width = sum(sum(layer.shape) for layer in plan.layers)
-        saved = max(saved, min(batch * width * itemsize, 1_500_000_000))
+        saved = max(saved, min(batch * width * itemsize, CPU_ACTIVATION_BYTES))
+        saved *= 1.4  # with the holes in the heap
     if recipe.yaqa:
         saved += min(
             BLOCK_BYTES, 8 * sum(x.shape[0] * min(x.shape[0], WIDEST_BLOCK) for x in plan.layers)
@@ -107,13 +111,12 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
     if recipe.is_layerwise:
         replayed = (min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens) / processes
         dtype = compute_dtype(device, tokens)
-        wanted, working = replay_bytes(plan.groups, config, replayed, device, dtype)
+        sizes = replay_bytes(plan.groups, config, replayed, device, dtype)
         # Waiting batches stay on the device as far as there is room, and so never ask for more.
-        room = max(USABLE * free - working, 0)
-        held = min(wanted, room / 2) if on_cpu else min(2 * wanted + dense * itemsize, room)
-        needed = max(
-            needed, working + max(held, wanted * min(BATCH_TOKENS[device.type] / replayed, 1))
-        )
+        room = sizes.room(free, device)
+        held = HEAP_GROWTH * room if on_cpu else min(2 * sizes.wanted + dense * itemsize, room)
+        one_batch = sizes.wanted * min(BATCH_TOKENS[device.type] / replayed, 1)
+        needed = max(needed, sizes.working + max(held, one_batch))
     if not recipe.distills:
         return needed
     trained = sum(group.numel for group in plan.groups if group.format is NVFP4)
@@ -138,7 +141,7 @@ def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, proces
     passes = (
         (5 if uses_fisher(plan, fitted) else 2) * fitted
         + 3 * tokens * (not recipe.calibration)
-        + 2 * fitted * bool(recipe.bits)
+        + 2 * fitted * bool(recipe.bits and plan.spare_bytes)
     )
     if recipe.distills:
         continued = recipe.continued_rows(tokens // ROW)
