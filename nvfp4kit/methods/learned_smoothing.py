@@ -49,7 +49,8 @@ class _Scales:
         weight = torch.cat([model.read(x) for group in feed.readers for x in group.layers])
         self._weight = weight[:: max(len(weight) // WEIGHT_ROWS, 1)].float().abs()
         self._feed, self._steps, self._done = feed, steps, 0
-        self._importance: Tensor | None = None
+        self._importance: Tensor | None = None  # of each column of the weight
+        self._typical = start.new_zeros(())  # the mean loss of the inputs so far
         self.log = start.log().requires_grad_()
         self._optimizer = torch.optim.Adam([self.log], RATE, eps=1e-20)
 
@@ -70,7 +71,6 @@ class _Scales:
             # GPTQ spreads a column's error over others, so its size counts less than squared.
             rms = (sizes / (sizes.norm(dim=1, keepdim=True) + 1e-30)).square().mean(0).sqrt()
             self._importance = (WEIGHT_SHARE * rms / (of_weights @ rms + 1e-30)).detach()
-            self._typical = of_inputs.detach()
         self._typical = self._typical.lerp(of_inputs.detach(), 1 / (self._done + 1))
         loss = of_inputs / (self._typical + 1e-30) + of_weights @ self._importance
         self.log.grad = torch.autograd.grad(loss, self.log)[0].nan_to_num_(0, 0, 0)

@@ -139,7 +139,7 @@ def test_two_processes_divide_the_work(short, source, tmp_path, monkeypatch):
         "fast": (short("mixtral"), {}),
         "bad": (source, {}),
         "experts": (short("mixtral"), {"method": "gptq", "calibration_rows": 32}),
-        "mixed": (short(), mixed | {"kv_cache_scales": True}),
+        "mixed": (short(), mixed | {"kv_cache_scales": True, "smooth": True, "yaqa": True}),
         "best": (short(), {"method": "distill", "calibration": str(fit), "steps": 10}),
     }
     (script := tmp_path / "worker.py").write_text(WORKER)
