@@ -45,7 +45,8 @@ def _route(
     if isinstance(x, QuantizedInputs) and isinstance(weight, NVFP4Tensor):
         return gemm_blackwell.multiply, tiles.blackwell_tile(m, parts), part_steps
     if on_hopper:
-        return gemm_hopper.multiply, tiles.hopper_tile(m, n, steps, parts, processors), part_steps
+        tile = tiles.hopper_tile(m, n, steps, parts, processors, isinstance(weight, FP8Tensor))
+        return gemm_hopper.multiply, tile, part_steps
     multiply = matmul.multiply_fp8 if isinstance(weight, FP8Tensor) else gemm_portable.multiply
     return multiply, tiles.portable_tile(m, parts, x.dtype == torch.float32), part_steps
 
