@@ -24,7 +24,7 @@ FP32_TOKENS = 16384
 SCORED_TOKENS = 8000
 # Measured: the share of a large matmul's speed that the passes reach, and the seconds that GPTQ
 # and a data-free method spend on each weight and each group besides.
-EFFICIENCY = {"cpu": 0.8, "cuda": 0.5}
+EFFICIENCY = {"cpu": 0.8, "cuda": 0.4}
 GPTQ_SECONDS = {"cpu": (4e-8, 0.02), "cuda": (4e-9, 0.05)}
 RTN_SECONDS = {"cpu": (5e-9, 0.0), "cuda": (4e-10, 0.0)}
 
@@ -160,10 +160,16 @@ def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, proces
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Operations a second, as measured now."""
-    size = 768 if device.type == "cpu" else 4096
+    # On a shared GPU one product would wait for a time slice ten times its own length.
+    size, count = (768, 1) if device.type == "cpu" else (4096, 16)
     x = torch.ones(size, size, dtype=dtype, device=device)
-    times = timeit.repeat(lambda: matmul(x, x)[0, 0].item(), repeat=5, number=1)
-    return 2 * size**3 / min(times)
+
+    def run() -> None:
+        for _ in range(count):
+            y = matmul(x, x)
+        y[0, 0].item()
+
+    return 2 * size**3 * count / min(timeit.repeat(run, repeat=5, number=1))
 
 
 def check_memory(needs: Needs, plan: Plan) -> None:
