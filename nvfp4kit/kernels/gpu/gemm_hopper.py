@@ -8,7 +8,7 @@ the output of this one.
 
 A tile of 192 rows is three chunks of 64 that share each decoded operand, since Gluon's shapes are
 powers of two. For a GLU the weight is seen as [2, N / 2, K], so a consumer has gate and up of its
-outputs. Eight-bit inputs take the loops of int8_hopper.py.
+outputs. FP8 inputs take the loop of fp8_hopper.py.
 """
 
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from nvfp4kit.kernels.dense import Epilogue
 from nvfp4kit.kernels.gpu.activations import activate
 from nvfp4kit.kernels.gpu.decode import decode, expand_scales, widen_fp8
+from nvfp4kit.kernels.gpu.fp8_hopper import LINES, sum_fp8
 from nvfp4kit.kernels.gpu.hopper import (
     advance,
     barriers,
@@ -34,9 +35,8 @@ from nvfp4kit.kernels.gpu.hopper import (
     sync,
     tile_of,
 )
-from nvfp4kit.kernels.gpu.int8_hopper import LINES, row_factors, sum_fp8, sum_int8
 from nvfp4kit.kernels.gpu.launch import card, execute, launch, prefetch
-from nvfp4kit.kernels.gpu.split_k import finish, store_units, touch_scale
+from nvfp4kit.kernels.gpu.split_k import finish, touch_scale
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile, fp8_stages
 from nvfp4kit.kernels.inputs import QuantizedInputs
 from nvfp4kit.kernels.sizes import ceil_div
@@ -89,18 +89,15 @@ def _load_weights(
 @gluon.jit
 def _load_stage(
     sources: gl.tuple, rings: gl.tuple, stage: gl.tensor, ready: gl.shared_memory_descriptor,
-    row: gl.tensor, column: gl.tensor, step: gl.tensor, BN: gl.constexpr, LAST: gl.constexpr,
+    row: gl.tensor, column: gl.tensor, step: gl.tensor, BN: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Of eight-bit inputs' scales, an INT8 step needs one line, and the LAST of a job all three."""
     X, Codes, Scales, Lines = sources
-    INT8: gl.constexpr = X.dtype == gl.int8
-    COUNT: gl.constexpr = 0 if Lines is None else LINES if INT8 and LAST else 1
     BYTES: gl.constexpr = Codes.block_type.nbytes + (
         0 if Scales is None else Scales.block_type.nbytes
     )
     CHUNKS: gl.constexpr = rings[0][0].shape[0] // rings[0][3].shape[0]
     SHARED: gl.constexpr = CHUNKS * X.block_type.nbytes + (
-        0 if Lines is None else COUNT * Lines.block_type.nbytes
+        0 if Lines is None else Lines.block_type.nbytes
     )
     mbarrier.expect(ready, SHARED + len(rings) * BYTES)
     for i in gl.static_range(len(rings)):
@@ -111,9 +108,8 @@ def _load_stage(
     for i in gl.static_range(CHUNKS):
         corner = [row + i * X.block_shape[0], step * X.block_shape[1]]
         load_tile(X, corner, ready, rings[0][0].index(stage * CHUNKS + i))
-    for line in gl.static_range(INT8 and not LAST, COUNT + (INT8 and not LAST)):
-        place = rings[0][5].index(stage * LINES + line)
-        load_tile(Lines, [2 * step + line if line else 0, row], ready, place)
+    if Lines is not None:
+        load_tile(Lines, [0, row], ready, rings[0][5].index(stage * LINES))
 
 
 @gluon.jit
@@ -121,7 +117,7 @@ def _feed(
     sources: gl.tuple, rings: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
-    xs, full, empty = rings[0][0], rings[0][3], rings[0][4]
+    full, empty = rings[0][3], rings[0][4]
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     for job in range(gl.program_id(0), work[5], gl.num_programs(0)):
         row, column, _part, first, last = _locate(job, work, C.BM, C.BN * len(rings))
@@ -129,16 +125,12 @@ def _feed(
             # This load may see stale data and is thrown away. It fetches the descriptors while
             # the kernel before still runs. The other warps wait for real data, and so for that
             # kernel too. Only then may the next matmul start, or several would crowd in.
-            _load_stage(sources, rings, stage, trial, row, column, first, C.BN, False)
+            _load_stage(sources, rings, stage, trial, row, column, first, C.BN)
             mbarrier.wait(trial, 0)
             execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
         for step in range(first, last):
             mbarrier.wait(empty.index(stage), phase)
-            ready = full.index(stage)
-            if xs.dtype == gl.int8 and step == last - 1:
-                _load_stage(sources, rings, stage, ready, row, column, step, C.BN, True)
-            else:
-                _load_stage(sources, rings, stage, ready, row, column, step, C.BN, False)
+            _load_stage(sources, rings, stage, full.index(stage), row, column, step, C.BN)
             stage, phase = advance(stage, phase, full)
 
 
@@ -348,8 +340,8 @@ def _glu(
 def _store(
     total: gl.tensor, Y: gl.tensor, place: gl.tuple, M: gl.tensor, N: gl.tensor,
     epilogue: gl.tuple, C: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """Store a chunk from registers. Returns its addresses, and which of them are live."""
+) -> None:  # fmt: skip
+    """Store a chunk from registers."""
     row, column, part = place
     BM: gl.constexpr = total.shape[1]
     MMA: gl.constexpr = total.type.layout
@@ -370,34 +362,25 @@ def _store(
     out = Y + (part * M + row).to(gl.int64) * width + (rows * width + columns)
     live = (row + rows < M) & (columns < width)
     gl.store(out, y, live)
-    return out, live
 
 
 @gluon.jit
 def _multiply(
-    ring: gl.tuple, work: gl.tuple, output: gl.tuple, Steps: gl.tensor, skip: gl.tensor,
+    ring: gl.tuple, work: gl.tuple, output: gl.tuple, skip: gl.tensor,
     C: gl.constexpr,
 ) -> None:  # fmt: skip
     """Takes the BN columns of each job that follow its first `skip`."""
-    M, N, all_steps, _, part_steps, jobs = work[:6]
+    M, N, _, _, part_steps, jobs = work[:6]
     Y, Out, epilogue = output
-    INT8: gl.constexpr = ring[0].dtype == gl.int8
-    # Triton has no INT8 instruction for 256 rows.
-    ROWS: gl.constexpr = min(ring[0].shape[1], 128 if INT8 else 256)
+    ROWS: gl.constexpr = min(ring[0].shape[1], 256)
     DEPTH: gl.constexpr = 256 // ring[0].dtype.primitive_bitwidth
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, ROWS, DEPTH])
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    if INT8:  # It reads the row steps before its first stage.
-        execute("griddepcontrol.wait;")
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
         row, column, part, first, last = _locate(job, work, C.BM, C.BN * C.CONSUMERS)
         column += skip
         steps = last - first
-        if INT8:
-            factors = row_factors(Steps, column, N, C.BN, C.GLU)
-            total, units, stage, phase = sum_int8(ring, stage, phase, steps, factors, MMA, C.BN)
-            totals = (total if C.PARTIAL else total.to(gl.float32) * units,)
-        elif not C.SERIAL:
+        if not C.SERIAL:
             totals, stage, phase = _float_part(ring, stage, phase, steps, MMA, C)
         elif C.BM == 256:
             totals, stage, phase = _add_tall_parts(ring, stage, phase, steps, part_steps, MMA, C)
@@ -408,9 +391,7 @@ def _multiply(
         else:
             for i in gl.static_range(len(totals)):
                 place = row + i * ring[0].shape[1], column, part
-                out, live = _store(totals[i], Y, place, M, N, epilogue, C)
-            if INT8 and C.PARTIAL:
-                store_units(out, units, live, last == all_steps, M, N)
+                _store(totals[i], Y, place, M, N, epilogue, C)
     if Out is not None:
         tma.store_wait(0)
 
@@ -449,7 +430,7 @@ def stages(source: tma.tensor_descriptor, C: gl.constexpr) -> gl.shared_memory_d
 def _kernel(
     X: tma.tensor_descriptor, Codes: tma.tensor_descriptor, Scales: tma.tensor_descriptor,
     CodeWords: gl.tensor, ScaleWords: gl.tensor, Lines: tma.tensor_descriptor, Y: gl.tensor,
-    Out: tma.tensor_descriptor, epilogue: gl.tuple, Steps: gl.tensor, M: gl.tensor, N: gl.tensor,
+    Out: tma.tensor_descriptor, epilogue: gl.tuple, M: gl.tensor, N: gl.tensor,
     steps: gl.tensor, job_steps: gl.tensor, part_steps: gl.tensor, jobs: gl.tensor,
     ahead: gl.tensor, C: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -485,7 +466,7 @@ def _kernel(
     if C.CONSUMERS == 1:
         gl.warp_specialize(
             [
-                (_multiply, (rings[0], work, output, Steps, 0, C)),
+                (_multiply, (rings[0], work, output, 0, C)),
                 (_feed, (sources, rings, trial, work, C)),
             ],
             [1],
@@ -494,8 +475,8 @@ def _kernel(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (rings[0], work, output, Steps, 0, C)),
-                (_multiply, (rings[1], work, output, Steps, C.BN, C)),
+                (_multiply, (rings[0], work, output, 0, C)),
+                (_multiply, (rings[1], work, output, C.BN, C)),
                 (_feed, (sources, rings, trial, work, C)),
             ],
             [4, 1],
@@ -546,7 +527,7 @@ def multiply(
 
     weight: tuple[Any, ...]
     rows: Any = x
-    lines, row_steps = None, stored[2] if len(stored) == 3 else None
+    lines = None
     if isinstance(x, QuantizedInputs):
         # A tile in shared memory starts on a multiple of 128 bytes.
         rows, lines = x.codes, describe(x.scales, [1, max(tile.rows, 32)])
@@ -561,7 +542,7 @@ def multiply(
     target = describe(out, [height, tile.columns // tile.consumers]) if staged else None
     launch(
         _kernel, (programs,), x.device,
-        describe(rows, [height, depth]), *weight, lines, out, target, tuple(epilogue), row_steps,
+        describe(rows, [height, depth]), *weight, lines, out, target, tuple(epilogue),
         m, n, steps, job_steps, part_steps, jobs, ahead,
         C=_constants(tile, job_steps > part_steps, glu, fp8, lines is not None),
         num_warps=tile.warps // tile.consumers, maxnreg=tile.registers,

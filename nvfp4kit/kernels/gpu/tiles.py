@@ -5,7 +5,6 @@ follow the row count, because no tile changes a bit of the result.
 """
 
 from functools import lru_cache
-from itertools import product
 from typing import NamedTuple
 
 from nvfp4kit.kernels.gpu.launch import Card
@@ -102,35 +101,6 @@ def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int, fp8: bo
 def padded_rows(m: int) -> int:
     """The height of eight-bit inputs: whole tiles of any size, since TMA is slow to pad."""
     return max(power_of_two(m), 32) if m < 256 else ceil_div(m, 256) * 256
-
-
-# As _STEP_TIMES, for INT8.
-_INT8_TIMES = {
-    Tile(64, 64, 4, 4, False, 3, 80): (0.26, 0.37),
-    Tile(64, 128, 4, 4, False, 2, 128): (0.48, 0.55),
-    Tile(128, 64, 4, 4, False, 2, 128): (0.34, 0.45),
-    Tile(256, 128, 8, 4, False, 1, 168, consumers=2): (1.0, 1.0),
-}
-
-
-@lru_cache(maxsize=4096)
-def int8_tile(m: int, n: int, steps: int, parts: int, processors: int) -> tuple[Tile, int]:
-    """For Hopper, with its number of parts. Integer sums are exact, so that may follow m too."""
-    if m <= 32:
-        tile = Tile(max(power_of_two(m), 8), 64, 4, 4, parts > 1, 4, 64)
-        return tile, parts
-
-    def estimate(choice: tuple[Tile, int]) -> float:
-        times = _INT8_TIMES[choice[0]._replace(partial=False)]
-        return _estimate(choice[0], times, m, n, steps, choice[1], processors)
-
-    splits = [count for count in (1, 2, 4, 8) if count <= parts]
-    choices = [
-        (tile._replace(partial=count > 1), count)
-        for tile, count in product(_INT8_TIMES, splits)
-        if tile.rows <= padded_rows(m) and (count == 1 or tile.rows < 256)
-    ]
-    return min(choices, key=estimate)
 
 
 def fp8_stages(tile: Tile, fp8_inputs: bool) -> int:
