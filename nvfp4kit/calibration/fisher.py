@@ -131,7 +131,8 @@ def measure_fisher(
     tokens, filled = Tensors(), Counter[str]()
     sums = Tensors()
     in_batch = Tensors()
-    numbers = count(model.processes.part(len(rows)).start)
+    part = model.processes.part(len(rows))
+    numbers, own_rows = count(part.start), part.stop - part.start
     width = rows.shape[1] if isinstance(rows, Tensor) else 0
 
     widths = _output_widths(model, whole_layers)
@@ -180,7 +181,7 @@ def measure_fisher(
                 tokens[f"{number}/{unit}"] = weights
             elif len(weights) * model.processes.size == done * width:
                 if unit not in tokens:
-                    tokens[unit] = weights.new_empty(len(model.processes.share(rows)) * width)
+                    tokens[unit] = weights.new_empty(own_rows * width)
                 tokens[unit][filled[unit] :][: len(weights)] = weights
                 filled[unit] += len(weights)
         in_batch.clear()

@@ -52,6 +52,7 @@ def generate_rows(
         Request(row, prompts[row], Settings(length - len(prompts[row]), 1.0), seed << 20 | row)
         for row in range(count)[processes.part(count)]
     ]
+    advance(sum(map(len, prompts)))
     engine.run(model, requests, engine.Options(), lambda tokens: advance(tokens * processes.size))
     engine.free_cache(model)
     del model

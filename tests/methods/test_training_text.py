@@ -15,8 +15,11 @@ from nvfp4kit.models.views import open_dense
 def written(folder, shape, given=None):
     source, tokenizer = open_dense(folder), AutoTokenizer.from_pretrained(folder)
     groups = make_plan(source, Recipe()).groups
-    rows = generate_rows(source, groups, tokenizer, shape, 0, CPU, SINGLE_PROCESS, int, given)
-    assert rows.shape == shape
+    done = []
+    rows = generate_rows(
+        source, groups, tokenizer, shape, 0, CPU, SINGLE_PROCESS, done.append, given
+    )
+    assert rows.shape == shape and sum(done) == rows.numel()
     return rows, tokenizer
 
 
