@@ -35,7 +35,7 @@ from nvfp4kit.methods.kv_scales import measure_kv_scales
 from nvfp4kit.methods.layerwise import count_fallbacks, quantize_layerwise, unreached_experts
 from nvfp4kit.models.outputs import count_inputs, count_tokens
 from nvfp4kit.models.source import is_causal
-from nvfp4kit.recipe.schema import BUNDLED, GPTQ_ROWS
+from nvfp4kit.recipe.schema import BUNDLED, GPTQ_ROWS, ROW
 from nvfp4kit.reporting.progress import Progress, counter
 
 # Under a budget of bits: the most rows for a trial of GPTQ, and to measure sensitivity on.
@@ -168,7 +168,8 @@ class Calibrator:
         if not (recipe.distills and tokenizer and isinstance(rows, Tensor) and len(rows) > 1):
             return None
         held_out, rest = rows.tensor_split([min(math.ceil(len(rows) / 16), HELD_OUT_ROWS)])
-        count = recipe.continued_rows(len(rows))
+        longer = max(rows.shape[1] // ROW, 1)
+        count = recipe.continued_rows(len(rows) * longer) // longer
         continued = (
             rest[:0] if count < self.processes.size else self._generate_rows(text, count, rest)
         )

@@ -1,10 +1,12 @@
 """Reads and checks what a recipe calibrates on: rows of tokens, or a model's own batches."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from nvfp4kit.calibration.batches import (
@@ -24,6 +26,9 @@ from nvfp4kit.errors import CalibrationError, CheckpointError, InputError
 from nvfp4kit.models.outputs import Batch
 from nvfp4kit.models.source import check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.recipe.schema import BUNDLED, ROW
+
+LONGEST_ROW = 2048
+SPARE_POSITIONS = 2  # Some tables, such as OPT's, start at an offset.
 
 
 class CalibrationText(NamedTuple):
@@ -76,16 +81,27 @@ def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
         tokens = None if whole else recipe.rows * ROW
         batches = batches_of(source, text, tokens, recipe.seed, varied=name == BUNDLED)
         return _as_batches(plan, text.name, batches, text.digest)
-    length = min(ROW, position_limit(source.config))
+    length = _row_length(plan)
+    count = max(math.ceil(recipe.rows / max(length / ROW, 1)), min(recipe.rows, least))
     tokenizer = load_tokenizer(source.folder, source.config)
     if not text:
-        return CalibrationText("text that the model wrote", tokenizer, (recipe.rows, length))
+        return CalibrationText("text that the model wrote", tokenizer, (count, length))
     if name == BUNDLED:
         rows = bundled_rows(text, tokenizer, length, recipe.rows * ROW, least)
     else:
-        rows = token_rows(text, tokenizer, length, recipe.rows, recipe.seed)
+        rows = token_rows(text, tokenizer, length, count, recipe.seed)
     check_tokens(source, int(rows.max()))
     return CalibrationText(text.name, tokenizer, (len(rows), rows.shape[1]), rows, text.digest)
+
+
+def _row_length(plan: Plan) -> int:
+    """A learned position embedding moves the inputs' outliers from one position to the next. Scales
+    for rounded inputs then fit only the positions that they saw, so the rows cover them all."""
+    limit, model = position_limit(plan.source.config), plan.source.skeleton
+    tables = (x for x in model.modules() if isinstance(x, nn.Embedding))
+    sizes = [x.num_embeddings for x in tables if x is not model.get_input_embeddings()]
+    is_learned = any(limit <= size <= limit + SPARE_POSITIONS for size in sizes)
+    return min(LONGEST_ROW if is_learned and plan.recipe.activations else ROW, limit)
 
 
 def _as_batches(plan: Plan, name: str, batches: list[Batch], digest: str) -> CalibrationText:

@@ -22,7 +22,7 @@ from nvfp4kit.methods.gptq import gptq
 from nvfp4kit.methods.layerwise import GroupData
 from nvfp4kit.methods.student import Student
 from nvfp4kit.models.layers import Group
-from nvfp4kit.recipe.schema import STEP_ROWS, Recipe
+from nvfp4kit.recipe.schema import ROW, STEP_ROWS, Recipe
 from nvfp4kit.reporting.progress import Progress
 
 VALIDATIONS, SAVE_SECONDS = 10, 600
@@ -41,6 +41,11 @@ class TrainingText(NamedTuple):
     vocabulary: int
     bos: int | None  # if every input of the model starts with it
 
+    @property
+    def step_rows(self) -> int:
+        """Fewer where they are longer, so that a step holds no more tokens."""
+        return STEP_ROWS // max(self.rows.shape[1] // ROW, 1)
+
 
 def initialize(group: Group, weights: list[Tensor], data: GroupData) -> Tensors:
     """GPTQ, with the latent values that it rounded. A trial of it needs none."""
@@ -56,12 +61,14 @@ def distill(
     steps = recipe.steps_for(len(text.rows) + len(text.continued))
     processes = model.processes
     # The processes share a batch, unless a router could leave them with gradients for other layers.
-    alone = model.experts or min(STEP_ROWS, len(text.rows)) < 2 * processes.size
+    alone = model.experts or min(text.step_rows, len(text.rows)) < 2 * processes.size
     sharing = SINGLE_PROCESS if alone else processes
     student = Student(model, store, source.head, recipe.activations)
     _fuse_norms(model)
     _fuse_norms(source)
-    held_out = [(x, _states(source, x)) for x in text.held_out.to(model.device).split(STEP_ROWS)]
+    held_out = [
+        (x, _states(source, x)) for x in text.held_out.to(model.device).split(text.step_rows)
+    ]
 
     def validate() -> Tensor:
         return torch.stack([student.summed_kl(*x) for x in held_out]).sum().cpu() / tokens
@@ -123,7 +130,7 @@ def draw_batch(text: TrainingText, seed: int) -> Tensor:
     # torch's CPU generator would read only the low 32 bits of the seed.
     generator = torch.Generator().manual_seed(random.Random(seed).getrandbits(32))
     pools = [pool for pool in (text.rows, text.continued) if len(pool)]
-    count, length = min(STEP_ROWS, sum(map(len, pools))), text.rows.shape[1]
+    count, length = min(text.step_rows, sum(map(len, pools))), text.rows.shape[1]
 
     def below(limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=generator)

@@ -1,11 +1,14 @@
 """The text that the model writes, and the batches that distillation draws."""
 
+import pytest
 import torch
 from transformers import AutoTokenizer
 
+import tiny_models
 from nvfp4kit import Recipe
 from nvfp4kit.calibration.self_generated import generate_rows
 from nvfp4kit.checkpoint.shards import CPU
+from nvfp4kit.conversion.calibration_text import read_calibration_text
 from nvfp4kit.conversion.plan import make_plan
 from nvfp4kit.distributed import SINGLE_PROCESS
 from nvfp4kit.methods import distill
@@ -44,3 +47,16 @@ def test_a_batch_follows_its_seed_and_is_mostly_both_texts():
     assert 0.4 < (batches >= 6400).float().mean() / distill.NOISE < 0.6
     assert 0.4 < (batches[..., 0] % 64 == 0).float().mean() < 0.6
     assert (distill.draw_batch(text._replace(bos=7), 0)[:, 0] == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "activations", "shape"),
+    [("gpt2", True, (2, 2048)), ("gpt2", False, (8, 512)), ("llama", True, (8, 512))],
+)
+def test_w4a4_sees_every_learned_position(family, activations, shape, tmp_path):
+    tiny_models.build(family).save_pretrained(tmp_path)
+    tiny_models.byte_tokenizer().save_pretrained(tmp_path)
+    recipe = Recipe(method="gptq", activations=activations, calibration_rows=8)
+    plan = make_plan(open_dense(tmp_path), recipe)
+    assert read_calibration_text(plan, SINGLE_PROCESS).shape == shape
+    assert read_calibration_text(plan, SINGLE_PROCESS, ["word " * 999]).rows.shape == shape
