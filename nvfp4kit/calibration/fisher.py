@@ -31,6 +31,7 @@ from nvfp4kit.models.outputs import Outputs
 from nvfp4kit.runtime.moe import Experts
 
 SAMPLES = 8
+BACKWARD_TOKENS = {"cpu": 512, "cuda": 16384}  # in one batch of rows
 # A whole layer's matrix is cut into diagonal blocks, so that all take at most so many bytes.
 WIDEST_BLOCK, BLOCK_BYTES = 2048, 4e9
 
@@ -60,7 +61,7 @@ def backpropagate(
     batches: Sequence[Any]
     run: Callable[[Any], None]
     if is_tokens := isinstance(rows, Tensor):
-        sampler, batches = _LabelSampler(model.head), model.batches(rows, 512, 16384)
+        sampler, batches = _LabelSampler(model.head), model.batches(rows, *BACKWARD_TOKENS.values())
         run, tokens = of_tokens, batches[0].numel()
     else:
         run, batches, tokens = of_batch, model.processes.share(rows), max(map(size_of, rows))

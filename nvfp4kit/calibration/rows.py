@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from nvfp4kit.data.rows import render_chat
 from nvfp4kit.data.text import Document, Text, leading_bos
+from nvfp4kit.models.source import Source
 
 FIRST_TOKENS = 512
 # Some chat templates add a system prompt of many hundred tokens, which would crowd out the rest.
@@ -42,9 +43,12 @@ def document_tokens(document: Document, tokenizer: PreTrainedTokenizerBase) -> l
     return encode(text)[-len(plain) - _TEMPLATE_TOKENS :]
 
 
-def first_tokens(
-    rows: Tensor, tokenizer: PreTrainedTokenizerBase, vocabulary: int, seed: int
-) -> Tensor:
+def known_tokens(source: Source, tokenizer: PreTrainedTokenizerBase) -> int:
+    """How many ids the tokenizer and the embedding both have. Either may have spare ones."""
+    return min(len(tokenizer), source.config.get_text_config().vocab_size)
+
+
+def first_tokens(rows: Tensor, tokenizer: PreTrainedTokenizerBase, known: int, seed: int) -> Tensor:
     """Rows of one token, [FIRST_TOKENS, 1]. Position 0 is the attention sink, where a model builds
     massive activations, and a row of text has only one such token.
 
@@ -54,7 +58,6 @@ def first_tokens(
     chosen = leading_bos(tokenizer) * FIRST_TOKENS
     if not chosen:
         generator = random.Random(seed)
-        known = min(len(tokenizer), vocabulary)
         seen = rows.unique().tolist()
         chosen = [token for token in tokenizer.all_special_ids if token < known][:8]
         chosen += generator.sample(seen, min(len(seen), FIRST_TOKENS // 2))

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from nvfp4kit.calibration.rows import document_tokens
+from nvfp4kit.calibration.rows import document_tokens, known_tokens
 from nvfp4kit.checkpoint.layers import Quantized
 from nvfp4kit.data.rows import read_corpus, render_chat
 from nvfp4kit.data.text import document_mark, leading_bos
@@ -112,7 +112,7 @@ def _openings(
     token drawn at random, or the user's turn of a chat, which leads to what that text lacks."""
     marks, chat = document_mark(tokenizer), _chat_opening(tokenizer)
     generator = random.Random(seed)
-    known = min(len(tokenizer), source.config.get_text_config().vocab_size)
+    known = known_tokens(source, tokenizer)
     documents = cycle(document_tokens(x, tokenizer) for x in read_corpus(BUNDLED, count).documents)
     openings = []
     for row in range(count):

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.calibration.answers import lacks_answer, with_answers
-from nvfp4kit.calibration.batches import (
-    total_tokens,
-)
+from nvfp4kit.calibration.batches import total_tokens
 from nvfp4kit.calibration.fisher import measure_fisher
 from nvfp4kit.calibration.model import OffloadedModel, Rows
 from nvfp4kit.calibration.replay import WeightedRows
-from nvfp4kit.calibration.rows import first_tokens
+from nvfp4kit.calibration.rows import first_tokens, known_tokens
 from nvfp4kit.calibration.self_generated import generate_rows
 from nvfp4kit.calibration.structure import Structure, find_structure
 from nvfp4kit.checkpoint.store import Store, Tensors
@@ -131,7 +129,8 @@ class Calibrator:
             ids = (x["input_ids"].flatten() for x in rows if "input_ids" in x)
             rows = torch.cat([torch.zeros(1, dtype=torch.long, device="cpu"), *ids])
             rows = rows[(rows >= 0) & (rows < vocabulary)]
-        return first_tokens(rows, text.tokenizer, vocabulary, self.plan.recipe.seed)
+        known = known_tokens(self.plan.source, text.tokenizer)
+        return first_tokens(rows, text.tokenizer, known, self.plan.recipe.seed)
 
     def _structure(self, model: OffloadedModel, rows: Rows) -> Structure:
         recipe = self.plan.recipe
@@ -173,7 +172,7 @@ class Calibrator:
         continued = (
             rest[:0] if count < self.processes.size else self._generate_rows(text, count, rest)
         )
-        known = min(len(tokenizer), self.plan.source.config.get_text_config().vocab_size)
+        known = known_tokens(self.plan.source, tokenizer)
         bos = next(iter(leading_bos(tokenizer)), None)
         return distill.TrainingText(rest, continued, held_out, known, bos)
 

@@ -89,14 +89,14 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
     if not tokens:
         return largest * (8 if on_cpu else 16)
     # These import the runtime, which takes a while, and a data-free recipe needs none.
-    from nvfp4kit.calibration.fisher import BLOCK_BYTES, WIDEST_BLOCK
+    from nvfp4kit.calibration.fisher import BACKWARD_TOKENS, BLOCK_BYTES, WIDEST_BLOCK
     from nvfp4kit.calibration.model import CPU_ACTIVATION_BYTES
 
     config, inputs = plan.source.config.get_text_config(), max(x.shape[1] for x in plan.layers)
     hidden = _hidden_size(plan)
     blocks = getattr(config, "num_hidden_layers", None) or len(plan.groups) // 4
     # A backward pass keeps all that the block at hand computed, and on a CPU each block's input.
-    batch = min(tokens, 512 if on_cpu else 16384)
+    batch = min(tokens, BACKWARD_TOKENS[device.type])
     saved: float = ((blocks * on_cpu + 12) * hidden + 7 * inputs) * batch * itemsize + 8 * largest
     if on_cpu:
         width = sum(sum(layer.shape) for layer in plan.layers)
