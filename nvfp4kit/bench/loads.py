@@ -69,9 +69,12 @@ class Loads:
         )
         yield timing
 
-    def many(self) -> Iterator[Timing]:
-        taken = self._seconds(self._prompts([128] * 256), 128)
-        yield _rate("256 x (128 in, 128 out)", 256 * 128 / taken)
+    def many(self, count: int = 256, runs: int = 3) -> Iterator[Timing]:
+        taken = self._seconds(self._prompts([128] * count), 128, runs)
+        yield _rate(f"{count} x (128 in, 128 out)", count * 128 / taken)
+
+    def offline(self) -> Iterator[Timing]:
+        return self.many(4096, runs=2)
 
     def mixed(self, count: int = 256, runs: int = 2) -> Iterator[Timing]:
         lengths, new = ([self._chance.randint(100, 1024) for _ in range(count)] for _ in range(2))
@@ -156,7 +159,8 @@ VARIANTS: dict[str, Callable[[PreTrainedModel], PreTrainedModel]] = {
     "lora": with_lora,
     "fp8": with_fp8,
 }
-LOADS = ("one", "many", "mixed", "queue", "top-p", "prefill", "samples", "draft", "long")
+_USUAL_LOADS = ("one", "many", "mixed", "top-p", "prefill", "samples", "draft", "long")
+LOADS = (*_USUAL_LOADS, "offline", "queue")
 
 
 def bench_loads(
@@ -166,7 +170,7 @@ def bench_loads(
     """`model` is a checkpoint or a named shape."""
     if unknown := set(names) - set(LOADS):
         raise InputError(f"{unknown.pop()!r} is not one of the loads {', '.join(LOADS)}")
-    names = names or (["one"] if device.type == "cpu" else [n for n in LOADS if n != "queue"])
+    names = names or (["one"] if device.type == "cpu" else _USUAL_LOADS)
     machine, advance = measure_machine(device), counter(progress, "Timing", len(names))
     with tempfile.TemporaryDirectory() as scratch:
         if is_shape(model):

@@ -2,7 +2,7 @@
 
 Weights: each product of code and block scale is rounded to INT8, with a step for each row.
 
-Activations: each GROUP of a token's columns is rounded to INT8 with a scale of its own, since one
+Activations: each group of a token's columns is rounded to INT8 with a scale of its own, since one
 scale for the token would spend its range on a few outliers. That scale is an odd multiple of the
 token's unit, so a dot product is still one integer:
 
@@ -22,10 +22,10 @@ from torch import Tensor
 from nvfp4kit.formats.grids import unpack_e2m1
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 
-GROUP = 128
-# The most that a token's multiples may add up to: 127 * 127 * GROUP times this is under 2^31.
+STEP = 128  # columns. A group is a few steps, and each of them counts its multiple.
+# The most that a token's multiples may add up to: 127 * 127 * STEP times this is under 2^31.
 TOTAL = 1040
-MAX_COLUMNS = 1 << 16  # Making them odd takes two from that total for each group.
+MAX_COLUMNS = 1 << 16  # Making them odd takes two from that total for each step.
 # A group's share is its largest magnitude in units of 1 / SHARES of its token's.
 SHARES, LEAST_TOP = 4096, 2.0**-100
 # A row's largest block scale in 8.8 fixed point, such that the doubled code 12 gives 127.
@@ -40,6 +40,12 @@ class Int8Weight(NamedTuple):
     row_steps: Tensor
     global_scale: Tensor
     shape: tuple[int, int]
+
+
+def group_steps(k: int) -> int:
+    """Changing the accumulator's scale costs an H100 half as much as a step's products. Wide layers
+    therefore take long groups, and narrow ones keep enough groups to set an outlier apart."""
+    return 4 if k >= 3072 else 2 if k >= 1536 else 1
 
 
 def row_steps(weight: NVFP4Tensor) -> Tensor:
@@ -60,15 +66,17 @@ def int8_weight_torch(weight: NVFP4Tensor) -> Tensor:
 def int8_inputs_torch(x: Tensor) -> tuple[Tensor, Tensor]:
     """For x [M, K]: each INT8 number times its multiple, and the units [M, 1]. A row that holds
     an infinity or NaN has the unit NaN."""
-    groups = F.pad(x.float(), (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    tops, budget = groups.abs().amax(2), TOTAL - 2 * groups.shape[1]
+    steps = F.pad(x.float(), (0, -x.shape[1] % STEP)).unflatten(1, (-1, STEP))
+    count, run = steps.shape[1], group_steps(x.shape[1])
+    tops = F.pad(steps.abs().amax(2), (0, -count % run)).unflatten(1, (-1, run)).amax(2)
+    tops, budget = tops.repeat_interleave(run, 1)[:, :count], TOTAL - 2 * count
     top = tops.amax(1, keepdim=True).clamp(min=LEAST_TOP)
     shares = (tops * (SHARES / top)).nan_to_num(0).long() + 1
     # With this floor no multiple passes 257, so that times an INT8 number it fits 16 bits.
     total = shares.sum(1, keepdim=True).clamp(min=16 * budget)
     multiples = ((shares * budget + total - 1) // total | 1)[..., None]
     units = top * (total / top.new_full((), SHARES * 127 * budget)) + (top - top)
-    rounded = (groups * (multiples * units[..., None]).reciprocal()).round()
+    rounded = (steps.double() * (multiples * units[..., None]).reciprocal()).round().float()
     return (rounded * multiples).flatten(1)[:, : x.shape[1]], units
 
 

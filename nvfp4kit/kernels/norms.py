@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nvfp4kit.errors import InputError
 from nvfp4kit.kernels.dense import SplitSum
+from nvfp4kit.kernels.inputs import int8_inputs
 from nvfp4kit.kernels.ops import (
     as_number,
     as_rows,
@@ -171,23 +172,25 @@ class Norm(NamedTuple):
 
 def norm_add_norm(
     x: Tensor | SplitSum, first: Norm | None, residual: Tensor, second: Norm,
-    gain: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gain: Tensor | None = None, to_int8: bool = False,
+) -> tuple[Any, Tensor]:  # fmt: skip
     """`second(first(x), residual)` for [rows, length], as in Gemma's blocks, in one GPU kernel.
-    `gain` [1], of x's type, multiplies the sum."""
-    if isinstance(x, Tensor) and (x.is_cpu or first is None):
-        return norm_add_norm_unfused(x, first, residual, second, gain)
-    return body("norms", residual).norm_add_norm(x, first, residual, second, gain)
+    `gain` [1], of x's type, multiplies the sum. With `to_int8`, `int8_inputs` takes the norm."""
+    if isinstance(x, Tensor) and (x.is_cpu or not (first or to_int8)):
+        return norm_add_norm_unfused(x, first, residual, second, gain, to_int8)
+    return body("norms", residual).norm_add_norm(x, first, residual, second, gain, to_int8)
 
 
 def norm_add_norm_unfused(
-    x: Tensor, first: Norm | None, residual: Tensor, second: Norm, gain: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, first: Norm | None, residual: Tensor, second: Norm, gain: Tensor | None,
+    to_int8: bool = False,
+) -> tuple[Any, Tensor]:  # fmt: skip
     x = first(x) if first else x
     if gain is None:
-        return second(x, residual)
-    total = (x + residual) * gain
-    return second(total), total
+        y, total = second(x, residual)
+    else:
+        y = second(total := (x + residual) * gain)
+    return int8_inputs(y) if to_int8 else y, total
 
 
 def token_mixing(x: Tensor, gamma: Tensor, beta: Tensor, eps: float = 1e-7) -> Tensor:

@@ -9,6 +9,7 @@ from nvfp4kit import NVFP4KitError, NVFP4Tensor, kernels, quantize_tensor
 from nvfp4kit.kernels import gemm, int8, moe
 from nvfp4kit.kernels.gemm_fp8 import w8a8_matmul
 from nvfp4kit.kernels.inputs import int8_inputs
+from nvfp4kit.kernels.norms import Norm, norm_add_norm
 from support import (
     assert_rounded,
     assert_rows_alone_match,
@@ -24,7 +25,19 @@ def with_outliers(m, k, device="cpu", dtype=torch.float32):
     return torch.where(torch.rand_like(x) < 0.002, 100 * x, x).to(dtype)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 7, 16), (7, 200, 1168), (70, 136, 656)])
+@pytest.fixture
+def device_by_route(device_by_route, request, monkeypatch):
+    if "portable" in request.node.callspec.params.values():
+        monkeypatch.setattr("nvfp4kit.kernels.gpu.int8.has_wgmma", lambda _: False)
+    return device_by_route
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"),
+    [(1, 7, 16, torch.float32), (7, 200, 1680, torch.float16), (70, 136, 656, torch.float32),
+     (40, 77, 3216, torch.bfloat16)],
+    ids=str,
+)  # fmt: skip
 def test_it_has_the_bits_of_its_twin_in_any_batch(m, n, k, dtype, device_by_route):
     weight, x = random_weight(n, k, device_by_route), with_outliers(m, k, device_by_route, dtype)
     bias = torch.randn(n, device=x.device).to(dtype)
@@ -35,7 +48,7 @@ def test_it_has_the_bits_of_its_twin_in_any_batch(m, n, k, dtype, device_by_rout
     assert kernels.int8_matmul(x[:0], weight).shape == (0, n)
 
 
-@given(st.integers(1, 9), st.integers(1, 40), st.integers(1, 20), st.integers(-140, 90))
+@given(st.integers(1, 9), st.integers(1, 40), st.integers(1, 250), st.integers(-140, 90))
 def test_the_cpu_has_those_bits_at_any_shape_and_magnitude(m, n, blocks, exponent):
     weight, x = random_weight(n, 16 * blocks), with_outliers(m, 16 * blocks) * 2.0**exponent
     assert torch.equal(kernels.int8_matmul(x, weight), kernels.int8_matmul_torch(x, weight))
@@ -47,7 +60,12 @@ def test_an_outlier_costs_only_its_own_group():
     assert relative_error(kernels.int8_matmul(x, weight), exact) < 0.016
     x[:, 0] = 200
     rows, units = int8.int8_inputs_torch(x)
-    assert relative_error((rows * units)[:, int8.GROUP :], x[:, int8.GROUP :]) < 0.012
+    assert relative_error((rows * units)[:, 512:], x[:, 512:]) < 0.012
+
+
+def test_a_row_has_six_groups_or_more_unless_each_is_one_step():
+    for k in range(16, 5000, 16):
+        assert int8.group_steps(k) == 1 or k >= 6 * int8.STEP * int8.group_steps(k)
 
 
 @pytest.mark.parametrize("k", [4096, int8.MAX_COLUMNS])
@@ -78,14 +96,15 @@ def test_gradients_pass_straight_through_and_bad_arguments_are_named():
 
 
 @pytest.mark.parametrize("gate", [moe.NO_GATE, moe.Gate("silu", True)], ids=["plain", "glu"])
-def test_experts_have_the_bits_of_the_twin(gate, device):
+def test_experts_have_the_bits_of_the_twin(gate, device_by_route):
+    device = device_by_route
     weight, scales = random_weight(5 * 96, 208, device), 999 + 999 * torch.rand(5, 2, device=device)
     bias = torch.randn(5, 2, 48, device=device).bfloat16()
     stack = moe.Stack(weight.code_tiles, weight.scale_tiles, scales, bias, int8.row_steps(weight))
-    x = with_outliers(150, 208, device, torch.bfloat16)
-    choices = torch.rand(150, 5, device=device).topk(2).indices
+    x = with_outliers(700, 208, device, torch.bfloat16)
+    choices = torch.rand(700, 5, device=device).topk(2).indices
     wanted = gate(moe.grouped_matmul_torch(x, stack, choices))
-    for rows in (1, 20, 60, 150):
+    for rows in (1, 20, 60, 110, 200, 700):
         found = moe.grouped_matmul(x[:rows], stack, choices[:rows], gate)
         assert torch.equal(found, wanted[: 2 * rows])
 
@@ -100,21 +119,22 @@ def test_fp8_layers_that_round_their_inputs_are_right_in_any_batch(scale, device
     assert_rows_alone_match(lambda rows: w8a8_matmul(rows, weight, bias, scale), x, (-1, -40))
 
 
-# Rows, outputs and inputs. Between them they choose every tile.
+# Rows, outputs and inputs. Between them they choose every tile, and half tiles too.
 FULL_SIZE = [
     (8, 4096, 4096), (16, 4096, 14336), (32, 4096, 4096), (8, 28672, 4096), (16, 28672, 4096),
     (32, 28672, 4096), (64, 4096, 4096), (64, 28672, 4096), (128, 4096, 14336), (128, 28672, 4096),
     (64, 7168, 14336), (64, 14336, 4096), (1000, 4096, 14336), (4096, 28672, 4096),
+    (1024, 6144, 4096), (512, 4096, 2880),
 ]  # fmt: skip
 
 
 def test_those_sizes_choose_every_hopper_tile():
     pytest.importorskip("triton", reason="Triton is only published for Linux")
-    from nvfp4kit.kernels.gpu import tiles
+    from nvfp4kit.kernels.gpu import int8_gemm
 
     def tile(m, n, k):
-        steps = -(-k // tiles.STEP)
-        return tiles.int8_tile(m, n, steps, -(-steps // tiles.steps_per_part(n, k)), 132)[0]
+        tile, parts = int8_gemm.hopper_tile(m, n, k, 132)
+        return tile, parts > 1
 
     sizes = 1 + (torch.randint(1 << 20, (3000, 3)) >> torch.randint(4, 18, (3000, 3)))
     assert {tile(*size) for size in sizes.tolist()} <= {tile(*size) for size in FULL_SIZE}
@@ -150,3 +170,14 @@ def test_fp8_tensor_cores_are_right_200_times_at_full_size(m, n, k):
         rows = kernels.inputs.fp8_inputs(x, None)
         fused = gemm.glu_matmul(rows, weight, None, n, "silu")
         assert torch.equal(fused, moe.Gate("silu", True)(first))
+
+
+@pytest.mark.parametrize(("m", "k"), [(3, 576), (2, 4096), (40, 2880), (40, 5120)])
+def test_a_norm_that_quantizes_has_the_bits_of_the_two_ops(m, k, device):
+    x, residual = (with_outliers(m, k, device, torch.bfloat16) for _ in range(2))
+    norm, weight = Norm(torch.randn_like(x[0]), 1e-6), random_weight(32, k, device)
+    parts = weight.code_tiles, weight.scale_tiles, int8.row_steps(weight), weight.global_scale
+    rows, total = norm_add_norm(x, None, residual, norm, None, True)
+    found = gemm.joined_matmul(rows, int8.Int8Weight(*parts, weight.shape), None, 32)
+    assert torch.equal(found, kernels.int8_matmul_torch(norm(x + residual), weight))
+    assert torch.equal(total, x + residual)

@@ -156,7 +156,10 @@ def launch_eight_bit_matmuls():
         gpu.gemm.quantized_matmul(gpu.inputs.fp8_inputs(x, None), fp8, None, 4096)
     gpu.gemm.quantized_matmul(gpu.int8.quantize(torch.empty(1, 1024)), rounded, None, 4096)
     stack = Stack(*tiles, torch.ones(8, 2), None, steps)
-    gpu.moe.grouped_matmul(halves(2, 1024), stack, torch.zeros(2, 1, dtype=torch.long))
+    for tokens in (2, 512):
+        choices = torch.zeros(tokens, 1, dtype=torch.long)
+        gpu.moe.grouped_matmul(halves(tokens, 1024), stack, choices, Gate("silu", True))
+    gpu.norms.norm_add_norm(halves(1, 4096), None, halves(1, 4096), Norm(None, 1e-6), None, True)
 
 
 def launch_w4a4():

@@ -17,50 +17,69 @@ LAYERS = [*layer_shapes("llama-3.1-8b"), *(s for name in SHAPES for s in layer_s
 LAYERS += [(4096, 512), (12288, 4096), (131072, 1024)]
 
 
-def variant(route, m, n, k):
+def variant(route, m, n, k, fp8=False):
     """What makes one compiled kernel differ from another."""
     steps = -(-k // tiles.STEP)
     parts = -(-steps // tiles.steps_per_part(n, k))
     if route == "hopper":
-        return tiles.hopper_tile(m, n, steps, parts, 132), parts > 1
+        return tiles.hopper_tile(m, n, steps, parts, 132, fp8), parts > 1
     return tiles.portable_tile(m, parts, route == "fp32"), parts > 1
 
 
-def cases(route):
+def cases(route, fp8=False):
     """One problem for each variant, from the first layer above that chooses it."""
-    return {variant(route, m, n, k): (m, n, k) for n, k in reversed(LAYERS) for m in reversed(ROWS)}
+    problems = ((m, n, k) for n, k in reversed(LAYERS) for m in reversed(ROWS))
+    return {variant(route, *problem, fp8): problem for problem in problems}
 
 
 @pytest.mark.parametrize("route", ["hopper", "portable", "fp32"])
-def test_the_cases_below_reach_every_variant(route):
+@pytest.mark.parametrize("fp8", [False, True], ids=["nvfp4", "fp8"])
+def test_the_cases_below_reach_every_variant(route, fp8):
     sizes = torch.randint(1, 1 << 20, (3000, 3)) >> torch.randint(3, 18, (3000, 3))
-    chosen = {variant(route, m + 1, n + 1, 16 * (k + 1)) for m, n, k in sizes.tolist()}
-    assert chosen <= cases(route).keys()
+    chosen = {variant(route, m + 1, n + 1, 16 * (k + 1), fp8) for m, n, k in sizes.tolist()}
+    assert chosen <= cases(route, fp8).keys()
+
+
+def test_fp8_weights_get_one_chunk_of_rows_and_whole_steps():
+    for tile, _ in cases("hopper", fp8=True):
+        assert tile.depth == tiles.STEP
+        assert tile.rows.bit_count() == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("extra", [96, 8, 3])  # TMA cannot store rows of an odd length
+@pytest.mark.parametrize("tile", tiles._STEP_TIMES, ids=str)
+def test_a_hopper_tile_keeps_the_bits_at_ragged_edges(tile, extra, monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an sm_90 GPU")
+    n = extra + (12288 if tile == tiles._TALL else 4096)
+    weight, x = random_weight(n, 2896, "cuda"), torch.randn(333, 2896, device="cuda").bfloat16()
+    bias = torch.randn(n, device="cuda").bfloat16()
+    expected = torch.cat([nvfp4_matmul(rows, weight, bias) for rows in x.split(32)])
+    monkeypatch.setattr(tiles, "hopper_tile", lambda *_: tile)
+    assert torch.equal(nvfp4_matmul(x, weight, bias), expected)
 
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("route", "dtype", "problem"),
+    ("fp8", "route", "dtype", "problem"),
     [
-        (route, dtype, problem)
+        (fp8, route, dtype, problem)
+        for fp8 in (False, True)
         for route in ("hopper", "portable", "fp32")
         for dtype in ([torch.float32] if route == "fp32" else [torch.bfloat16, torch.float16])
-        for problem in cases(route).values()
+        for problem in cases(route, fp8).values()
     ],
     ids=str,
 )
-@pytest.mark.parametrize(
-    ("multiply", "make"),
-    [(nvfp4_matmul, random_weight), (fp8_matmul, random_fp8)],
-    ids=["nvfp4", "fp8"],
-)
 def test_a_variant_is_right_and_gives_the_same_bits_200_times(
-    multiply, make, route, dtype, problem, monkeypatch
+    fp8, route, dtype, problem, monkeypatch
 ):
     if route == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an sm_90 GPU")
     monkeypatch.setattr("nvfp4kit.kernels.gpu.gemm.uses_hopper_route", lambda _: route == "hopper")
     m, n, k = problem
+    multiply, make = (fp8_matmul, random_fp8) if fp8 else (nvfp4_matmul, random_weight)
     weight, x = make(n, k, "cuda"), torch.randn(m, k, device="cuda", dtype=dtype)
     first = multiply(x, weight)
     assert_rounded(first, x.double() @ weight.dequantize().double().T, 2e-5)

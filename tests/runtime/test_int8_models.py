@@ -43,6 +43,15 @@ def test_the_step_joins_siblings_and_quantizes_each_input_once(checkpoints, monk
     assert len(calls) == 2 * 4 * model.config.num_hidden_layers
 
 
+def test_norms_quantize_for_the_matmuls_that_follow(checkpoints, monkeypatch):
+    model, calls = nvfp4kit.load(checkpoints()[1], "cpu", activations="int8"), []
+    nvfp4kit.generate(model, [[1, 2, 3]], max_new_tokens=1)
+    run = kernels.norms.int8_inputs
+    monkeypatch.setattr(kernels.norms, "int8_inputs", lambda x: calls.append(x) or run(x))
+    nvfp4kit.generate(model, [[1, 2]], max_new_tokens=1)
+    assert len(calls) == 2 * model.config.num_hidden_layers - 1  # The first follows no add.
+
+
 def test_grouped_experts_have_the_bits_of_their_layers(checkpoints):
     model = nvfp4kit.load(checkpoints("qwen3_moe")[1], "cpu", activations="int8")
     experts, grouped = model.model.layers[0].mlp.experts, logits(model)

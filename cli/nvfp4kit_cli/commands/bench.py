@@ -121,7 +121,8 @@ def model(
 @options.revision
 @click.option(
     "--load", "names", multiple=True, metavar="NAME",
-    help="one, many, mixed, queue, top-p, prefill, samples, draft or long. Repeat it for several.",
+    help="one, many, offline, mixed, queue, top-p, prefill, samples, draft or long. Repeat it for "
+    "several.",
 )  # fmt: skip
 @click.option(
     "--variant", type=click.Choice(["lora", "fp8"]),
@@ -144,7 +145,7 @@ def loads(
     """The engine under loads of many requests.
 
     MODEL is a checkpoint, or a named shape with random weights. On a CPU the default is the load
-    `one`, and on a GPU all but `queue`.
+    `one`, and on a GPU all but `offline` and `queue`.
     """
     from nvfp4kit.bench.loads import bench_loads
 

@@ -39,6 +39,7 @@ def fuse(trace: Trace, cache: Node, states: Node) -> tuple[list[CacheLayer], lis
     rewriter.apply(matmuls.glu)
     rewriter.apply(simplify)
     prune(trace)
+    rewriter.apply(norms.norm_to_int8)
     rewriter.apply(matmuls.defer_sums)
     rewriter.apply(moe.defer_combine)
     prune(trace)

@@ -1,11 +1,13 @@
 """Norms with the residual adds beside them."""
 
+import operator
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
 from nvfp4kit.generation.fusion.rewriter import Rewriter, aten, match, operands, ours, shape_of
+from nvfp4kit.kernels.inputs import int8_inputs
 from nvfp4kit.kernels.norms import Norm, norm_add_norm
 
 
@@ -18,9 +20,10 @@ def rms_norm(node: Any) -> tuple[Node, tuple[Any, ...]] | None:
 
 
 def fused_norms(
-    x: Any, first: Any, residual: Tensor, second: Any, gain: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    return norm_add_norm(x, first and Norm(*first), residual, Norm(*second), gain)
+    x: Any, first: Any, residual: Tensor, second: Any, gain: Tensor | None = None,
+    to_int8: bool = False,
+) -> tuple[Any, Tensor]:  # fmt: skip
+    return norm_add_norm(x, first and Norm(*first), residual, Norm(*second), gain, to_int8)
 
 
 def _before_gain(node: Any) -> tuple[Any, Node | None]:
@@ -60,3 +63,13 @@ def norm_add(rewriter: Rewriter, node: Node) -> Node | None:
             rest = rewriter.rows(found[0]), found[1], rewriter.rows(residual), (None, 1.0, 0.0)
             return rewriter.reshape(rewriter.pair(rest[0], fused_norms, *rest)[1], shape_of(node))
     return None
+
+
+def norm_to_int8(rewriter: Rewriter, node: Node) -> Node | None:
+    """A norm whose only readers are INT8 matmuls quantizes its rows itself."""
+    args = match(node, int8_inputs)
+    item = args and len(args[0].users) == 1 and match(args[0], operator.getitem)
+    if not (item and item[1] == 0 and match(item[0], fused_norms)):
+        return None
+    item[0].update_kwarg("to_int8", True)
+    return args[0]

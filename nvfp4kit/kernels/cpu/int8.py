@@ -20,7 +20,7 @@ from nvfp4kit.kernels.cpu.lanes import FLOATS, FP32, I16, I32, I64, INTS, LANES,
 from nvfp4kit.kernels.cpu.matmul import row_bands
 from nvfp4kit.kernels.cpu.threads import KINDS, Kernel, address, itemsize, release, scratch, share
 from nvfp4kit.kernels.inputs import QuantizedInputs
-from nvfp4kit.kernels.int8 import GROUP, LEAST_TOP, SHARES, TOTAL
+from nvfp4kit.kernels.int8 import LEAST_TOP, SHARES, STEP, TOTAL, group_steps
 
 PAIRS = ir.VectorType(I16, 2 * LANES)
 ROWS = 4  # of x, that share each load from a panel
@@ -34,31 +34,33 @@ def _put_shorts(b: Builder, base: Value, at: Value, x: Value) -> None:
 
 
 @Kernel
-def _quantize(task: int, tasks: int, x: int, y: int, units: int, m: int, k: int, kind: int) -> int:
-    shares = np.empty(-(-k // GROUP), np.float32)
+def _quantize(
+    task: int, tasks: int, x: int, y: int, units: int, m: int, k: int, run: int, kind: int
+) -> int:
+    shares = np.empty(-(-k // STEP), np.float32)
     budget, found = TOTAL - 2 * len(shares), numba.carray(simd.as_pointer(units), m, np.float32)
     first, last = share(task, tasks, m)
     for row in range(first, last):
         line, poison = x + row * k * itemsize(kind), simd.vector(0.0)
-        for group in range(len(shares)):
+        for step in range(0, len(shares), run):
             largest = simd.vector(0.0)
-            for at in range(group * GROUP, min(group * GROUP + GROUP, k), LANES):
+            for at in range(step * STEP, min((step + run) * STEP, k), LANES):
                 value = simd.load(line, at, k, kind, 0.0)
                 largest, poison = simd.maximum(largest, simd.absolute(value)), poison + value * 0.0
-            shares[group] = simd.lane_max(largest)
+            shares[step : step + run] = simd.lane_max(largest)
         top = max(shares.max(), np.float32(LEAST_TOP))
         factor, total = np.float32(SHARES) / top, 0
-        for group in range(len(shares)):
-            shares[group] = int(shares[group] * factor) + 1 if factor else 1
-            total += int(shares[group])
+        for step in range(len(shares)):
+            shares[step] = int(shares[step] * factor) + 1 if factor else 1
+            total += int(shares[step])
         total = max(total, 16 * budget)
         unit = top * (np.float32(total) / np.float32(SHARES * 127 * budget))
         found[row] = unit + simd.lane_sum(poison)
-        for group in range(len(shares)):
-            multiple = np.float32(-(-int(shares[group]) * budget // total) | 1)
+        for step in range(len(shares)):
+            multiple = np.float32(-(-int(shares[step]) * budget // total) | 1)
             inverse = np.float32(1) / (multiple * unit)
-            for at in range(group * GROUP, min(group * GROUP + GROUP, k), LANES):
-                value = simd.load(line, at, k, kind, 0.0) * inverse + _ROUNDER - _ROUNDER
+            for at in range(step * STEP, min((step + 1) * STEP, k), LANES):
+                value = simd.fma(simd.load(line, at, k, kind, 0.0), inverse, _ROUNDER) - _ROUNDER
                 _put_shorts(y, row * k + at, value * multiple)
     return 1
 
@@ -66,7 +68,8 @@ def _quantize(task: int, tasks: int, x: int, y: int, units: int, m: int, k: int,
 def quantize(x: Tensor) -> QuantizedInputs:
     """The codes are 16-bit numbers that hold their multiples already."""
     codes, units = x.new_empty(x.shape, dtype=torch.int16), x.new_empty(len(x), dtype=torch.float32)
-    _quantize(2 * x.numel(), *map(address, (x, codes, units)), *x.shape, KINDS[x.dtype])
+    sizes = *x.shape, group_steps(x.shape[1])
+    _quantize(2 * x.numel(), *map(address, (x, codes, units)), *sizes, KINDS[x.dtype])
     return QuantizedInputs(codes, units, None, x.shape, x.dtype)
 
 

@@ -1,5 +1,8 @@
 """Activations, alone or times `up` as in a GLU. Each step rounds where torch's separate ops do."""
 
+from dataclasses import dataclass
+from functools import cache
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,7 +11,22 @@ from triton.language.extra import libdevice
 from nvfp4kit.kernels.dense import SplitSum
 from nvfp4kit.kernels.gpu.launch import await_inputs, launch
 from nvfp4kit.kernels.gpu.split_k import operand, read, touch_scale
+from nvfp4kit.kernels.moe import Gate
 from nvfp4kit.kernels.sizes import ceil_div
+
+
+@dataclass(frozen=True, eq=False)
+class _GateConstants:
+    NAME: tl.constexpr
+    GLU: tl.constexpr
+    LIMIT: tl.constexpr
+    ALPHA: tl.constexpr
+    SHIFT: tl.constexpr
+
+
+@cache
+def gate_constants(gate: Gate) -> _GateConstants:
+    return _GateConstants(*map(tl.constexpr, gate))
 
 
 @triton.jit

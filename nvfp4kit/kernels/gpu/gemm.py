@@ -3,7 +3,6 @@
 The split follows the weight's shape alone. Few rows compute the parts in parallel, and a second
 kernel adds them in order; many rows add them in that same order inside one program. The partial
 sums live in a tensor of the call's own, so streams and threads share no workspace.
-INT8 sums are exact, so their split may follow the rows too.
 """
 
 from collections.abc import Callable
@@ -16,7 +15,14 @@ from nvfp4kit.formats.fp8 import FP8Tensor
 from nvfp4kit.formats.nvfp4 import NVFP4Tensor
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
 from nvfp4kit.kernels.gemm import Weight
-from nvfp4kit.kernels.gpu import gemm_blackwell, gemm_hopper, gemm_portable, int8, matmul, tiles
+from nvfp4kit.kernels.gpu import (
+    gemm_blackwell,
+    gemm_hopper,
+    gemm_portable,
+    int8_gemm,
+    matmul,
+    tiles,
+)
 from nvfp4kit.kernels.gpu.activations import activation
 from nvfp4kit.kernels.gpu.launch import aligned, card
 from nvfp4kit.kernels.gpu.split_k import NO_EPILOGUE, summed
@@ -36,16 +42,11 @@ def _route(
     m, (n, k), processors = x.shape[0], weight.shape, card(x.device).processors
     steps, part_steps = ceil_div(k, tiles.STEP), tiles.steps_per_part(width, k)
     parts, on_hopper = ceil_div(steps, part_steps), uses_hopper_route(x)
-    if isinstance(weight, Int8Weight):
-        if on_hopper:
-            tile, parts = tiles.int8_tile(m, n, steps, parts, processors)
-            return gemm_hopper.multiply, tile, ceil_div(steps, parts)
-        tile = tiles.portable_tile(m, parts, False)
-        return int8.multiply, tile, part_steps if tile.partial else steps
     if isinstance(x, QuantizedInputs) and isinstance(weight, NVFP4Tensor):
         return gemm_blackwell.multiply, tiles.blackwell_tile(m, parts), part_steps
     if on_hopper:
-        return gemm_hopper.multiply, tiles.hopper_tile(m, n, steps, parts, processors), part_steps
+        tile = tiles.hopper_tile(m, n, steps, parts, processors, isinstance(weight, FP8Tensor))
+        return gemm_hopper.multiply, tile, part_steps
     multiply = matmul.multiply_fp8 if isinstance(weight, FP8Tensor) else gemm_portable.multiply
     return multiply, tiles.portable_tile(m, parts, x.dtype == torch.float32), part_steps
 
@@ -54,6 +55,8 @@ def quantized_matmul(
     x: Tensor | QuantizedInputs, weight: Weight, bias: Tensor | None, width: int,
     defer: bool = False, glu: str | None = None,
 ) -> Tensor | SplitSum:  # fmt: skip
+    if isinstance(weight, Int8Weight):
+        return int8_gemm.matmul(x, weight, bias, defer, glu)  # type: ignore[arg-type]
     x, m, (n, k) = aligned(x) if isinstance(x, Tensor) else x, x.shape[0], weight.shape
     empty = partial(torch.empty, dtype=x.dtype, device=x.device)
     multiply, tile, part_steps = _route(x, weight, width)
@@ -61,15 +64,11 @@ def quantized_matmul(
     if isinstance(weight, FP8Tensor):
         stored = (aligned(weight.values.view(torch.uint8)),)
         epilogue = Epilogue(None, weight.scales.view(n), bias)
-    elif isinstance(weight, Int8Weight):
-        stored, epilogue = weight[:3], Epilogue(weight.global_scale, weight.row_steps.view(n), bias)
     else:
         stored = weight.code_tiles, weight.scale_tiles
         epilogue = Epilogue(weight.global_scale, None, bias)
     if tile.partial:
-        is_int8 = isinstance(weight, Int8Weight)
-        shape = ceil_div(k, part_steps * tiles.STEP) + is_int8, m, n
-        sums = empty(shape, dtype=torch.int32 if is_int8 else torch.float32)
+        sums = empty(ceil_div(k, part_steps * tiles.STEP), m, n, dtype=torch.float32)
         multiply(x, stored, NO_EPILOGUE, sums, part_steps, tile)
         split = SplitSum(sums, epilogue, x.dtype)
         if glu:

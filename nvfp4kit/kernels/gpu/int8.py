@@ -1,13 +1,16 @@
-"""The INT8 matmul of kernels/int8.py: quantizing x, decoding the weight, and the portable kernel.
+"""The operands of the INT8 matmul of kernels/int8.py: quantizing x, and decoding the weight.
 
 Decoding builds a table of a block's eight magnitudes, and `prmt` looks up four codes at once. To
-share a table among 16 codes, thread t of a quad takes all of blocks 2t and 2t + 1 of a step, and
-reads their words in the order i ^ t, which avoids bank conflicts. So x is stored with
+share a table among 16 codes, thread t of a quad takes all of blocks 2t and 2t + 1 of a step. So
+column 16 (2t + j) + 2i + e + 8u of a step of x is stored
 
-    column 16 (2t + j) + 2 (i ^ t) + e + 8u    of a step at    64j + 16i + 4t + 2e + u.
+    for `mma.sync`, in int32 words, at    64j + 16t + 4i + 2e + u
+    for `wgmma`, in int8, at              64j + 16 (i ^ t) + 4t + 2e + u
 
-Its `scales` have a line of units, and two lines for each step: the previous step's multiple over
-its own, modulo 2^32, and its multiple. Rows are padded to whole tiles, with any values.
+There the threads read their words of the weight in the order i ^ t, which avoids bank conflicts.
+
+Its `scales` have a line of units, and two lines for each group: its multiple over the next one's,
+modulo 2^32, and its multiple. Rows are padded to whole tiles, with any values.
 """
 
 from typing import Any
@@ -20,82 +23,134 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nvfp4kit.kernels import int8
-from nvfp4kit.kernels.dense import Epilogue
+from nvfp4kit.kernels.gpu import moe_tile
 from nvfp4kit.kernels.gpu.decode import bytes_of
-from nvfp4kit.kernels.gpu.gemm_portable import launch_tiles
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, drain_tensor_cores, launch
-from nvfp4kit.kernels.gpu.split_k import finish, store_units
-from nvfp4kit.kernels.gpu.tiles import Tile, padded_rows
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, launch, prefetch
+from nvfp4kit.kernels.gpu.rows import request
+from nvfp4kit.kernels.gpu.tiles import padded_rows
 from nvfp4kit.kernels.inputs import QuantizedInputs
 from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 BK, TOTAL, SHARES, LEAST_TOP = map(
-    tl.constexpr, (int8.GROUP, int8.TOTAL, int8.SHARES, int8.LEAST_TOP)
+    tl.constexpr, (int8.STEP, int8.TOTAL, int8.SHARES, int8.LEAST_TOP)
+)
+NO_PLAN = None, None, None, 1, None  # for a layer, in the place of experts' in moe_tile.py
+AHEAD_BYTES = 6 << 20  # How far past its own row of x a program asks L2 for another.
+_PACK = tl.constexpr(
+    "{.reg .b32 a, b; prmt.b32 a, $1, $2, 0x40; prmt.b32 b, $3, $4, 0x40;"
+    " prmt.b32 $0, a, b, 0x5410;}"
 )
 
 
-@gluon.jit(do_not_specialize=["rows"])
-def _quantize(
-    X: gl.tensor, Words: gl.tensor, Scales: gl.tensor, rows: gl.tensor,
-    K: gl.tensor, STEPS: gl.constexpr, ARCH: gl.constexpr,
+@gluon.jit
+def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@gluon.jit
+def _indices(STEPS: gl.constexpr, WIDTH: gl.constexpr, MOST: gl.constexpr) -> tuple:
+    """Four threads take a step, or eight if there are enough. Triton's own layout would spread one
+    over 16, which triples the instructions. A thread has runs of at MOST so many."""
+    LANES: gl.constexpr = 4 if gl.num_warps() * 8 <= STEPS else 8
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, min(WIDTH // LANES, MOST)], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0]
+    )
+    step = gl.arange(0, STEPS, gl.SliceLayout(1, LAYOUT))
+    return step, step[:, None] * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def store_row(
+    x: gl.tensor, Codes: gl.tensor, Scales: gl.tensor, row: gl.tensor, rows: gl.tensor,
+    K: gl.tensor, RUN: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a row, and a quad of threads a step. Triton's own layout would spread a step
-    over 16 threads, which triples the instructions."""
-    QUADS: gl.constexpr = gl.BlockedLayout([1, 32], [8, 4], [gl.num_warps(), 1], [1, 0])
-    WORDS: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [gl.num_warps(), 1], [1, 0])
-    row, steps = gl.program_id(0).to(gl.int64), gl.cdiv(K, BK)
-    step = gl.arange(0, STEPS, gl.SliceLayout(1, QUADS))
-    at = step[:, None] * BK + gl.arange(0, BK, gl.SliceLayout(0, QUADS))[None, :]
-    await_inputs(ARCH)
-    x = gl.load(X + row * K + at, at < K, 0.0).to(gl.float32)
-    tops = gl.max(x.to(gl.int32, bitcast=True) & 0x7FFFFFFF, 1)  # As an integer, NaN is largest.
-    top = gl.max(tops, 0).to(gl.float32, bitcast=True)
-    top, budget = gl.maximum(top, LEAST_TOP, tl.PropagateNan.ALL), TOTAL - 2 * steps
-    shares = (tops.to(gl.float32, bitcast=True) * gl.div_rn(1.0 * SHARES, top)).to(gl.int32) + 1
+    """Quantize a row, given as [steps, BK] with zeros past its end, in groups of RUN steps."""
+    STEPS: gl.constexpr = x.shape[0]
+    step, at = _indices(STEPS, BK, 32)
+    x, steps = gl.convert_layout(x, at.type.layout).to(gl.float32), gl.cdiv(K, BK)
+    tops = gl.reduce(gl.abs(x), 1, _larger).reshape(STEPS // RUN, RUN)
+    tops = gl.broadcast(tops, gl.reduce(tops, 1, _larger)[:, None])[1].reshape(STEPS)
+    tops = gl.convert_layout(tops, step.type.layout, True)
+    top, budget = _larger(gl.reduce(tops, 0, _larger), LEAST_TOP), TOTAL - 2 * steps
+    shares = (tops * gl.div_rn(1.0 * SHARES, top)).to(gl.int32) + 1
     total = gl.maximum(gl.sum(gl.where(step < steps, shares, 0), 0), 16 * budget)
-    multiples = (shares * budget + total - 1) // total | 1
+    multiples = (shares * budget + total - 1).to(gl.uint32) // total.to(gl.uint32) | 1
     level = gl.div_rn(total.to(gl.float32), gl.cast(budget * 127 * SHARES, gl.float32))
     gl.store(Scales + row, (top * level + (top - top)).to(gl.int32, bitcast=True))
-    inverses = 3 * multiples ^ 2  # Newton's method doubles its five right bits each time.
-    for _ in gl.static_range(3):
-        inverses *= 2 - multiples * inverses
-    ratios = gl.gather(multiples, gl.maximum(step - 1, 0), 0) * inverses
-    lines = Scales + (2 * step + 1).to(gl.int64) * rows + row
-    gl.store(lines, ratios, step < steps)
-    gl.store(lines + rows, multiples, step < steps)
-    x *= gl.div_rn(1.0, multiples.to(gl.float32) * (top * level))[:, None]
-    codes = (x + 1.5 * 2**23).to(gl.int32, bitcast=True) & 0xFF
-    even, odd = codes.reshape(STEPS, 4, 2, 2, 4, 2).split()
-    low, high = (even | odd << 16).permute(0, 2, 1, 4, 3).split()
-    words = (low | high << 8).reshape(STEPS, 2, 4, 2, 2)
-    for bit in gl.static_range(2):  # Word i ^ t takes the place of word i, a bit at a time.
-        first, second = words.split()
-        swap = (
-            gl.set_auto_layout(gl.arange(0, 4)[None, None, :, None], first.type.layout) >> bit & 1
-            == 1
-        )
-        words = gl.join(gl.where(swap, second, first), gl.where(swap, first, second))
-        words = words.permute(0, 1, 2, 4, 3)
-    words = gl.convert_layout(words.permute(0, 1, 3, 4, 2).reshape(STEPS, 32), WORDS)
-    step = gl.arange(0, STEPS, gl.SliceLayout(1, WORDS))[:, None]
-    at = (row * steps + step) * 32 + gl.arange(0, 32, gl.SliceLayout(0, WORDS))[None, :]
-    gl.store(Words + at, words, step < steps)
+    lines = Scales + (step // RUN * 2 + 1).to(gl.int64) * rows + row
+    gl.store(lines + rows, multiples, (step < steps) & (step % RUN == 0))
+    inverse = gl.div_rn(1.0, multiples.to(gl.float32) * (top * level))
+    even, odd = gl.fma(x, inverse[:, None], 1.5 * 2**23).reshape(STEPS, 4, 2, 2, 4, 2).split()
+    a, b = even.permute(0, 2, 1, 4, 3).split()
+    c, d = odd.permute(0, 2, 1, 4, 3).split()
+    words = gl.inline_asm_elementwise(_PACK, "=r,r,r,r,r", [a, b, c, d], gl.int32, True, 1)
+    if Codes.dtype.element_ty == gl.int8:
+        after = gl.gather(multiples, gl.minimum(step + RUN, STEPS - 1), 0)
+        inverses = 3 * after ^ 2  # Newton's method doubles its five right bits each time.
+        for _ in gl.static_range(3):
+            inverses *= 2 - after * inverses
+        gl.store(lines, multiples * inverses, (step < steps) & (step % RUN == 0))
+        words = words.reshape(STEPS, 2, 4, 2, 2)
+        for bit in gl.static_range(2):  # Word i ^ t takes the place of word i, a bit at a time.
+            first, second = words.split()
+            t = gl.set_auto_layout(gl.arange(0, 4)[None, None, :, None], first.type.layout)
+            swap = t >> bit & 1 == 1
+            words = gl.join(gl.where(swap, second, first), gl.where(swap, first, second))
+            words = words.permute(0, 1, 2, 4, 3)
+        words = words.permute(0, 1, 3, 4, 2)
+    step, at = _indices(STEPS, 32, 4)
+    Words = Codes.to(gl.pointer_type(gl.int32)) + row * steps * 32
+    words = gl.convert_layout(words.reshape(STEPS, 32), at.type.layout)
+    gl.store(Words + at, words, step[:, None] < steps)
 
 
-def quantize(x: Tensor) -> QuantizedInputs:
-    (m, k), steps, rows = x.shape, ceil_div(x.shape[1], int8.GROUP), padded_rows(len(x))
-    words, room = x.new_empty(rows, 32 * steps, dtype=torch.int32), power_of_two(steps)
-    scales = words.new_empty(1 + 2 * steps, rows)
+@gluon.jit(do_not_specialize=["rows", "height", "ahead"])
+def _quantize(
+    X: gl.tensor, Codes: gl.tensor, Scales: gl.tensor, rows: gl.tensor, K: gl.tensor,
+    plan: gl.tuple, height: gl.tensor, ahead: gl.tensor, STEPS: gl.constexpr, RUN: gl.constexpr,
+    ARCH: gl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes a row. With experts' `plan`, that is a place in a tile of `height` pairs."""
+    row, at = gl.program_id(0).to(gl.int64), _indices(STEPS, BK, 32)[1]
+    source = row
+    await_inputs(ARCH)
+    if plan[4] is not None:
+        _, first, count = moe_tile.locate(plan, gl.program_id(0) // height)
+        if gl.program_id(0) % height >= count:
+            return
+        source = moe_tile.pairs_at(plan, first, count, gl.program_id(0) % height) // plan[3]
+    elif row + ahead < gl.num_programs(0):
+        request(X + (row + ahead) * K, K, ARCH)
+    store_row(gl.load(X + source * K + at, at < K, 0.0), Codes, Scales, row, rows, K, RUN)
+
+
+def has_wgmma(device: torch.device) -> bool:
+    return card(device).arch == 90
+
+
+def empty_inputs(x: Tensor, m: int, for_wgmma: bool | None = None) -> QuantizedInputs:
+    """Room for m rows like those of x."""
+    k, rows = x.shape[1], padded_rows(m)
+    steps = ceil_div(k, int8.STEP)
+    codes = x.new_empty(rows, 32 * steps, dtype=torch.int32)
+    scales = codes.new_empty(1 + 2 * ceil_div(steps, int8.group_steps(k)), rows)
+    if has_wgmma(x.device) if for_wgmma is None else for_wgmma:
+        codes = codes.view(torch.int8)
+    return QuantizedInputs(codes, scales, None, torch.Size((m, k)), x.dtype)
+
+
+def quantize(
+    x: Tensor, for_wgmma: bool | None = None, plan: Any = NO_PLAN, tiles: int = 0, height: int = 0
+) -> QuantizedInputs:
+    """With experts' `plan`, a row for each place in their tiles."""
+    made, k = empty_inputs(x, tiles * height or len(x), for_wgmma), x.shape[1]
+    room = max(power_of_two(ceil_div(k, int8.STEP)), 8)
     launch(
-        _quantize, (m,), x.device, aligned(x), words, scales, rows, k, STEPS=room,
-        num_warps=min(max(room // 8, 1), 16),
+        _quantize, made.shape[:1], x.device, aligned(x), *made[:2], len(made.codes), k, plan,
+        height, AHEAD_BYTES // (k * x.itemsize), STEPS=room, RUN=int8.group_steps(k),
+        num_warps=min(room // 8, 16),
     )  # fmt: skip
-    return QuantizedInputs(words.view(torch.int8), scales, None, x.shape, x.dtype)
-
-
-def operand(x: QuantizedInputs) -> tuple[Any, ...]:
-    """A kernel's `inputs`."""
-    return *x[:2], len(x.codes)
+    return made
 
 
 def _tables_ptx(j: int) -> str:
@@ -142,18 +197,27 @@ def row_factor(Steps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode(words: tl.tensor, pairs: tl.tensor, factors: tl.tuple, J: tl.constexpr) -> tl.tensor:
-    """Half j of a step, four weights to a word. `words` is [groups * 4, 4, 8] with the axes
-    (group, t), i and g. The scale words and both row factors are [groups * 4, 8]."""
-    a, b, c, d = tl.inline_asm_elementwise(
+def tables(pairs: tl.tensor, factors: tl.tuple, J: tl.constexpr) -> tuple:
+    return tl.inline_asm_elementwise(
         ODD_TABLES if J else EVEN_TABLES, "=&r,=&r,=&r,=&r,r,f,f", [pairs, factors[0], factors[1]],
         (tl.int32, tl.int32, tl.int32, tl.int32), True, 1,
     )  # fmt: skip
-    upper, lower = tl.inline_asm_elementwise(
-        LOOK_UP, "=&r,=&r,r,r,r,r,r",
-        [words, a[:, None, :], b[:, None, :], c[:, None, :], d[:, None, :]],
+
+
+@triton.jit
+def look_up(words: tl.tensor, own: tl.tuple) -> tuple:
+    return tl.inline_asm_elementwise(
+        LOOK_UP, "=&r,=&r,r,r,r,r,r", [words, own[0], own[1], own[2], own[3]],
         (tl.int32, tl.int32), False, 1,
     )  # fmt: skip
+
+
+@triton.jit
+def decode(words: tl.tensor, pairs: tl.tensor, factors: tl.tuple, J: tl.constexpr) -> tl.tensor:
+    """Half j of a step, four weights to a word. `words` is [groups * 4, 4, 8] with the axes
+    (group, t), i and g. The scale words and both row factors are [groups * 4, 8]."""
+    a, b, c, d = tables(pairs, factors, J)
+    upper, lower = look_up(words, (a[:, None, :], b[:, None, :], c[:, None, :], d[:, None, :]))
     return tl.join(upper, lower)
 
 
@@ -170,67 +234,40 @@ def as_tile(decoded: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def units_of(inputs: tl.tuple, rows: tl.tensor) -> tl.tensor:
-    return tl.load(inputs[1] + rows).to(tl.float32, bitcast=True)
+def prefetch_groups(
+    weight: tl.tuple, groups: tl.tensor, first: tl.tensor, steps: tl.tensor, K: tl.tensor
+) -> None:
+    """On sm_90, ask L2 for some steps of these row groups. A step takes 1,024 and 128 bytes."""
+    columns = tl.minimum(steps * BK, K - first * BK)
+    prefetch(weight[0] + groups * K * 2 + first * 256, columns * 8)
+    prefetch(weight[1] + groups * tl.cdiv(K, 32) * 8 + first * 32, columns)
 
 
 @triton.jit
-def sum_part(
-    inputs: tl.tuple, rows: tl.tensor, weight: tl.tuple, groups: tl.tensor, N: tl.tensor,
-    start: tl.tensor, end: tl.tensor, K: tl.tensor, ARCH: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`weight` is the code tiles, scale tiles and row steps. `groups` [G * 4, 1] has each row group
-    four times."""
-    steps, g = tl.cdiv(K, BK), tl.arange(0, 8)[None, :]
-    t = tl.arange(0, groups.shape[0])[:, None] % 4
-    upper = groups * 16 + g
-    factors = (
-        row_factor(weight[2] + tl.minimum(upper, N - 1)),
-        row_factor(weight[2] + tl.minimum(upper + 8, N - 1)),
-    )
-    total = tl.zeros((groups.shape[0] * 4, rows.shape[1]), tl.int32)
-    for step in range(start, end):
-        block = step * 8 + 2 * t
-        at = groups * tl.cdiv(K, 32) * 8 + block * 4 + g
-        pairs, product = tl.load(weight[1] + at, block * 16 < K, 0), tl.zeros_like(total)
-        for j in tl.static_range(2):
-            at = groups * K * 2 + (block + j) * 32 + (tl.arange(0, 4)[None, :] ^ t) * 8
-            live = ((block + j) * 16 < K)[:, :, None]
-            words = tl.load(weight[0] + at[:, :, None] + g[:, None, :], live, 0)
-            x = tl.load(inputs[0] + (rows * steps + step) * BK + 64 * j + tl.arange(0, 64)[:, None])
-            tile = as_tile(decode(words, pairs, factors, j))
-            product = tl.dot(tile, x, product, out_dtype=tl.int32)
-            drain_tensor_cores(ARCH)
-        total += product * tl.load(inputs[1] + tl.cast(2 * step + 2, tl.int64) * inputs[2] + rows)
-    return total
-
-
-@triton.jit(do_not_specialize=["M", "part_steps"])
-def _kernel(
-    inputs: tl.tuple, weight: tl.tuple, Y: tl.tensor, epilogue: tl.tuple, M: tl.tensor,
-    N: tl.tensor, K: tl.tensor, part_steps: tl.tensor, PARTIAL: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, ARCH: tl.constexpr,
-) -> None:  # fmt: skip
-    tiles_m, steps = tl.cdiv(M, BM), tl.cdiv(K, BK)
-    tile_m, tile_n, part = tl.program_id(0) % tiles_m, tl.program_id(0) // tiles_m, tl.program_id(1)
-    rows = tile_m.to(tl.int64) * BM + tl.arange(0, BM)[None, :]
-    columns = tile_n * BN + tl.arange(0, BN)[:, None]
-    groups = tl.minimum(tile_n * (BN // 16) + tl.arange(0, BN // 4) // 4, (N - 1) // 16)
-    start, end = part * part_steps, tl.minimum((part + 1) * part_steps, steps)
-    await_inputs(ARCH)
-    total = sum_part(inputs, rows, weight, groups.to(tl.int64)[:, None], N, start, end, K, ARCH)
-    units, live = units_of(inputs, rows), (rows < M) & (columns < N)
-    out = Y + (part * M + rows) * N + columns
-    if PARTIAL:
-        tl.store(out, total, live)
-        store_units(out, units, live, end == steps, M, N)
+def locate(plan: tl.tuple, tile: tl.tensor, M: tl.tensor, BM: tl.constexpr) -> tuple:
+    """As `moe_tile.locate`. A layer is one expert that takes all M rows."""
+    if plan[4] is None:
+        return tile * 0, tile * BM, M - tile * BM
     else:
-        tl.store(out, finish(total.to(tl.float32) * units, columns, columns < N, epilogue), live)
+        return moe_tile.locate(plan, tile)
 
 
-def multiply(
-    x: QuantizedInputs, stored: tuple[Tensor, ...], epilogue: Epilogue, out: Tensor,
-    part_steps: int, tile: Tile,
+@triton.jit
+def pairs_at(plan: tl.tuple, first: tl.tensor, count: tl.tensor, places: tl.tensor) -> tl.tensor:
+    if plan[4] is None:
+        return first.to(tl.int64) + places
+    else:
+        return moe_tile.pairs_at(plan, first, count, places)
+
+
+@gluon.jit
+def store_tile(
+    y: gl.tensor, up: gl.tensor, output: gl.tuple, plan: gl.tuple, first: gl.tensor,
+    count: gl.tensor, tile_n: gl.tensor, N: gl.tensor, G: gl.constexpr,
 ) -> None:  # fmt: skip
-    """As `gemm_portable.multiply`."""
-    launch_tiles(_kernel, (operand(x), stored), x.shape, epilogue, out, part_steps, tile)
+    columns = gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
+    places = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
+    moe_tile.store(
+        output, moe_tile.gated(y, up, G), pairs_at(plan, first, count, places), places < count,
+        tile_n * y.shape[0] + columns, N // 2 if G.GLU else N,
+    )  # fmt: skip

@@ -1,7 +1,5 @@
 """A grouped GEMM of every routed token with its experts, without split-K, and the weighted sum."""
 
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.dense import SplitSum
-from nvfp4kit.kernels.gpu import gemm, gemm_portable, int8, matmul, moe_hopper, moe_tile
+from nvfp4kit.kernels.gpu import gemm, gemm_portable, int8_gemm, matmul, moe_hopper, moe_tile
+from nvfp4kit.kernels.gpu.activations import gate_constants
 from nvfp4kit.kernels.gpu.launch import DTYPES, aligned, await_inputs, card, launch
 from nvfp4kit.kernels.gpu.split_k import operand, read, touch_scale
 from nvfp4kit.kernels.gpu.tiles import STEP, grouped_hopper_tile, grouped_tile, is_sorted
@@ -55,12 +54,11 @@ def _sort(
 
 @triton.jit
 def _kernel(
-    X: tl.tensor, Values: tl.tensor, Scales: tl.tensor, Steps: tl.tensor, strides: tl.tuple,
+    X: tl.tensor, Values: tl.tensor, Scales: tl.tensor, strides: tl.tuple,
     plan: tl.tuple, vectors: tl.tuple, output: tl.tuple, N: tl.tensor, K: tl.tensor,
     G: tl.constexpr, DTYPE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For every card but sm_90, and for FP32 inputs, INT8, FP8 and dense weights on all. With row
-    `Steps`, X is the `inputs` of `int8.sum_part`."""
+    """For every card but sm_90, and for FP32 inputs, FP8 and dense weights on all."""
     tile, tile_n = tl.program_id(0) // tl.cdiv(N, BN), tl.program_id(0) % tl.cdiv(N, BN)
     await_inputs(ARCH)
     expert, first, count = moe_tile.locate(plan, tile)
@@ -71,14 +69,7 @@ def _kernel(
     rows = moe_tile.weight_rows(tl.arange(0, BN)[:, None], tile_n, N, BN, G.GLU)
     scale, bias = moe_tile.scale_and_bias(vectors, expert, rows, N, Scales is not None)
     starts = pairs // plan[3] * K
-    if Steps is not None:
-        groups = tl.arange(0, BN // 4)[:, None] // 4
-        groups = expert * (N // 16) + moe_tile.weight_rows(groups, tile_n, N // 16, BN // 16, G.GLU)
-        weight, own = (Values, Scales, Steps), pairs // plan[3]
-        total = int8.sum_part(X, own, weight, groups, (expert + 1) * N, 0, tl.cdiv(K, BK), K, ARCH)
-        total = total.to(tl.float32) * int8.units_of(X, own) * scale
-        scale = tl.load(Steps + expert * N + rows)
-    elif Scales is not None:
+    if Scales is not None:
         groups = moe_tile.weight_rows(tl.arange(0, BN // 16), tile_n, N // 16, BN // 16, G.GLU)
         groups = (expert * (N // 16) + groups)[:, None]
         codes, scales = Values + groups * K * 2, Scales + groups * tl.cdiv(K, 32) * 8
@@ -96,20 +87,6 @@ def _kernel(
     moe_tile.store(output, moe_tile.gated(y, up, G), pairs, live, columns, N // 2 if G.GLU else N)
 
 
-@dataclass(frozen=True, eq=False)
-class _GateConstants:
-    NAME: tl.constexpr
-    GLU: tl.constexpr
-    LIMIT: tl.constexpr
-    ALPHA: tl.constexpr
-    SHIFT: tl.constexpr
-
-
-@cache
-def _constants(gate: Gate) -> _GateConstants:
-    return _GateConstants(*map(tl.constexpr, gate))
-
-
 def grouped_matmul(
     x: Tensor, stack: Stack, choices: Tensor, gate: Gate = NO_GATE, weights: Tensor | None = None
 ) -> Tensor:
@@ -124,6 +101,8 @@ def grouped_matmul(
     if scale_tiles is not None and steps is None and gemm.uses_hopper_route(x):
         on_hopper = grouped_hopper_tile(pairs, experts, n, card(x.device).processors)
     tile = on_hopper or grouped_tile(pairs, experts, x.itemsize == 4)
+    if steps is not None:
+        tile = int8_gemm.grouped_tile(pairs, stack, x)
     plan: tuple[Any, ...] = choices, None, None, repeats, experts
     tiles = pairs
     if is_sorted(pairs, experts):
@@ -142,13 +121,15 @@ def grouped_matmul(
     )
     output = (y, None, None, None) if weights is None else (y, weights, *choices.shape)
     if on_hopper:
-        moe_hopper.multiply(x, stack, tiles, tile, _constants(gate), plan, vectors, output)
+        moe_hopper.multiply(x, stack, tiles, tile, gate_constants(gate), plan, vectors, output)
+        return y
+    if steps is not None:
+        int8_gemm.grouped(x, stack, tiles, tile, gate, plan, vectors, output)
         return y
     launch(
         _kernel, (tiles * ceil_div(n, tile.columns),), x.device,
-        x if steps is None else int8.operand(int8.quantize(x)),
-        values.view(torch.uint8) if values.itemsize == 1 else values, scale_tiles, steps,
-        values.stride(), plan, vectors, output, n, x.shape[1], G=_constants(gate),
+        x, values.view(torch.uint8) if values.itemsize == 1 else values, scale_tiles,
+        values.stride(), plan, vectors, output, n, x.shape[1], G=gate_constants(gate),
         DTYPE=DTYPES[x.dtype], BM=tile.rows, BN=tile.columns, num_warps=tile.warps,
         num_stages=tile.stages,
     )  # fmt: skip

@@ -69,7 +69,7 @@ def _multiply(
         rows = moe_tile.weight_rows(inside, tile_n, N, C.BN, G.GLU)
         scale, bias = moe_tile.scale_and_bias(vectors, expert, rows, N, True)
         zero = gl.to_tensor(0)
-        total, _stage, _phase = sum_part(ring, zero, zero, steps, MMA, C.B, C.BN, True)
+        total = sum_part(ring, zero, zero, steps, MMA, C.B, C.BN, True, False)[0][0]
         y = (total * scale + bias).to(ring[0].dtype)
         if G.GLU:
             y, up = halves(y)

@@ -10,9 +10,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nvfp4kit.kernels.dense import SplitSum
+from nvfp4kit.kernels.gpu import int8
 from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, launch
 from nvfp4kit.kernels.gpu.rows import head_start, hinted, request, row_tile
 from nvfp4kit.kernels.gpu.split_k import operand, read, summed, touch_scale
+from nvfp4kit.kernels.int8 import group_steps
 from nvfp4kit.kernels.norms import Norm, norm_add_norm_unfused
 from nvfp4kit.kernels.sizes import ceil_div
 
@@ -198,13 +200,15 @@ def inverse_rms(x: gl.tensor, length: gl.tensor, norm: gl.tuple) -> gl.tensor:
     return _inverse_deviation(x.to(gl.float32) * x.to(gl.float32), length, norm[1])
 
 
-@gluon.jit(do_not_specialize=["count"])
+@gluon.jit(do_not_specialize=["count", "height"])
 def _norm_add_norm(
     source: gl.tuple, first: gl.tuple, Residual: gl.tensor, second: gl.tuple, Y: gl.tensor,
-    Sum: gl.tensor, Gain: gl.tensor, count: gl.tensor, length: gl.tensor, PARTS: gl.constexpr,
-    ROWS: gl.constexpr, BLOCK: gl.constexpr, ALIGN: gl.constexpr, ARCH: gl.constexpr,
+    Lines: gl.tensor, Sum: gl.tensor, Gain: gl.tensor, count: gl.tensor, length: gl.tensor,
+    height: gl.tensor, PARTS: gl.constexpr, RUN: gl.constexpr, ROWS: gl.constexpr,
+    BLOCK: gl.constexpr, ALIGN: gl.constexpr, ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
-    DTYPE: gl.constexpr = Y.dtype.element_ty
+    """With `Lines`, they and Y are INT8 inputs of that height, in groups of RUN steps."""
+    DTYPE: gl.constexpr = Sum.dtype.element_ty
     rows, columns = tile_indices(ROWS, BLOCK, DTYPE)
     rows, columns = gl.program_id(0).to(gl.int64) * ROWS + rows, columns[None, :]
     at, live = rows * length + columns, (rows < count) & (columns < length)
@@ -229,22 +233,29 @@ def _norm_add_norm(
     if Gain is not None:
         x = (x.to(gl.float32) * gain).to(DTYPE)
     gl.store(Sum + at, x, live)
-    gl.store(Y + at, (x.to(gl.float32) * inverse_rms(x, length, second) * weight).to(DTYPE), live)
+    y = (x.to(gl.float32) * inverse_rms(x, length, second) * weight).to(DTYPE)
+    if Lines is None:
+        gl.store(Y + at, y, live)
+    else:
+        y = gl.where(live, y, 0.0).reshape(BLOCK // int8.BK, int8.BK)
+        int8.store_row(y, Y, Lines, gl.program_id(0).to(gl.int64), height, length, RUN)
 
 
 def norm_add_norm(
     x: Tensor | SplitSum, first: Norm | None, residual: Tensor, second: Norm,
-    gain: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gain: Tensor | None = None, to_int8: bool = False,
+) -> tuple[Any, Tensor]:  # fmt: skip
     residual, (count, length) = aligned(residual), residual.shape
     if not all(can_fuse(length, x.dtype, norm) for norm in (first, second) if norm):
-        return norm_add_norm_unfused(summed(x), first, residual, second, gain)
+        return norm_add_norm_unfused(summed(x), first, residual, second, gain, to_int8)
     source, parts = operand(x.contiguous() if isinstance(x, Tensor) else x)
-    y, total = torch.empty_like(residual), torch.empty_like(residual)
-    tile = row_tile(length, y.itemsize, WHOLE_ROW)
+    total, tile = torch.empty_like(residual), row_tile(length, residual.itemsize, WHOLE_ROW)
+    fuses = to_int8 and tile["ROWS"] == 1
+    y: Any = int8.empty_inputs(residual, count) if fuses else torch.empty_like(residual)
+    out, lines = y[:2] if fuses else (y, None)
     launch(
         _norm_add_norm, (ceil_div(count, tile["ROWS"]),), y.device,
-        source, argument(first), residual, argument(second), y, total, gain, count, length,
-        PARTS=parts, **tile,
+        source, argument(first), residual, argument(second), out, lines, total, gain, count, length,
+        len(out), PARTS=parts, RUN=group_steps(length) if fuses else 0, **tile,
     )  # fmt: skip
-    return y, total
+    return int8.quantize(y) if to_int8 and not fuses else y, total

@@ -5,7 +5,6 @@ follow the row count, because no tile changes a bit of the result.
 """
 
 from functools import lru_cache
-from itertools import product
 from typing import NamedTuple
 
 from nvfp4kit.kernels.gpu.launch import Card
@@ -25,6 +24,9 @@ class Tile(NamedTuple):
     registers: int | None = None
     blocks: int = 4  # of 16 columns, decoded and multiplied together
     consumers: int = 1  # warpgroups that share the columns and run at their own pace
+    depth: int = STEP  # columns of K in a stage
+    preload: bool = False  # read a stage's words under the multiplies of the stage before
+    staged: bool = False  # store the result through shared memory, by TMA
 
 
 def steps_per_part(n: int, k: int) -> int:
@@ -37,19 +39,34 @@ def steps_per_part(n: int, k: int) -> int:
     return max(ceil_div(steps, parts), min(steps, 4))
 
 
-# Twice the sums fill the registers, so this one is only for a K in one part. A second consumer
-# makes it 11% quicker, and no smaller tile at all.
-_TALL = Tile(256, 128, 8, 2, False, 1, 168, consumers=2)
+_PAIR = Tile(128, 128, 8, 4, False, 1, 168, consumers=2, staged=True)
+_TALL = _PAIR._replace(rows=256, stages=2, staged=False)  # for a K in one part
+_TALL_SPLIT = _PAIR._replace(rows=256, depth=64)  # for several: it parks sums in shared memory
 # For more than 32 rows: each tile with its microseconds for one step, on a busy multiprocessor
 # and alone on it. They were fitted to an H100's times on the layers in bench/shapes.py.
 _STEP_TIMES = {
-    Tile(64, 128, 4, 4, True, 2, 128): (0.5, 0.62),
-    Tile(64, 64, 4, 4, False, 2, 128): (0.3, 0.34),
-    Tile(128, 64, 4, 5, False, 1, 168): (0.46, 0.46),
-    Tile(128, 128, 8, 5, True, 1, 168): (0.8, 0.8),
-    Tile(128, 128, 8, 5, False, 1, 168): (0.72, 0.72),
+    Tile(64, 128, 4, 4, True, 2, 128): (0.49, 0.56),
+    Tile(64, 64, 4, 4, False, 2, 128): (0.28, 0.32),
+    Tile(128, 64, 4, 5, False, 1, 168, blocks=2, preload=True, staged=True): (0.41, 0.41),
+    Tile(192, 64, 4, 3, False, 1, 168, staged=True): (0.6, 0.6),
+    Tile(128, 128, 8, 5, True, 1, 168): (0.76, 0.76),
+    _PAIR: (0.71, 0.71),
+    _PAIR._replace(rows=192, stages=6, depth=64, partial=True): (1.11, 1.11),
+    _PAIR._replace(rows=192, stages=6, depth=64): (1.06, 1.06),
     _TALL: (1.32, 1.32),
+    _TALL_SPLIT: (1.32, 1.32),
 }
+
+
+def _suits(tile: Tile, m: int, n: int, parts: int, fp8: bool) -> bool:
+    if tile.columns == 64 and m * n > 1 << 22:  # Rereading x so often would be bound by L2.
+        return False
+    if tile == _TALL:
+        return parts == 1 and m >= tile.rows and n >= 12288
+    # FP8 tiles are swizzled over 128 columns of K, and FP8 inputs' loop takes one chunk of rows.
+    if tile == _TALL_SPLIT:
+        return parts > 1 and m >= tile.rows and not fp8
+    return tile.rows != 192 or (m > 128 and not fp8)
 
 
 def _estimate(
@@ -67,10 +84,9 @@ def _estimate(
 
 
 @lru_cache(maxsize=4096)
-def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int) -> Tile:
+def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int, fp8: bool = False) -> Tile:
     if m > 32:
-        may_be_tall = parts == 1 and m >= _TALL.rows and n >= 12288
-        allowed = (tile for tile in _STEP_TIMES if may_be_tall or tile != _TALL)
+        allowed = (tile for tile in _STEP_TIMES if _suits(tile, m, n, parts, fp8))
         problem = m, n, steps, parts, processors
         tile = min(allowed, key=lambda tile: _estimate(tile, _STEP_TIMES[tile], *problem))
     elif m > 16 or ceil_div(n, 64) * parts <= 4 * processors:
@@ -85,35 +101,6 @@ def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int) -> Tile
 def padded_rows(m: int) -> int:
     """The height of eight-bit inputs: whole tiles of any size, since TMA is slow to pad."""
     return max(power_of_two(m), 32) if m < 256 else ceil_div(m, 256) * 256
-
-
-# As _STEP_TIMES, for INT8.
-_INT8_TIMES = {
-    Tile(64, 64, 4, 4, False, 3, 80): (0.26, 0.37),
-    Tile(64, 128, 4, 4, False, 2, 128): (0.48, 0.55),
-    Tile(128, 64, 4, 4, False, 2, 128): (0.34, 0.45),
-    Tile(256, 128, 8, 4, False, 1, 168, consumers=2): (1.0, 1.0),
-}
-
-
-@lru_cache(maxsize=4096)
-def int8_tile(m: int, n: int, steps: int, parts: int, processors: int) -> tuple[Tile, int]:
-    """For Hopper, with its number of parts. Integer sums are exact, so that may follow m too."""
-    if m <= 32:
-        tile = Tile(max(power_of_two(m), 8), 64, 4, 4, parts > 1, 4, 64)
-        return tile, parts
-
-    def estimate(choice: tuple[Tile, int]) -> float:
-        times = _INT8_TIMES[choice[0]._replace(partial=False)]
-        return _estimate(choice[0], times, m, n, steps, choice[1], processors)
-
-    splits = [count for count in (1, 2, 4, 8) if count <= parts]
-    choices = [
-        (tile._replace(partial=count > 1), count)
-        for tile, count in product(_INT8_TIMES, splits)
-        if tile.rows <= padded_rows(m) and (count == 1 or tile.rows < 256)
-    ]
-    return min(choices, key=estimate)
 
 
 def fp8_stages(tile: Tile, fp8_inputs: bool) -> int:

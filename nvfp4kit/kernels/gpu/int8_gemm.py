@@ -1,0 +1,178 @@
+"""Chooses the kernel and the tile for an INT8 matmul, of a layer or of experts.
+
+Integer sums are exact, so unlike in tiles.py even the split of K may follow the row count.
+"""
+
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from nvfp4kit.kernels.dense import Epilogue, SplitSum
+from nvfp4kit.kernels.gpu import int8, int8_gemm_hopper, int8_gemm_portable
+from nvfp4kit.kernels.gpu.activations import activation, gate_constants
+from nvfp4kit.kernels.gpu.hopper import describe
+from nvfp4kit.kernels.gpu.launch import DTYPES, card, launch
+from nvfp4kit.kernels.gpu.split_k import summed
+from nvfp4kit.kernels.gpu.tiles import Tile, padded_rows
+from nvfp4kit.kernels.inputs import QuantizedInputs
+from nvfp4kit.kernels.int8 import STEP, Int8Weight, group_steps
+from nvfp4kit.kernels.moe import NO_GATE, Gate, Stack
+from nvfp4kit.kernels.sizes import ceil_div, power_of_two
+
+# How much of the weight to ask into L2 while x is quantized.
+PREFETCH_BYTES = 5 << 20
+# Each tile for `wgmma`, with an H100's microseconds for one step when a multiprocessor is full of
+# them, and when one consumer has it alone.
+_STEP_TIMES = {
+    Tile(16, 64, 4, 4, resident=4, registers=64): (0.24, 0.28),
+    Tile(32, 64, 4, 4, resident=3, registers=80): (0.25, 0.28),
+    Tile(64, 64, 4, 4, resident=3, registers=80): (0.25, 0.32),
+    Tile(128, 64, 4, 4, resident=2, registers=128): (0.3, 0.38),
+    Tile(256, 128, 8, 4, registers=168, consumers=2): (0.78, 0.52),
+}
+
+
+def _estimate(choice: tuple[Tile, int], m: int, n: int, steps: int, processors: int) -> float:
+    tile, parts = choice
+    busy, alone = _STEP_TIMES[tile]
+    jobs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * parts
+    if tile.consumers == 2:
+        waves, rest = divmod(jobs, processors)
+        step = waves * busy + (rest and (alone if 2 * rest <= processors else busy))
+    else:
+        step = max(alone, ceil_div(jobs, processors) * busy)
+    return step * ceil_div(steps, parts) + (parts > 1) * (0.7 + 1.6e-6 * (parts + 1) * m * n)
+
+
+@lru_cache(maxsize=4096)
+def hopper_tile(m: int, n: int, k: int, processors: int) -> tuple[Tile, int]:
+    """With the number of parts of K."""
+    most_parts = 1 if n >= 128 * processors else k // 512
+    choices = [
+        (tile, parts)
+        for tile in _STEP_TIMES
+        for parts in (1, 2, 4, 8)
+        if min(m, 32) <= tile.rows <= padded_rows(m)
+        and (parts == 1 or (tile.rows < 256 and parts <= most_parts))
+    ]
+    return min(choices, key=lambda own: _estimate(own, m, n, ceil_div(k, STEP), processors))
+
+
+def portable_tile(rows: int, tiles: int, n: int, k: int, processors: int) -> Tile:
+    """For `tiles` of up to so many rows of x, with enough warps along K to fill the card."""
+    rows, columns = min(max(power_of_two(rows), 8), 32), 64 if rows > 16 else 32
+    warps = power_of_two(ceil_div(12 * processors, tiles * ceil_div(n, columns)))
+    most = min(power_of_two(ceil_div(k, 2 * STEP)), 16 if columns == 32 else 8)
+    return Tile(rows, columns, min(max(warps, 2), most), 1)
+
+
+def grouped_tile(pairs: int, stack: Stack, x: Tensor) -> Tile:
+    each = ceil_div(pairs, stack.experts)
+    if each > 12 and int8.has_wgmma(x.device):
+        rows = min(max(power_of_two(each), 32), 128)  # Taller tiles are mostly padding.
+        return next(tile for tile in _STEP_TIMES if tile.rows == rows)
+    tiles = min(pairs, stack.experts)
+    return portable_tile(2 * each, tiles, stack.outputs, x.shape[1], card(x.device).processors)
+
+
+@dataclass(frozen=True, eq=False)
+class _Constants:
+    BM: tl.constexpr
+    BN: tl.constexpr  # for each consumer
+    CONSUMERS: tl.constexpr
+    STAGES: tl.constexpr
+    PARTIAL: tl.constexpr  # a job is one part of K
+    RUN: tl.constexpr  # steps in a group
+    DTYPE: tl.constexpr
+
+
+@cache
+def _constants(tile: Tile, run: int, dtype: torch.dtype) -> _Constants:
+    sizes = tile.rows, tile.columns // tile.consumers, tile.consumers, tile.stages
+    return _Constants(*map(tl.constexpr, (*sizes, tile.partial, run, DTYPES[dtype])))
+
+
+def _multiply(
+    x: QuantizedInputs, weight: Any, n: int, tiles: int, tile: Tile, gate: Gate,
+    arguments: tuple[Any, ...], experts: int = 1, part_steps: int = 0,
+) -> None:  # fmt: skip
+    """`weight` is the code tiles, scale tiles and row steps. `arguments` are the three tuples of
+    moe_tile.py, with no plan for a layer."""
+    (m, k), processors = x.shape, card(x.device).processors
+    steps, jobs = ceil_div(k, STEP), tiles * ceil_div(n, tile.columns)
+    part_steps = part_steps or steps
+    jobs *= ceil_div(steps, part_steps)
+    options = {"G": gate_constants(gate), "maxnreg": tile.registers}
+    if x.codes.dtype != torch.int8:
+        launch(
+            int8_gemm_portable.kernel, (jobs,), x.device, *x[:2], weight, *arguments, m, n, k,
+            len(x.codes), PREFETCH_BYTES * 16 // (n * STEP * 9),
+            C=_constants(tile, group_steps(k), x.dtype), num_warps=tile.warps, **options,
+        )  # fmt: skip
+        return
+    # Programs that start under the kernel before go wherever there is room, and would crowd some
+    # multiprocessors. Their stages take enough shared memory to spread them evenly.
+    resident = min(tile.resident, ceil_div(jobs, processors))
+    if resident < tile.resident:
+        stage = (tile.rows + 36) * STEP + 8 * max(tile.rows, 32)
+        tile = tile._replace(stages=ceil_div((228 << 10) // (resident + 1), stage))
+    whole, rest, halves = jobs, jobs % processors, 1 + gate.glu
+    if tile.consumers == 2 and 2 * rest <= processors and experts == 1:
+        whole, jobs = jobs - rest, jobs + rest
+    programs = min(jobs, processors * resident)
+    sources = (
+        describe(words.unflatten(0, (halves * experts, -1)), [halves, 4 // halves, width])
+        for words, width in zip(weight, (256, 32), strict=False)
+    )
+    launch(
+        int8_gemm_hopper.kernel, (programs,), x.device, describe(x.codes, [tile.rows, STEP]),
+        *sources, describe(x.scales, [1, max(tile.rows, 32)]), weight, *arguments, tiles, steps,
+        part_steps, whole, jobs, m, n, k,
+        min(part_steps, PREFETCH_BYTES * 16 * tiles // (programs * tile.columns * STEP * 9)),
+        C=_constants(tile, group_steps(k), x.dtype), num_warps=4, **options,
+    )  # fmt: skip
+
+
+def matmul(
+    x: QuantizedInputs, weight: Int8Weight, bias: Tensor | None, defer: bool, glu: str | None
+) -> Tensor | SplitSum:
+    m, (n, k), processors = x.shape[0], weight.shape, card(x.device).processors
+    if x.codes.dtype == torch.int8:
+        tile, parts = hopper_tile(m, n, k, processors)
+    else:
+        tile, parts = portable_tile(m, ceil_div(m, 32), n, k, processors), 1
+    part_steps = ceil_div(k, STEP * parts * group_steps(k)) * group_steps(k)
+    # The GLU epilogue has not been checked on a card with the 16-row `wgmma` tile.
+    fuses = parts == 1 and n % 32 == 0 and (tile.rows > 16 or tile not in _STEP_TIMES)
+    gate = Gate(glu, True) if glu and fuses else NO_GATE
+    if parts > 1:
+        out = x.scales.new_empty(ceil_div(k, part_steps * STEP) + 1, m, n)
+    else:
+        out = x.scales.new_empty(m, n // (1 + gate.glu), dtype=x.dtype)
+    vectors = weight.global_scale, n, *((None,) if bias is None else (bias, n, 0, 0, 1))
+    _multiply(
+        x, weight[:3], n, ceil_div(m, tile.rows), tile._replace(partial=parts > 1), gate,
+        (int8.NO_PLAN, vectors, (out, None, None, None)), 1, part_steps,
+    )  # fmt: skip
+    if parts == 1:
+        return out if gate.glu or not glu else activation(out[:, : n // 2], out[:, n // 2 :], glu)
+    split = SplitSum(out, Epilogue(weight.global_scale, weight.row_steps.view(n), bias), x.dtype)
+    if glu:
+        return activation(split.columns(0, n // 2), split.columns(n // 2, n // 2), glu)
+    return split if defer else summed(split)
+
+
+def grouped(
+    x: Tensor, stack: Stack, tiles: int, tile: Tile, gate: Gate, *arguments: tuple[Any, ...]
+) -> None:
+    """TMA cannot gather, so for `wgmma` the rows of x are quantized into their tiles."""
+    if tile in _STEP_TIMES:
+        rows = int8.quantize(x, True, arguments[0], tiles, tile.rows)
+    else:
+        rows = int8.quantize(x, False)
+    weight = stack.values, stack.scale_tiles, stack.row_steps
+    _multiply(rows, weight, stack.outputs, tiles, tile, gate, arguments, stack.experts)
