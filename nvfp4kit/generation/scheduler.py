@@ -54,7 +54,8 @@ class Limits(NamedTuple):
     tight: bool  # whether the running requests may come to need more pages than there are
 
 
-# Logits take much more memory than a token's other activations.
+# Logits take much more memory than a token's other activations. Past this many rows in a step,
+# each request gets only one more.
 MOST_ROWS = 512
 
 
@@ -139,7 +140,7 @@ class Scheduler:
         request, start = owner.request, owner.computed - owner.behind
         if start == len(request.ids):
             return Piece(owner, start, array("q", [0]), 1, pending=True)
-        stop = min([start + room, request.wanted + MOST_ROWS - rows, *owner.ends])
+        stop = min([start + room, request.wanted + max(MOST_ROWS - rows, 0), *owner.ends])
         ids = request.ids[start : max(stop, start + 1)]
         fit = room - len(ids) if start + len(ids) == len(request.ids) else 0
         draft, owner.draft = owner.draft[:fit], []

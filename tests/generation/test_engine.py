@@ -112,6 +112,12 @@ def test_a_preempted_request_is_computed_again(runs_ahead, model, steps, monkeyp
     assert engine._runners[model].cache.pages <= 4
 
 
+def test_a_batch_past_the_limit_on_logits_still_reads_whole_prompts(model, steps, monkeypatch):
+    monkeypatch.setattr(scheduler, "MOST_ROWS", 2)
+    generate(model, [[token] * 20 for token in range(8)], max_new_tokens=3, **FREE)
+    assert len(steps) == 3
+
+
 def test_no_request_waits_while_there_is_room(model, steps, monkeypatch):
     monkeypatch.setitem(engine.STEP_TOKENS, model.device.type, 2 * PAGE)
     generate(model, [[token] * PAGE for token in range(12)], max_new_tokens=9, **FREE)
