@@ -8,6 +8,7 @@ For a group's weight W, with the Hessian H and the drift of calibration/hessian.
 3. Round the target with error feedback through M and, within each attention head or block of
    outputs, through the LDL factor of their Fisher matrix too (YAQA; Tseng et al., 2025).
    kernels/gptq.py does that.
+4. Lower the same loss further by coordinate descent, in kernels/descent.py.
 """
 
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from nvfp4kit.calibration.model import check_finite
 from nvfp4kit.calibration.products import matmul
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.spec import BLOCK
+from nvfp4kit.kernels.descent import descend
 from nvfp4kit.kernels.gptq import Rounded, round_with_feedback
 from nvfp4kit.methods.layerwise import FALLBACK, GroupData
 from nvfp4kit.methods.rtn import by_key
@@ -31,6 +33,8 @@ CORRECTION, W4A4_CORRECTION = 0.65, 0.4
 # H's diagonal gains DAMPING * inputs / tokens of itself, and FLOOR of its median. The diagonal of
 # the outputs' Fisher matrix gains OUTPUT_DAMPING of itself.
 DAMPING, FLOOR, OUTPUT_DAMPING = 2.0, 0.05, 0.1
+# Sweeps of coordinate descent: where rows stand alone, and where a Fisher matrix links them.
+SWEEPS, LINKED_SWEEPS = 2, 4
 # For distillation: where between two grid points each weight lay, in OFFSET_STEPS to a code of 1.
 OFFSETS, OFFSET_STEPS = "offsets", 127
 FEW_TOKENS, SINGULAR = "few tokens, so more damping", "a singular Hessian, so damped"
@@ -78,25 +82,33 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
     columns = _act_order(hessian.diagonal())
     torch.index_select(hessian[columns], 1, columns, out=hessian)
     factors, singular = _damped_ldl(hessian, later[columns], DAMPING * scarcity)
-    del hessian, weight
+    del weight
     move = factors.solve(drift.index_select(1, columns))
     target = (matmul(w, move) if of_inputs else move).add_(w.index_select(1, columns)).mul_(scale)
     del drift, move, w
 
     if data.output_fisher is None:
-        rows, head_factors = torch.arange(len(target), device=target.device), None
+        rows, fisher = torch.arange(len(target), device=target.device), None
         target = processes.share(target)
     else:
         # An error in a row that was scaled up stands for a smaller one.
         units = scale.expand(len(target), 1).reshape(-1, data.output_fisher.shape[2], 1)
         units = units.median() / units
-        by_head, head_factors = _output_ldl(data.output_fisher * units * units.mT)
+        by_head, fisher = _damped_fisher(data.output_fisher * units * units.mT)
         rows = by_head.flatten()
         target = target[processes.share(by_head).flatten()]
-        head_factors = processes.share(head_factors)
-    found = round_with_feedback(target, *factors, head_factors, kind.grid, kind.has_block_scales)
+        fisher = processes.share(fisher)
+    links = None if fisher is None else ldl(fisher).m
+    found = round_with_feedback(target, *factors, links, kind.grid, kind.has_block_scales)
+    del factors, links
+    if kind.has_block_scales:
+        sweeps = SWEEPS if fisher is None else LINKED_SWEEPS
+        before = found.points.clone() if offsets else None
+        descend(target, found.points, found.scales, hessian, fisher, sweeps)
+        if before is not None:
+            torch.where(found.points == before, found.targets, found.points, out=found.targets)
     found = Rounded(*map(processes.join, found))
-    del target, factors
+    del target, hessian
 
     made = []
     unsort = columns.argsort()
@@ -126,7 +138,7 @@ def _act_order(diagonal: Tensor) -> Tensor:
 
 
 def _damped_ldl(hessian: Tensor, later: Tensor, damping: float) -> tuple[LDL, bool]:
-    """The factors, and whether the Hessian had a dead input or needed more damping.
+    """Damps it in place. Gives its factors, and whether it had a dead input or needed more damping.
 
     Damping follows the diagonal of `later` tokens alone. In proportion to massive activations,
     it would stop any other column from absorbing their error.
@@ -141,12 +153,12 @@ def _damped_ldl(hessian: Tensor, later: Tensor, damping: float) -> tuple[LDL, bo
         except torch.linalg.LinAlgError:
             diagonal *= 1 + extra
             singular = True
-    return ldl(diagonal.diag()), True
+    return ldl(hessian.copy_(diagonal.diag())), True
 
 
-def _output_ldl(halves: Tensor) -> tuple[Tensor, Tensor]:
-    """For each head, the order of its rows and the M of its Fisher matrix. The off-diagonal of
-    that is shrunk by how far the two estimates of it agree."""
+def _damped_fisher(halves: Tensor) -> tuple[Tensor, Tensor]:
+    """For each head, the order of its rows and its Fisher matrix in that order. The off-diagonal
+    of that is shrunk by how far the two estimates of it agree."""
     _, heads, width, _ = halves.shape
     sizes = halves.mean(0).diagonal(0, 1, 2)
     sizes = sizes + 1e-4 * sizes.mean(1, keepdim=True) + 1e-30
@@ -158,5 +170,4 @@ def _output_ldl(halves: Tensor) -> tuple[Tensor, Tensor]:
     agreement = (first * second).sum((1, 2)) / mean.square().sum((1, 2)).clamp(min=1e-30)
     fisher = (mean * agreement.clamp(0, 1)[:, None, None] + eye * (1 + OUTPUT_DAMPING)) * norms
     each = torch.arange(heads, device=halves.device)[:, None]
-    factors = ldl(fisher[each[:, None], order[:, :, None], order[:, None]])
-    return each * width + order, factors.m
+    return each * width + order, fisher[each[:, None], order[:, :, None], order[:, None]]

@@ -140,6 +140,7 @@ def launch_rounding():
     gpu.inputs.round_to_nvfp4(w, torch.ones(1))
     gpu.inputs.round_to_fp8(w, None)
     gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, E2M1, True)
+    gpu.descent.descend_panel(w, w, w, w, w, 0, 8)
 
 
 def launch_eight_bit_matmuls():

@@ -1,6 +1,5 @@
 """The inner loop of GPTQ's error feedback. While a block is rounded, each lane tries one scale."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,17 +8,12 @@ from nvfp4kit.formats.grids import Grid
 from nvfp4kit.formats.nvfp4 import HIGHEST_SCALE_BYTE, LOWEST_SCALE_BYTE
 from nvfp4kit.kernels.cpu import simd
 from nvfp4kit.kernels.cpu.grids import snap
-from nvfp4kit.kernels.cpu.threads import Kernel, address, helper, release, scratch, share
+from nvfp4kit.kernels.cpu.threads import Kernel, address, floats, helper, release, scratch, share
 from nvfp4kit.kernels.gptq import FIRST_SHIFT
 
 # The 16 entries from that of a scale's byte are the scales to try.
 _BYTES = (torch.arange(144) + FIRST_SHIFT).clamp(LOWEST_SCALE_BYTE, HIGHEST_SCALE_BYTE)
 _SCALES = _BYTES.to("cpu", torch.uint8).view(torch.float8_e4m3fn).float()
-
-
-@helper
-def _floats(base: int, count: int) -> np.ndarray:
-    return numba.carray(simd.as_pointer(base), count, np.float32)
 
 
 @helper
@@ -36,12 +30,12 @@ def _try_scales(work: int, tries: simd.Vector, grid: tuple, w: int, m: int, k: i
         t = simd.get(work, 16 * j)
         q = snap(t * inverse, grid) * tries
         simd.put(work, 256 + 16 * j, q)
-        loss = simd.fma((t - q) * _floats(d, 16)[j], t - q, loss)
-        error, line = _floats(w, 16)[j] - q, _floats(m + j * k * 4, 16)
+        loss = simd.fma((t - q) * floats(d, 16)[j], t - q, loss)
+        error, line = floats(w, 16)[j] - q, floats(m + j * k * 4, 16)
         for i in range(j + 1, 16):
             simd.put(work, 16 * i, simd.fma(error, line[i], simd.get(work, 16 * i)))
     simd.put(work, 512, loss)
-    return int(_floats(work + 2048, 16).argmin())
+    return int(floats(work + 2048, 16).argmin())
 
 
 @Kernel
@@ -51,14 +45,14 @@ def _panel(
     least_normal: float, magic: float,
 ) -> int:  # fmt: skip
     owner, work = scratch(544 + 16 * height)
-    held, passed, grid = _floats(work, 544), work + 544 * 4, (top, least_normal, magic)
+    held, passed, grid = floats(work, 544), work + 544 * 4, (top, least_normal, magic)
     begin, stop = share(task, tasks, groups)
     for group in range(begin, stop):
-        links = _floats(outputs + group * height * height * 4, height * height)
+        links = floats(outputs + group * height * height * 4, height * height)
         for first in range(start, end, 16):
             for row in range(height):
                 at, carry = (group * height + row) * k, simd.vector(0.0)
-                own, aims = _floats(errors + at * 4, k), _floats(targets + at * 4, k)
+                own, aims = floats(errors + at * 4, k), floats(targets + at * 4, k)
                 t = simd.get(targets, at + first)
                 for i in range(start, first):
                     t = simd.fma(own[i], simd.get(m, i * k + first), t)
@@ -73,7 +67,7 @@ def _panel(
                 w, corner = errors + (at + first) * 4, m + (first * k + first) * 4
                 best = _try_scales(work, tries, grid, w, corner, k, d + first * 4)
                 simd.put(work, 528, tries)
-                _floats(scales + (at + first) // 4, 1)[0] = held[528 + best]
+                floats(scales + (at + first) // 4, 1)[0] = held[528 + best]
                 for j in range(16):
                     aims[first + j], held[528 + j] = held[16 * j + best], held[256 + 16 * j + best]
                 q = simd.get(work, 528)

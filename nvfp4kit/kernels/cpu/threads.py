@@ -7,13 +7,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from numba import types
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic, register_jitable
 
-from nvfp4kit.kernels.cpu import pools
+from nvfp4kit.kernels.cpu import pools, simd
 from nvfp4kit.kernels.cpu.lanes import BF16, FP8, FP16, FP32
 from nvfp4kit.kernels.cpu_graph import recorded_calls
 
@@ -39,6 +40,11 @@ def itemsize(kind: int) -> int:
 def share(task: int, tasks: int, count: int) -> tuple[int, int]:
     """The range of `count` items that falls to one task."""
     return count * task // tasks, count * (task + 1) // tasks
+
+
+@helper
+def floats(base: int, count: int) -> np.ndarray:
+    return numba.carray(simd.as_pointer(base), count, np.float32)
 
 
 @helper
