@@ -17,9 +17,17 @@ from nvfp4kit.calibration.model import OffloadedModel
 from nvfp4kit.calibration.replay import FakeQuantized, parts_of
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
-from nvfp4kit.formats.grids import E2M1, pack_e2m1, snap, unpack_e2m1
+from nvfp4kit.formats.grids import pack_e2m1, unpack_e2m1
 from nvfp4kit.formats.spec import BLOCK, CODES, DENSE, GLOBAL_SCALE, SCALES
 from nvfp4kit.kernels.divergence import divergence
+from nvfp4kit.kernels.rmsprop import (
+    DECAY,
+    LATENT_LIMIT,
+    LATENT_STEPS,
+    points_of,
+    running_rms,
+    step_codes,
+)
 from nvfp4kit.methods.gptq import OFFSET_STEPS, OFFSETS
 from nvfp4kit.methods.layerwise import EXACT
 from nvfp4kit.models.head import Head
@@ -29,9 +37,6 @@ from nvfp4kit.models.layers import Group, Layer
 RATE, NORM_RATE, EMBEDDING_RATE = 8e-4, 5e-4, 1.5e-3
 # Rounded inputs leave several times the KL, which is worth moving further for.
 W4A4_FACTOR = 4.0
-DECAY = 0.99
-# A latent value is an int16, in so many steps to a code of 1, and stays within LATENT_LIMIT codes.
-LATENT_STEPS, LATENT_LIMIT = 4096, 6.4
 # The share of the mean RMS gradient that damps each token's. Most tokens are not in a batch.
 EMBEDDING_DAMPING = 0.3
 
@@ -49,8 +54,8 @@ class Trained(ABC):
         }
 
     @abstractmethod
-    def _move(self, gradient: Tensor, rms: Tensor, rate: float) -> None:
-        """Down the gradient, by its share of the RMS times `rate`."""
+    def _move(self, gradient: Tensor, rate: float) -> None:
+        """Down the gradient, by its share of the RMS times `rate`. The weight follows."""
 
     @abstractmethod
     def update_weight(self) -> None: ...
@@ -63,14 +68,10 @@ class Trained(ABC):
         """Uses up the parameter's gradient, if it has one."""
         if self.parameter.grad is None:
             return
-        latent, square, steps = self.state.values()
-        gradient = self.processes.sum(self.parameter.grad).reshape(latent.shape)
+        gradient = self.processes.sum(self.parameter.grad).reshape(self.state["latent"].shape)
         self.parameter.grad = None
-        norm = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True, dtype=torch.float32)
-        square.mul_(DECAY).addcmul_(norm, norm, value=(1 - DECAY) / latent.shape[-1])
-        unbiased = (1 - DECAY ** int(steps.add_(1))) ** 0.5
-        self._move(gradient, square.sqrt().add_(1e-20), self.schedule * unbiased)
-        self.update_weight()
+        unbiased = (1 - DECAY ** int(self.state["steps"].add_(1))) ** 0.5
+        self._move(gradient, self.schedule * unbiased)
 
 
 class _Codes(Trained):
@@ -80,28 +81,26 @@ class _Codes(Trained):
         self, weight: Tensor, parts: Mapping[str, Tensor], dither: torch.Generator
     ) -> None:
         points = unpack_e2m1(parts[CODES])
-        latent = (points + parts.get(OFFSETS, 0) / OFFSET_STEPS).clamp_(-LATENT_LIMIT, LATENT_LIMIT)
-        latent = (latent * LATENT_STEPS).round_().to(torch.int16).unflatten(1, (-1, BLOCK))
+        latent = (points + parts.get(OFFSETS, 0) / OFFSET_STEPS).mul_(LATENT_STEPS).round_()
+        latent = (
+            latent.clamp_(-LATENT_LIMIT, LATENT_LIMIT).to(torch.int16).unflatten(1, (-1, BLOCK))
+        )
         super().__init__(weight, latent)
         self._scales = (parts[SCALES].float() / parts[GLOBAL_SCALE])[..., None].to(weight.dtype)
         self._dither = dither
         weight.register_post_accumulate_grad_hook(lambda _: self.step())
 
-    def _move(self, gradient: Tensor, rms: Tensor, rate: float) -> None:
-        """With stochastic rounding, since late moves are smaller than one step."""
-        latent, limit = self.state["latent"], int(LATENT_LIMIT * LATENT_STEPS)
-        moved = torch.rand(latent.shape, generator=self._dither, device=latent.device)
-        moved.addcdiv_(gradient, rms, value=-rate * RATE * LATENT_STEPS).floor_().add_(latent)
-        latent.copy_(moved.clamp_(-limit, limit))
-
-    def _points(self) -> Tensor:
-        return snap(torch.div(self.state["latent"], LATENT_STEPS), E2M1)
+    def _move(self, gradient: Tensor, rate: float) -> None:
+        latent, square, _ = self.state.values()
+        dither = torch.rand(latent.shape, generator=self._dither, device=latent.device)
+        weight = self.parameter.data.view(latent.shape)
+        step_codes(latent, square, weight, gradient, self._scales, dither, rate * RATE)
 
     def update_weight(self) -> None:
-        self.parameter.data.copy_(self._points().mul_(self._scales).flatten(1))
+        self.parameter.data.copy_(points_of(self.state["latent"]).mul_(self._scales).flatten(1))
 
     def stored(self) -> Tensor:
-        return pack_e2m1(self._points().flatten(1))
+        return pack_e2m1(points_of(self.state["latent"]).flatten(1))
 
 
 class _Dense(Trained):
@@ -114,9 +113,11 @@ class _Dense(Trained):
         super().__init__(parameter, latent)
         self._source, self._units, self._damping = source, units, damping
 
-    def _move(self, gradient: Tensor, rms: Tensor, rate: float) -> None:
+    def _move(self, gradient: Tensor, rate: float) -> None:
+        rms = running_rms(self.state["square"], gradient)
         rms = rms + self._damping * rms.square().mean().sqrt() if self._damping else rms
         self.state["latent"].addcdiv_(gradient, rms, value=-rate)
+        self.update_weight()
 
     def update_weight(self) -> None:
         self.parameter.data.copy_(self.stored())

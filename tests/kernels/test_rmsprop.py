@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from nvfp4kit.kernels.rmsprop import LATENT_LIMIT, LATENT_STEPS, step_codes, step_codes_torch
+
+
+def state(shape, dtype, device):
+    latent = torch.randint(-LATENT_LIMIT, LATENT_LIMIT, shape, dtype=torch.int16, device=device)
+    square = torch.zeros(*shape[:2], 1, device=device)
+    return [latent, square, torch.empty(shape, dtype=dtype, device=device)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 1, 16), (70, 37, 16)])
+def test_the_kernel_steps_as_its_twin_does(shape, dtype):
+    ours = state(shape, dtype, "cuda")
+    wanted, scales = [x.clone() for x in ours], torch.rand_like(ours[1]).to(dtype)
+    for _ in range(3):
+        gradient, dither = torch.randn_like(ours[2]), torch.rand(shape, device="cuda")
+        gradient[1::5] = 0
+        step_codes(*ours, gradient, scales, dither.clone(), 0.05)
+        step_codes_torch(*wanted, gradient, scales, dither, 0.05)
+    assert (ours[0] - wanted[0]).abs().max() <= 1
+    torch.testing.assert_close(ours[1], wanted[1])
+    assert (ours[2] == wanted[2]).float().mean() > 0.999
+
+
+def test_moves_smaller_than_a_step_are_kept_on_average(device):
+    latent, square, weight = state((200, 20, 16), torch.float32, device)
+    ones, dither = torch.ones_like(weight), torch.rand_like(weight)
+    step_codes(
+        latent.zero_(), square.fill_(1), weight, ones, square * 1, dither, 0.1 / LATENT_STEPS
+    )
+    assert latent.float().mean().item() == pytest.approx(-0.1, abs=0.005)
