@@ -31,6 +31,7 @@ from nvfp4kit.models.outputs import Outputs
 from nvfp4kit.runtime.moe import Experts
 
 SAMPLES = 8
+LEAST_ROWS, PRIOR_TOKENS = 16, 2
 BACKWARD_TOKENS = {"cpu": 512, "cuda": 16384}  # in one batch of rows
 # A whole layer's matrix is cut into diagonal blocks, so that all take at most so many bytes.
 WIDEST_BLOCK, BLOCK_BYTES = 2048, 4e9
@@ -200,6 +201,29 @@ def measure_fisher(
         elif not width or sum(map(len, parts)) == len(rows):
             found[key] = torch.cat(parts)
     return found
+
+
+def weighed_rows(count: int, device: torch.device, processes: int) -> int:
+    """How many rows of tokens get a backward pass. On a CPU all of them would take nearly as long
+    as the rest of calibration, for about 2% less KL."""
+    return count if device != CPU else min(max(count // 4, LEAST_ROWS, processes), count)
+
+
+def extended(fisher: Tensors, rows: Tensor) -> Tensors:
+    """With weights for all these rows, given those of the first few. A token of the others gets the
+    mean of its id's, which is shrunk towards the mean of all. Position 0 gets its own mean."""
+    _, ids = rows.unique(return_inverse=True)
+    more = {}
+    for key, known in fisher.items():
+        if key.startswith("tokens/"):
+            seen, later = ids[: len(known), 1:].flatten(), known[:, 1:].flatten()
+            sums, counts = (seen.bincount(x, int(ids.max()) + 1) for x in (later, None))
+            others = ((sums + PRIOR_TOKENS * later.mean()) / (counts + PRIOR_TOKENS))[
+                ids[len(known) :]
+            ]
+            others[:, 0] = known[:, 0].mean()
+            more[key] = torch.cat([known, others])
+    return fisher | more
 
 
 def _norms(gradient: Tensor) -> Tensor:

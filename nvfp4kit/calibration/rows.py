@@ -13,6 +13,7 @@ from nvfp4kit.data.text import Document, Text, leading_bos
 from nvfp4kit.models.source import Source
 
 FIRST_TOKENS = 512
+MIXED_EVERY = 8
 # Some chat templates add a system prompt of many hundred tokens, which would crowd out the rest.
 _TEMPLATE_TOKENS = 64
 
@@ -29,6 +30,22 @@ def bundled_rows(
     room = max(min(length - len(start), len(ids) // least_rows), 1)
     rows = [start + ids[at : at + room] for at in range(0, len(ids) - room + 1, room)]
     return torch.tensor(rows, dtype=torch.long, device="cpu")
+
+
+def mixed_rows(
+    rows: Tensor, text: Text, tokenizer: PreTrainedTokenizerBase, passes: int, most: int
+) -> Tensor:
+    """At most so many rows, of which each MIXED_EVERY-th is from `text` while that lasts. Each of
+    the `passes` over it is cut in other places."""
+    ids = [token for document in text.documents for token in document_tokens(document, tokenizer)]
+    start, mixed = leading_bos(tokenizer), rows.tolist()
+    room = max(rows.shape[1] - len(start), 1)
+    places = [
+        at for n in range(passes) for at in range(n * room // passes, len(ids) - room + 1, room)
+    ]
+    for number, at in enumerate(places[: len(rows) // (MIXED_EVERY - 1)], 1):
+        mixed.insert(number * MIXED_EVERY - 1, start + ids[at : at + room])
+    return torch.tensor(mixed[:most], device="cpu")
 
 
 def document_tokens(document: Document, tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nvfp4kit.calibration.answers import lacks_answer, with_answers
 from nvfp4kit.calibration.batches import total_tokens
-from nvfp4kit.calibration.fisher import measure_fisher
+from nvfp4kit.calibration.fisher import extended, measure_fisher, weighed_rows
 from nvfp4kit.calibration.model import OffloadedModel, Rows
 from nvfp4kit.calibration.replay import WeightedRows
 from nvfp4kit.calibration.rows import first_tokens, known_tokens
@@ -200,9 +200,12 @@ class Calibrator:
     def _fisher(self, model: OffloadedModel, ids: Rows) -> Tensors:
         is_first = isinstance(ids, Tensor) and ids.shape[1] == 1
         stage = "Weighing first tokens" if is_first else "Weighing tokens"
-        recipe = self.plan.recipe
-        measure = partial(measure_fisher, model, ids, recipe.seed, whole_layers=recipe.yaqa)
-        return self._pass(stage, len(ids), measure)
+        recipe, count = self.plan.recipe, len(ids)
+        if isinstance(ids, Tensor) and not (is_first or recipe.yaqa):
+            count = weighed_rows(count, self.device, self.processes.size)
+        measure = partial(measure_fisher, model, ids[:count], recipe.seed, whole_layers=recipe.yaqa)
+        fisher = self._pass(stage, count, measure)
+        return extended(fisher, ids) if isinstance(ids, Tensor) and count < len(ids) else fisher
 
     def _quantize(
         self, model: OffloadedModel, data: list[WeightedRows], structure: Structure, store: Store

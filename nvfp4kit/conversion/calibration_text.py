@@ -17,7 +17,7 @@ from nvfp4kit.calibration.batches import (
     total_tokens,
 )
 from nvfp4kit.calibration.model import Rows
-from nvfp4kit.calibration.rows import bundled_rows
+from nvfp4kit.calibration.rows import bundled_rows, mixed_rows
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.data.rows import corpus_of, read_corpus, token_rows
 from nvfp4kit.data.text import Text
@@ -27,7 +27,7 @@ from nvfp4kit.models.outputs import Batch
 from nvfp4kit.models.source import check_tokens, is_causal, load_tokenizer, position_limit
 from nvfp4kit.recipe.schema import BUNDLED, ROW
 
-LONGEST_ROW = 2048
+LONGEST_ROW, MIXED_PASSES = 2048, 3
 SPARE_POSITIONS = 2  # Some tables, such as OPT's, start at an offset.
 
 
@@ -90,8 +90,14 @@ def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
         rows = bundled_rows(text, tokenizer, length, recipe.rows * ROW, least)
     else:
         rows = token_rows(text, tokenizer, length, count, recipe.seed)
+    title = text.name
+    if recipe.mix_bundled and name != BUNDLED:
+        # Distillation must not train on a copy of a row that it holds out.
+        passes = 1 if recipe.distills else MIXED_PASSES
+        own, rows = rows, mixed_rows(rows, read_corpus(BUNDLED, count), tokenizer, passes, count)
+        title += "" if rows.equal(own) else ", mixed with the bundled text"
     check_tokens(source, int(rows.max()))
-    return CalibrationText(text.name, tokenizer, (len(rows), rows.shape[1]), rows, text.digest)
+    return CalibrationText(title, tokenizer, (len(rows), rows.shape[1]), rows, text.digest)
 
 
 def _row_length(plan: Plan) -> int:

@@ -128,6 +128,8 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
 
 
 def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, processes: int) -> float:
+    from nvfp4kit.calibration.fisher import weighed_rows
+
     recipe, config = plan.recipe, plan.source.config.get_text_config()
     experts = Counter(x.unit for x in plan.groups if (e := x.layers[0].expert) and e.role == "down")
     top_k = getattr(config, "num_experts_per_tok", None) or 1
@@ -138,8 +140,10 @@ def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, proces
     ]
     forward = 2 * (sum(share * n * k for share, n, k in groups) + _dense_weights(plan))
     fitted = min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens
+    weighed = fitted if recipe.yaqa else ROW * weighed_rows(fitted // ROW, device, processes)
     passes = (
-        (5 if uses_fisher(plan, fitted) else 2) * fitted
+        2 * fitted
+        + 3 * weighed * uses_fisher(plan, fitted)
         + 3 * tokens * (not recipe.calibration)
         + 2 * fitted * bool(recipe.bits and plan.spare_bytes)
     )

@@ -47,7 +47,7 @@ def descend(
     `g` is [groups, rows, rows]."""
     n, k = w.shape
     groups, height = (n, 1) if g is None else g.shape[:2]
-    errors, h = scales.repeat_interleave(BLOCK, 1).mul_(points).neg_().add_(w), h.contiguous()
+    errors, h = _errors(w, points, scales), h.contiguous()
     errors, points = errors.view(groups, height, k), points.view(groups, height, k)
     scales = scales.view(groups, height, k // BLOCK)
     turns = [slice(turn, None, TURNS) for turn in range(min(TURNS, height) if n else 0)]
@@ -62,6 +62,19 @@ def descend(
         if before is not None:
             errors[:, rows] += mixed.sub_(before).view(groups, -1, k)
             points[:, rows] = moved.view(groups, -1, k)
+
+
+def newton_steps(w: Tensor, points: Tensor, scales: Tensor, h: Tensor, g: Tensor | None) -> Tensor:
+    """How far each point alone would move, in codes, if there were no grid."""
+    steps = (_errors(w, points, scales) @ h).div_(h.diagonal())
+    if g is not None:
+        links = g / g.diagonal(0, 1, 2)[..., None]
+        steps = (links @ steps.view(*g.shape[:2], len(h))).flatten(0, 1)
+    return steps.div_(scales.repeat_interleave(BLOCK, 1))
+
+
+def _errors(w: Tensor, points: Tensor, scales: Tensor) -> Tensor:
+    return scales.repeat_interleave(BLOCK, 1).mul_(points).neg_().add_(w)
 
 
 def _links(g: Tensor, rows: slice) -> Tensor:

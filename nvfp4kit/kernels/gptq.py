@@ -32,7 +32,6 @@ TALLEST_GROUP, STAGES = 128, 12
 
 class Rounded(NamedTuple):
     points: Tensor  # [N, K], on the grid
-    targets: Tensor  # [N, K], what each point was rounded from
     scales: Tensor  # [N, K / 16], E4M3 numbers as floats. Without block scales, all 1
 
 
@@ -80,13 +79,10 @@ def round_with_feedback(
             targets, errors, scales, m, d, outputs, start, end, grid, scaled
         )
         targets[:, end:].addmm_(errors[:, start:end], m[start:end, end:])
-    points, targets = (
-        (x.view(n, k // BLOCK, BLOCK).div_(scales[..., None])).view(n, k)
-        for x in (errors.neg_().add_(w), targets)
-    )
+    points = errors.neg_().add_(w).view(n, k // BLOCK, BLOCK).div_(scales[..., None]).view(n, k)
     for rows in points.split(max(_SNAPPED // k, 1)):
         rows.copy_(snap(rows, grid))
-    return Rounded(points, targets, scales)
+    return Rounded(points, scales)
 
 
 def _round_in_stages(

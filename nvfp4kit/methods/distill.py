@@ -26,6 +26,7 @@ from nvfp4kit.recipe.schema import ROW, STEP_ROWS, Recipe
 from nvfp4kit.reporting.progress import Progress
 
 VALIDATIONS, SAVE_SECONDS = 10, 600
+GRADIENT_STEPS = 20  # between measurements of the typical gradient
 # The mean share of tokens that are replaced, half by others of the text and half by any at all.
 NOISE = 0.05
 # The source may have to fetch its weights for each pass, so on a GPU one serves so many steps.
@@ -48,7 +49,7 @@ class TrainingText(NamedTuple):
 
 
 def initialize(group: Group, weights: list[Tensor], data: GroupData) -> Tensors:
-    """GPTQ, with the latent values that it rounded. A trial of it needs none."""
+    """GPTQ, with a latent value for each code. A trial of it needs none."""
     return gptq(group, weights, data, offsets=data.corrects_drift)
 
 
@@ -87,6 +88,8 @@ def distill(
             # A linear warm-up, and then cosine decay.
             schedule = min(20 * step / steps, 0.5 + 0.5 * math.cos(math.pi * (step - 1) / steps))
             student.train(ids, teacher, schedule, seed, sharing)
+            if step % GRADIENT_STEPS == 1:
+                student.measure_typical_gradient()
             due = step * VALIDATIONS // steps > (step - 1) * VALIDATIONS // steps
             if due and (kl := validate()) < best[AFTER]:
                 best |= {key: tensor.stored().cpu() for key, tensor in student.trained.items()}

@@ -20,8 +20,9 @@ from nvfp4kit.calibration.hessian import accumulate
 from nvfp4kit.calibration.model import check_finite
 from nvfp4kit.calibration.products import matmul
 from nvfp4kit.checkpoint.store import Tensors
+from nvfp4kit.formats.grids import E2M1, snap
 from nvfp4kit.formats.spec import BLOCK
-from nvfp4kit.kernels.descent import descend
+from nvfp4kit.kernels.descent import descend, newton_steps
 from nvfp4kit.kernels.gptq import Rounded, round_with_feedback
 from nvfp4kit.methods.layerwise import FALLBACK, GroupData
 from nvfp4kit.methods.rtn import by_key
@@ -35,7 +36,9 @@ CORRECTION, W4A4_CORRECTION = 0.65, 0.4
 DAMPING, FLOOR, OUTPUT_DAMPING = 2.0, 0.05, 0.1
 # Sweeps of coordinate descent: where rows stand alone, and where a Fisher matrix links them.
 SWEEPS, LINKED_SWEEPS = 2, 4
-# For distillation: where between two grid points each weight lay, in OFFSET_STEPS to a code of 1.
+# With more inputs than this for each token, descent would fit only the noise in H.
+DESCENT_SCARCITY = 1 / 16
+# For distillation: how far from its point each weight lies best, in OFFSET_STEPS to a code of 1.
 OFFSETS, OFFSET_STEPS = "offsets", 127
 FEW_TOKENS, SINGULAR = "few tokens, so more damping", "a singular Hessian, so damped"
 
@@ -101,14 +104,14 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
     links = None if fisher is None else ldl(fisher).m
     found = round_with_feedback(target, *factors, links, kind.grid, kind.has_block_scales)
     del factors, links
-    if kind.has_block_scales:
-        sweeps = SWEEPS if fisher is None else LINKED_SWEEPS
-        before = found.points.clone() if offsets else None
-        descend(target, found.points, found.scales, hessian, fisher, sweeps)
-        if before is not None:
-            torch.where(found.points == before, found.targets, found.points, out=found.targets)
+    problem = target, *found, hessian, fisher
+    if kind.has_block_scales and scarcity <= DESCENT_SCARCITY:
+        descend(*problem, SWEEPS if fisher is None else LINKED_SWEEPS)
+    steps = None
+    if offsets and kind.has_block_scales:
+        steps = processes.join(_as_offsets(newton_steps(*problem), found.points))
     found = Rounded(*map(processes.join, found))
-    del target, hessian
+    del target, hessian, problem
 
     made = []
     unsort = columns.argsort()
@@ -117,15 +120,21 @@ def gptq(group: Group, weights: list[Tensor], data: GroupData, offsets: bool = F
         block_scales = block_scales[:, unsort[::BLOCK] // BLOCK]
         own_scale = scale[rows[own]] if scale.ndim == 2 else scale
         made.append(kind.encode(points, block_scales, own_scale))
-        if offsets and kind.has_block_scales:
-            distance = (found.targets[own].index_select(1, unsort) - points).clamp_(-1, 1)
-            made[-1][OFFSETS] = (distance * OFFSET_STEPS).to(torch.int8)
+        if steps is not None:
+            made[-1][OFFSETS] = steps[own].index_select(1, unsort)
     tensors = by_key(group, made)
     if scarcity > 0.5:
         tensors[FALLBACK + FEW_TOKENS] = torch.tensor(1)
     if singular:
         tensors[FALLBACK + SINGULAR] = torch.tensor(1)
     return tensors
+
+
+def _as_offsets(steps: Tensor, points: Tensor) -> Tensor:
+    """Without those that would leave the point, so that training starts from these very codes."""
+    steps = steps.clamp_(-1, 1).mul_(OFFSET_STEPS).trunc_()
+    stays = snap(torch.add(points, steps, alpha=1.02 / OFFSET_STEPS), E2M1) == points
+    return steps.mul_(stays).to(torch.int8)
 
 
 def _act_order(diagonal: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 Each weight keeps a latent value between grid points, in units of its block's scale. The forward
 pass uses the nearest point, and the straight-through estimator (Bengio et al., 2013) passes its
 gradient to the latent value. Norms, and an embedding that is also the head, are trained as they
-are. The optimizer is RMSProp: a latent value already sums its gradients, so momentum adds nothing.
+are. The optimizer is RMSProp, in kernels/rmsprop.py. Momentum adds nothing to it.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +35,8 @@ from nvfp4kit.methods.layerwise import EXACT
 from nvfp4kit.models.head import Head
 from nvfp4kit.models.layers import Group, Layer
 
-# Learning rates, in units of a block's scale, of a norm's own weight and of an embedding's RMS.
-RATE, NORM_RATE, EMBEDDING_RATE = 8e-4, 5e-4, 1.5e-3
+# Learning rates, in units of a typical block's scale, a norm's own weight and an embedding's RMS.
+RATE, NORM_RATE, EMBEDDING_RATE = 2e-3, 5e-4, 1.5e-3
 # Rounded inputs leave several times the KL, which is worth moving further for.
 W4A4_FACTOR = 4.0
 # The share of the mean RMS gradient that damps each token's. Most tokens are not in a batch.
@@ -70,8 +72,13 @@ class Trained(ABC):
             return
         gradient = self.processes.sum(self.parameter.grad).reshape(self.state["latent"].shape)
         self.parameter.grad = None
-        unbiased = (1 - DECAY ** int(self.state["steps"].add_(1))) ** 0.5
-        self._move(gradient, self.schedule * unbiased)
+        self.state["steps"].add_(1)
+        self._move(gradient, self.schedule * self._bias)
+
+    @property
+    def _bias(self) -> float:
+        """The share of the true RMS that a running one has reached."""
+        return float((1 - DECAY ** int(self.state["steps"])) ** 0.5)
 
 
 class _Codes(Trained):
@@ -88,13 +95,28 @@ class _Codes(Trained):
         super().__init__(weight, latent)
         self._scales = (parts[SCALES].float() / parts[GLOBAL_SCALE])[..., None].to(weight.dtype)
         self._dither = dither
+        self.state["typical"] = torch.tensor(0.0, device="cpu")  # RMS gradient, over all layers
         weight.register_post_accumulate_grad_hook(lambda _: self.step())
 
     def _move(self, gradient: Tensor, rate: float) -> None:
-        latent, square, _ = self.state.values()
+        latent, square, _, typical = self.state.values()
         dither = torch.rand(latent.shape, generator=self._dither, device=latent.device)
         weight = self.parameter.data.view(latent.shape)
-        step_codes(latent, square, weight, gradient, self._scales, dither, rate * RATE)
+        step_codes(
+            latent,
+            square,
+            weight,
+            gradient,
+            self._scales,
+            dither,
+            rate * RATE,
+            float(typical) * self._bias,
+        )
+
+    def median_rms(self) -> float:
+        """Of its blocks' gradients, in codes. It is 0 for an expert that has had no token."""
+        rms = self.state["square"].sqrt().mul_(self._scales).flatten()
+        return rms[:: len(rms) // 4096 | 1].median().item() / (self._bias or 1)
 
     def update_weight(self) -> None:
         self.parameter.data.copy_(points_of(self.state["latent"]).mul_(self._scales).flatten(1))
@@ -200,6 +222,14 @@ class Student:
             self._model.backward(hidden, detached.grad)  # type: ignore[arg-type]
         for tensor in self.trained.values():
             tensor.step()
+
+    def measure_typical_gradient(self) -> None:
+        """The geometric mean of the layers' medians, by size. Codes hardly move until then."""
+        codes = [x for x in self.trained.values() if isinstance(x, _Codes)]
+        if medians := [(rms, x.parameter.numel()) for x in codes if (rms := x.median_rms()) > 0]:
+            logs, sizes = zip(*((math.log(rms), size) for rms, size in medians), strict=True)
+            for tensor in codes:
+                tensor.state["typical"].fill_(math.exp(fmean(logs, sizes)))
 
     @torch.no_grad()
     def summed_kl(self, ids: Tensor, teacher: Tensor) -> Tensor:

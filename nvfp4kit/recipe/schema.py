@@ -18,7 +18,7 @@ MOST_PATTERNS, MOST_ROWS = 4096, 1 << 16
 ROW = 512  # tokens in a row of calibration text
 GPTQ_ROWS = 768  # the most that GPTQ takes before distillation
 # Distillation: the rows of a step, and by default so many passes, up to so many steps.
-STEP_ROWS, EPOCHS, MOST_STEPS = 16, 8, 1000
+STEP_ROWS, EPOCHS, MOST_STEPS = 16, 8, 500
 CONTINUATIONS = 3  # the most rows that the model writes for each row of a short text
 HUB_PREFIX = "hub:"
 WIKITEXT = {"wikitext2": "test", "wikitext2-valid": "validation"}  # the split that each name means
@@ -70,6 +70,7 @@ class Recipe(BaseModel):
     pack_head: bool = False
     kv_cache_scales: bool = False
     calibration: str | None = None
+    mix_bundled: bool = False
     calibration_rows: int | None = Field(default=None, ge=1, le=MOST_ROWS)
     steps: int | None = Field(default=None, ge=1, le=1_000_000)
     seed: int = Field(default=0, ge=0, lt=1 << 32)

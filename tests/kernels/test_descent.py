@@ -3,7 +3,7 @@ import torch
 
 from nvfp4kit.formats.grids import E2M1, snap
 from nvfp4kit.kernels import descent
-from nvfp4kit.kernels.descent import descend, descend_panel_torch
+from nvfp4kit.kernels.descent import descend, descend_panel_torch, newton_steps
 from nvfp4kit.kernels.gptq import round_with_feedback
 from nvfp4kit.methods.gptq import ldl
 
@@ -65,3 +65,14 @@ def test_the_layout_of_the_weight_and_the_hessian_changes_nothing(device):
     descend(w, points, scales, h, None, 2)
     descend(w.T.contiguous().T, other, scales, h.T.contiguous().T, None, 2)
     assert torch.equal(points, other)
+
+
+@pytest.mark.parametrize("height", [1, 4])
+def test_a_newton_step_takes_one_point_to_its_least_loss(height, device):
+    w, points, *rest = problem(8, 32, height, device)
+    step, losses = newton_steps(w, points, *rest)[5, 20], []
+    for offset in (-1, 0, 1):
+        moved = points.clone()
+        moved[5, 20] += step + offset
+        losses.append(loss(w, moved, *rest))
+    assert losses[0] - losses[1] == pytest.approx(losses[2] - losses[1], rel=1e-2)

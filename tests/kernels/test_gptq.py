@@ -32,7 +32,6 @@ def test_the_kernel_rounds_as_its_twin_does(height, fp8, device, monkeypatch):
     # One rounding that falls the other way would change much of what follows it in its group.
     assert (ours.points == wanted.points).float().mean() > 0.95
     assert (ours.scales == wanted.scales).float().mean() > 0.95
-    assert (snap(ours.targets, E4M3 if fp8 else E2M1) == ours.points).float().mean() > 0.999
 
 
 def test_feedback_on_each_side_lowers_the_loss(device):

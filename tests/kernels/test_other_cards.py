@@ -141,7 +141,7 @@ def launch_rounding():
     gpu.inputs.round_to_fp8(w, None)
     gpu.gptq.round_panel(w, w, w, w, w[0], torch.empty(64, 1, 1), 0, 64, E2M1, True)
     gpu.descent.descend_panel(w, w, w, w, w, 0, 8)
-    gpu.rmsprop.step_codes(w.short(), w, w, w, w, w, 0.1)
+    gpu.rmsprop.step_codes(w.short(), w, w, w, w, w, 0.1, 1.0)
 
 
 def launch_eight_bit_matmuls():

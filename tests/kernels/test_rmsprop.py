@@ -19,17 +19,16 @@ def test_the_kernel_steps_as_its_twin_does(shape, dtype):
     for _ in range(3):
         gradient, dither = torch.randn_like(ours[2]), torch.rand(shape, device="cuda")
         gradient[1::5] = 0
-        step_codes(*ours, gradient, scales, dither.clone(), 0.05)
-        step_codes_torch(*wanted, gradient, scales, dither, 0.05)
+        step_codes(*ours, gradient, scales, dither.clone(), 0.05, 0.02)
+        step_codes_torch(*wanted, gradient, scales, dither, 0.05, 0.02)
     assert (ours[0] - wanted[0]).abs().max() <= 1
     torch.testing.assert_close(ours[1], wanted[1])
     assert (ours[2] == wanted[2]).float().mean() > 0.999
 
 
-def test_moves_smaller_than_a_step_are_kept_on_average(device):
+@pytest.mark.parametrize(("rms", "wanted"), [(1.0, 0.2), (4.0, 0.05), (1e-4, 20.0)])
+def test_moves_fall_with_the_curvature_and_small_ones_are_kept_on_average(rms, wanted, device):
     latent, square, weight = state((200, 20, 16), torch.float32, device)
-    ones, dither = torch.ones_like(weight), torch.rand_like(weight)
-    step_codes(
-        latent.zero_(), square.fill_(1), weight, ones, square * 1, dither, 0.1 / LATENT_STEPS
-    )
-    assert latent.float().mean().item() == pytest.approx(-0.1, abs=0.005)
+    given = torch.full_like(weight, rms), torch.ones_like(square), torch.rand_like(weight)
+    step_codes(latent.zero_(), square.fill_(rms**2), weight, *given, 0.2 / LATENT_STEPS, 1.0)
+    assert latent.float().mean().item() == pytest.approx(-wanted, abs=0.005)
