@@ -236,7 +236,7 @@ def quantized_matmul(x: Tensor, weight: NVFP4Tensor | FP8Tensor, bias: Tensor | 
 
 
 def grouped_matmul(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:
-    (w, tiles, scales, bias, _), n, pairs = stack, stack.outputs, choices.numel()
+    (w, tiles, scales, bias), n, pairs = stack[:4], stack.outputs, choices.numel()
     x, y, k = x.contiguous(), output(x, (pairs, n)), x.shape[1]
     bias = bias if bias is None else bias.contiguous()
     if tiles is None:
