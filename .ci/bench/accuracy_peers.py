@@ -3,8 +3,8 @@
 usage: accuracy_peers.py MODEL CALIBRATION_TEXT PROSE OUTPUT.json [--peer COMMAND]
 
 COMMAND starts an interpreter that has llmcompressor. Every checkpoint has 4.5 bits a weight, and
-those that are given text get the same 64 rows of it. The conversions run side by side, so their
-times are not reported. Prose and code are scored in 16 windows of 1,024 tokens. For chat, a source
+the peer gets the very rows that our recipe reads. The conversions run side by side, so their times
+are not reported. Prose and code are scored in 16 windows of 1,024 tokens. For chat, a source
 with a template answers chat_requests.txt, and the tokens of its answers are scored.
 """
 
@@ -42,7 +42,8 @@ from nvfp4kit.models.source import Source, load_tokenizer
 from nvfp4kit.models.views import open_dense
 
 HERE = Path(__file__).parent
-ROWS, WINDOWS, WINDOW, ANSWER = 64, 16, 1024, 320
+ROWS, WINDOWS, WINDOW, ANSWER = 256, 16, 1024, 320
+PRESETS = {"auto": "NVFP4A16", "calibrated": "NVFP4A16", "w4a4": "NVFP4"}  # the peer's, by recipe
 BEGAN = time.monotonic()
 
 
@@ -63,12 +64,14 @@ def our_commands(model: str, text: str) -> dict[str, list[str]]:
     }
 
 
-def peer_commands(peer: str, source: Source, text: str, rows: Path) -> dict[str, list[str]]:
-    """The peer gets the very rows that `quantize` draws from the text."""
-    plan = make_plan(source, recipe_with("calibrated", text, ROWS, 4.5), DEFAULT_LAYOUT)
-    rows.write_text(json.dumps(read_calibration_text(plan, ProcessGroup()).rows.tolist()))
-    start = [*shlex.split(peer), str(HERE / "peer_gptq.py"), source.name, str(rows)]
-    return {f"llm-compressor-{preset}": [*start, preset] for preset in ("NVFP4A16", "NVFP4")}
+def peer_commands(peer: str, source: Source, text: str, scratch: Path) -> dict[str, list[str]]:
+    commands, start = {}, [*shlex.split(peer), str(HERE / "peer_gptq.py"), source.name]
+    for name, preset in PRESETS.items():
+        given, rows = (None, None) if name == "auto" else (text, ROWS), scratch / f"{name}.json"
+        plan = make_plan(source, recipe_with(name, *given, 4.5), DEFAULT_LAYOUT)
+        rows.write_text(json.dumps(read_calibration_text(plan, ProcessGroup()).rows.tolist()))
+        commands[f"llm-compressor-as-{name}"] = [*start, str(rows), preset]
+    return commands
 
 
 def convert(name: str, command: list[str], scratch: Path) -> str | None:
@@ -156,7 +159,7 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
         scratch = Path(folder)
-        commands = peer_commands(args.peer, source, args.calibration, scratch / "rows.json")
+        commands = peer_commands(args.peer, source, args.calibration, scratch)
         commands |= our_commands(args.model, args.calibration)
         jobs = [pool.submit(convert, x, commands[x], scratch) for x in args.only or commands]
         texts = texts_to_score(source, args.prose, device)
