@@ -27,6 +27,8 @@ from nvfp4kit.kernels.devices import free_bytes, on_device
 # The most tokens in a step, which bounds its activations.
 STEP_TOKENS = {"cuda": 8192, "cpu": 2048}
 BATCH_SIZE = {"cuda": 512, "cpu": 64}
+# Larger matmuls are quicker by the token, but not by enough to pay for preempting requests.
+ROOMY_BATCH_SIZE = {"cuda": 1024, "cpu": 64}
 # The share of the free memory that the cache may take, unless the caller says otherwise.
 MEMORY_SHARE = {"cuda": 0.9, "cpu": 0.5}
 # On these the host queues a step before it has read the tokens of the one before.
@@ -80,21 +82,21 @@ def run(
 ) -> None:  # fmt: skip
     """Finish the requests. `advance` is told of new tokens, and of those that a stop has saved."""
     device = model.device
-    batch_size = options.max_batch_size or BATCH_SIZE[device.type]
     # A runner outlives the call, so its tensors must be usable outside inference mode.
     with on_device(device), torch.inference_mode(False), torch.no_grad():
         runner = _take_runner(model)
         reach = runner.program.reach + 1 if runner else 0  # The last token is never fed back.
         if runner and (within := [request for request in requests if request.end <= reach]):
-            _run_steps(model, runner, within, options, batch_size, advance)
+            _run_steps(model, runner, within, options, advance)
             _runners[model] = runner
         if beyond := [request for request in requests if not request.finished]:
+            batch_size = options.max_batch_size or BATCH_SIZE[device.type]
             fallback.run(model, beyond, batch_size, _budget(model, options), advance)
 
 
 def _run_steps(
     model: PreTrainedModel, runner: Runner, requests: list[Request], options: Options,
-    batch_size: int, advance: Callable[[int], None],
+    advance: Callable[[int], None],
 ) -> None:  # fmt: skip
     """Requests with images are left unfinished if the steps cannot go on from those."""
     version = _weights_version(model) if options.reuse_cache else None
@@ -110,6 +112,7 @@ def _run_steps(
     drafter = _drafter(model, runner, options)
     runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
     budget = _budget(model, options, sum(each.cache.nbytes for each in runners))
+    batch_size = options.max_batch_size or _batch_size(requests, runners, budget)
     pages, limits, snapshots = _plan(requests, runners, batch_size, budget, options.reuse_cache)
     pages.adopt(runner.prefixes)
     if snapshots and runner.prefixes:
@@ -134,6 +137,14 @@ def _budget(model: PreTrainedModel, options: Options, held: int = 0) -> int:
     values = 16 * STEP_TOKENS[kind] * config.hidden_size + 8 * MOST_ROWS * config.vocab_size
     free = free_bytes(model.device) + held
     return int(max(MEMORY_SHARE[kind] * free - values * model.dtype.itemsize, free / 4))
+
+
+def _batch_size(requests: Sequence[Request], runners: Sequence[Runner], budget: int) -> int:
+    """The larger default, if that many requests can run to their ends with room to spare."""
+    kind = runners[0].device.type
+    needs = sorted(pages_for(request.end - 1) for request in requests)[-ROOMY_BATCH_SIZE[kind] :]
+    taken = sum(sum(needs) * r.cache.page_bytes + len(needs) * r.cache.slot_bytes for r in runners)
+    return (ROOMY_BATCH_SIZE if taken <= 0.75 * budget else BATCH_SIZE)[kind]
 
 
 def _drafter(model: PreTrainedModel, runner: Runner, options: Options) -> NGramDrafter | None:

@@ -118,6 +118,16 @@ def test_a_batch_past_the_limit_on_logits_still_reads_whole_prompts(model, steps
     assert len(steps) == 3
 
 
+@pytest.mark.parametrize(("pages", "batch"), [(8, 6), (7, 3)])
+def test_the_default_batch_is_larger_where_the_cache_has_room(
+    pages, batch, model, steps, monkeypatch
+):
+    monkeypatch.setitem(engine.BATCH_SIZE, model.device.type, 3)
+    monkeypatch.setitem(engine.ROOMY_BATCH_SIZE, model.device.type, 6)
+    generate(model, [[1]] * 9, max_new_tokens=2, max_cache_bytes=pages * page_bytes(model), **FREE)
+    assert max(map(len, steps)) == batch
+
+
 def test_no_request_waits_while_there_is_room(model, steps, monkeypatch):
     monkeypatch.setitem(engine.STEP_TOKENS, model.device.type, 2 * PAGE)
     generate(model, [[token] * PAGE for token in range(12)], max_new_tokens=9, **FREE)
