@@ -15,7 +15,7 @@ from nvfp4kit.formats.nvfp4 import NVFP4Tensor, tile_shapes
 from nvfp4kit.kernels.activations import activation, activation_torch, gated_activation
 from nvfp4kit.kernels.cpu_graph import recorded_calls
 from nvfp4kit.kernels.dense import Epilogue, SplitSum, matmul, matmul_torch
-from nvfp4kit.kernels.inputs import int8_inputs
+from nvfp4kit.kernels.inputs import int8_inputs, round_to_fp8
 from nvfp4kit.kernels.int8 import int8_matmul_torch
 from nvfp4kit.kernels.ops import backward_of, body, check, library_op
 
@@ -29,6 +29,8 @@ class Stack(NamedTuple):
     scales: Tensor | None = None
     bias: Tensor | None = None  # [experts, parts, n / parts], with any strides
     row_steps: Tensor | None = None  # [experts * n, 1], if NVFP4 is multiplied in INT8
+    input_scales: Tensor | None = None  # [1] or [experts, parts]. Else each token has its own.
+    rounds_inputs: bool = False  # to FP8, for FP8 weights. Hopper then uses its FP8 tensor cores.
 
     @property
     def experts(self) -> int:
@@ -95,7 +97,24 @@ def pairs_by_expert(choices: Tensor) -> Iterator[tuple[int, Tensor]]:
     return zip(experts.tolist(), order.split(counts.tolist()), strict=True)
 
 
+def with_input_scales(x: Tensor, scales: Tensor | None, choices: Tensor) -> tuple[Tensor, Any]:
+    """If experts have scales of their own, each pair needs a row of x, and has a row of those."""
+    if scales is None or scales.ndim < 2:
+        return x, scales
+    return x.repeat_interleave(choices.numel() // max(len(x), 1), 0), scales[choices.flatten(), :1]
+
+
+def rounded_inputs(x: Tensor, stack: Stack, choices: Tensor) -> Tensor:
+    if not stack.rounds_inputs:
+        return x
+    x, scales = with_input_scales(x, stack.input_scales, choices)
+    if scales is None or scales.ndim < 2:
+        return round_to_fp8(x, scales)
+    return (round_to_fp8(x / scales, scales.new_ones(1)) * scales).to(x.dtype)
+
+
 def grouped_matmul_torch(x: Tensor, stack: Stack, choices: Tensor, gate: Gate = NO_GATE) -> Tensor:
+    x = rounded_inputs(x, stack, choices)
     y, repeats = x.new_empty(choices.numel(), stack.outputs), choices.numel() // max(len(x), 1)
     for expert, pairs in pairs_by_expert(choices):
         rows, bias = (
@@ -110,7 +129,7 @@ def grouped_matmul_torch(x: Tensor, stack: Stack, choices: Tensor, gate: Gate = 
 
 
 def _backward(needed: Any, gradients: Any, x: Tensor, choices: Tensor, *rest: Any) -> Any:
-    stack, gate, (gradient,) = Stack(*rest[:5]), Gate(*rest[5:]), gradients
+    stack, gate, (gradient,) = Stack(*rest[:7]), Gate(*rest[7:]), gradients
     if gate.name:
         (gradient,) = torch.func.vjp(gate.twin, grouped_matmul(x, stack, choices))[1](gradient)
     repeats = choices.numel() // max(len(x), 1)
@@ -125,20 +144,20 @@ def _backward(needed: Any, gradients: Any, x: Tensor, choices: Tensor, *rest: An
         if to_bias is not None:
             to_bias[expert] = own.sum(0).view(to_bias.shape[1:])
     to_x = to_pairs.view(len(x), repeats, x.shape[1]).sum(1)
-    return to_x, None, to_values, None, None, to_bias, None, *(None for _ in gate)
+    return to_x, None, to_values, None, None, to_bias, None, None, None, *(None for _ in gate)
 
 
 def _fake(x: Tensor, choices: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(choices.numel(), Stack(*rest[:5]).outputs // (1 + Gate(*rest[5:]).glu))
+    return x.new_empty(choices.numel(), Stack(*rest[:7]).outputs // (1 + Gate(*rest[7:]).glu))
 
 
 @library_op(_fake, _backward)
 def _grouped_matmul(
     x: Tensor, choices: Tensor, values: Tensor, scale_tiles: Tensor | None, scales: Tensor | None,
-    bias: Tensor | None, row_steps: Tensor | None, name: str, glu: bool, limit: float, alpha: float,
-    shift: float,
+    bias: Tensor | None, row_steps: Tensor | None, input_scales: Tensor | None, rounds_inputs: bool,
+    name: str, glu: bool, limit: float, alpha: float, shift: float,
 ) -> Tensor:  # fmt: skip
-    stack = Stack(values, scale_tiles, scales, bias, row_steps)
+    stack = Stack(values, scale_tiles, scales, bias, row_steps, input_scales, rounds_inputs)
     gate = Gate(name, glu, limit, alpha, shift)
     if scale_tiles is None:
         fits = values.shape[2] == x.shape[1] and (scales is not None or values.dtype == x.dtype)
@@ -160,13 +179,13 @@ def _grouped_matmul(
             bias if bias is None else bias.contiguous(),
         )
         return gate(body("int8", x).multiply(int8_inputs(x), weight, bias, stack.outputs, choices))
-    return gate(body("matmul", x).grouped_matmul(x, stack, choices))
+    return gate(body("matmul", x).grouped_matmul(rounded_inputs(x, stack, choices), stack, choices))
 
 
 def grouped_matmul(x: Tensor, stack: Stack, choices: Tensor, gate: Gate = NO_GATE) -> Tensor:
     """For each pair, `gate` of its row times its expert's weight, plus the bias. `choices` is
     [tokens, k], and x has a row for each token or for each pair."""
-    check("grouped_matmul", x, choices, *stack)
+    check("grouped_matmul", x, choices, *stack[:-1])
     if x.ndim != 2 or choices.ndim != 2 or len(x) not in (len(choices), choices.numel()):
         raise InputError(f"x of shape {list(x.shape)} does not fit choices {list(choices.shape)}")
     return _grouped_matmul(x, choices, *stack, *gate)

@@ -14,7 +14,15 @@ from torch import Tensor, nn
 from nvfp4kit import kernels
 from nvfp4kit.kernels.activations import TWINS
 from nvfp4kit.kernels.dense import autocast
-from nvfp4kit.kernels.moe import NO_GATE, Gate, Stack, combine, grouped_matmul, pairs_by_expert
+from nvfp4kit.kernels.moe import (
+    NO_GATE,
+    Gate,
+    Stack,
+    combine,
+    grouped_matmul,
+    pairs_by_expert,
+    with_input_scales,
+)
 from nvfp4kit.kernels.routing import top_k
 from nvfp4kit.models.experts import Form, form_of
 from nvfp4kit.runtime.fingerprint import has_global_hooks, has_own_forward, is_hooked
@@ -145,19 +153,12 @@ class _Step(NamedTuple):
     input_scales: Tensor | None  # [experts, parts], or one if they are all equal
 
     def __call__(self, x: Tensor, choices: Tensor, bias: Tensor | None, gate: Gate) -> Tensor:
-        x = self._rounded(x, choices) if self.rounds_inputs else x
-        return grouped_matmul(x, Stack(*self.stack[:3], bias, self.stack.row_steps), choices, gate)
-
-    def _rounded(self, x: Tensor, choices: Tensor) -> Tensor:
-        scales: Any = self.input_scales
-        if by_expert := scales is not None and scales.ndim == 2:
-            x = x.repeat_interleave(choices.numel() // max(len(x), 1), 0)
-            scales = scales[:, :1][choices.flatten()]
-        if self.stack.scale_tiles is not None:
-            return kernels.round_to_nvfp4(x, scales)
-        if by_expert:
-            return (kernels.round_to_fp8(x / scales, scales.new_ones(1)) * scales).to(x.dtype)
-        return kernels.round_to_fp8(x, scales)
+        stack = Stack(*self.stack[:3], bias, self.stack.row_steps)
+        if self.rounds_inputs and stack.scale_tiles is None:
+            stack = Stack(*stack[:5], self.input_scales, True)
+        elif self.rounds_inputs:
+            x = kernels.round_to_nvfp4(*with_input_scales(x, self.input_scales, choices))
+        return grouped_matmul(x, stack, choices, gate)
 
 
 def _stacked(experts: list[list[Any]]) -> _Step:
@@ -201,7 +202,7 @@ def _stackable(experts: list[list[Any]]) -> bool:
 
 
 def _tensors(steps: Sequence[_Step]) -> list[Tensor]:
-    return [x for step in steps for x in (*step.stack, step.input_scales) if x is not None]
+    return [x for step in steps for x in (*step.stack[:5], step.input_scales) if x is not None]
 
 
 def _places(steps: Sequence[_Step]) -> list[Any]:

@@ -33,11 +33,11 @@ def defer_combine(rewriter: Rewriter, node: Node) -> Node | None:
     """The experts' last matmul weighs its outputs, and the next norm adds them as it loads."""
     args = match(node, ours.combine.default)
     product = args and match(args[0], ours.grouped_matmul.default)
-    if not product or product[7] or len(args[0].users) > 1:
+    if not product or product[9] or len(args[0].users) > 1:
         return None
     if not all(user.target is fused_norms and node not in user.args[1:] for user in node.users):
         return None
-    return rewriter.call(node, shape_of(node), _combined_matmul, args[1], *product[:7])
+    return rewriter.call(node, shape_of(node), _combined_matmul, args[1], *product[:9])
 
 
 def _combined_matmul(weights: Tensor, x: Tensor, choices: Tensor, *stack: Any) -> Any:

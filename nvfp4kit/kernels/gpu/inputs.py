@@ -33,13 +33,13 @@ def _blocks(
 @triton.jit
 def _rows(
     X: tl.tensor, Y: tl.tensor, Fixed: tl.tensor, Scales: tl.tensor, length: tl.tensor,
-    ARCH: tl.constexpr,
+    stride: tl.tensor, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `Scales`, each row's goes there, and Y takes E4M3 numbers."""
     skip, columns = tl.program_id(0).to(tl.int64) * length, tl.arange(0, PIECE)
     await_inputs(ARCH)
     if Fixed is not None:
-        scale = tl.load(Fixed)
+        scale = tl.load(Fixed + tl.program_id(0) * stride)
     else:
         largest = tl.zeros((PIECE,), tl.float32)
         for start in range(0, length, PIECE):
@@ -68,7 +68,7 @@ def fp4_inputs(x: Tensor, global_scale: Tensor) -> Tensor | QuantizedInputs:
 
 def round_to_fp8(x: Tensor, scale: Tensor | None) -> Tensor:
     y = torch.empty_like(x)
-    launch(_rows, (len(x),), x.device, x, y, scale, None, x.shape[1], num_warps=8)
+    launch(_rows, (len(x),), x.device, x, y, scale, None, x.shape[1], 0, num_warps=8)
     return y
 
 
@@ -77,5 +77,6 @@ def fp8_inputs(x: Tensor, scale: Tensor | None) -> Tensor | QuantizedInputs:
         return round_to_fp8(x, scale)
     y = x.new_empty(padded_rows(len(x)), x.shape[1], dtype=torch.float8_e4m3fn)
     scales = x.new_empty(1, len(y), dtype=torch.float32)
-    launch(_rows, (len(x),), x.device, x, y, scale, scales, x.shape[1], num_warps=8)
+    stride = scale.stride(0) if scale is not None and scale.numel() > 1 else 0
+    launch(_rows, (len(x),), x.device, x, y, scale, scales, x.shape[1], stride, num_warps=8)
     return QuantizedInputs(y, scales.view(torch.int32), None, x.shape, x.dtype)

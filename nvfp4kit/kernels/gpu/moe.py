@@ -8,12 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.dense import SplitSum
-from nvfp4kit.kernels.gpu import gemm, gemm_portable, int8_gemm, matmul, moe_hopper, moe_tile
+from nvfp4kit.kernels.gpu import (
+    gemm,
+    gemm_portable,
+    inputs,
+    int8_gemm,
+    matmul,
+    moe_hopper,
+    moe_tile,
+)
 from nvfp4kit.kernels.gpu.activations import gate_constants
 from nvfp4kit.kernels.gpu.launch import DTYPES, aligned, await_inputs, card, launch
 from nvfp4kit.kernels.gpu.split_k import operand, read, touch_scale
 from nvfp4kit.kernels.gpu.tiles import STEP, grouped_hopper_tile, grouped_tile, is_sorted
-from nvfp4kit.kernels.moe import NO_GATE, Gate, Stack
+from nvfp4kit.kernels.moe import NO_GATE, Gate, Stack, rounded_inputs, with_input_scales
 from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 BK = tl.constexpr(STEP)
@@ -54,11 +62,12 @@ def _sort(
 
 @triton.jit
 def _kernel(
-    X: tl.tensor, Values: tl.tensor, Scales: tl.tensor, strides: tl.tuple,
+    X: tl.tensor, Units: tl.tensor, Values: tl.tensor, Scales: tl.tensor, strides: tl.tuple,
     plan: tl.tuple, vectors: tl.tuple, output: tl.tuple, N: tl.tensor, K: tl.tensor,
     G: tl.constexpr, DTYPE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, ARCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For every card but sm_90, and for FP32 inputs, FP8 and dense weights on all."""
+    """For every card but sm_90, and for FP32 inputs, FP8 and dense weights on all. With `Units`,
+    each row's scale, X and the weights are E4M3 numbers for FP8 tensor cores."""
     tile, tile_n = tl.program_id(0) // tl.cdiv(N, BN), tl.program_id(0) % tl.cdiv(N, BN)
     await_inputs(ARCH)
     expert, first, count = moe_tile.locate(plan, tile)
@@ -74,6 +83,14 @@ def _kernel(
         groups = (expert * (N // 16) + groups)[:, None]
         codes, scales = Values + groups * K * 2, Scales + groups * tl.cdiv(K, 32) * 8
         total = gemm_portable.sum_part(X + starts, live, codes, scales, 0, tl.cdiv(K, BK), K, ARCH)
+    elif Units is not None:
+        inner, total = tl.arange(0, BK), tl.zeros((BN, BM), tl.float32)
+        xs, ws = X + starts + inner[:, None], Values + expert * strides[0] + rows * strides[1]
+        for start in range(0, K, BK):
+            x = tl.load(xs + start, live & (inner[:, None] < K - start), 0.0)
+            w = tl.load(ws + start + inner[None, :], inner[None, :] < K - start, 0.0)
+            total = tl.dot(w, x, total)
+        total *= tl.load(Units + pairs // plan[3], live, 0).to(tl.float32, bitcast=True)
     else:
         left = (X, 0, (None, None, None)), starts, 1, live
         right = Values + expert * strides[0] + rows * strides[1], strides[2], rows < N
@@ -92,7 +109,13 @@ def grouped_matmul(
 ) -> Tensor:
     """With routing `weights`, the weighted outputs in FP32, as [top_k, tokens, n]."""
     x, pairs, n, experts = aligned(x), choices.numel(), stack.outputs, stack.experts
-    values, scale_tiles, scales, bias, steps = stack
+    values, scale_tiles, scales, bias, steps = stack[:5]
+    if stack.rounds_inputs and gemm.uses_hopper_route(x):
+        x, input_scales = with_input_scales(x, stack.input_scales, choices)
+        (codes, units), values = inputs.fp8_inputs(x, input_scales)[:2], aligned(values)
+    else:
+        codes = x = rounded_inputs(x, stack, choices)
+        units, values = None, values.view(torch.uint8) if values.itemsize == 1 else values
     if weights is None:
         y = x.new_empty(pairs, n // (1 + gate.glu))
     else:
@@ -128,8 +151,8 @@ def grouped_matmul(
         return y
     launch(
         _kernel, (tiles * ceil_div(n, tile.columns),), x.device,
-        x, values.view(torch.uint8) if values.itemsize == 1 else values, scale_tiles,
-        values.stride(), plan, vectors, output, n, x.shape[1], G=gate_constants(gate),
+        codes, units, values, scale_tiles, values.stride(),
+        plan, vectors, output, n, x.shape[1], G=gate_constants(gate),
         DTYPE=DTYPES[x.dtype], BM=tile.rows, BN=tile.columns, num_warps=tile.warps,
         num_stages=tile.stages,
     )  # fmt: skip
