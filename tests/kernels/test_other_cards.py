@@ -76,7 +76,8 @@ def launch_dense_matmuls():
 
 
 def launch_paged_attention():
-    for format, count, tokens in [(None, 1, 1), (None, 64, 512), (FP8, 64, 1), (NVFP4, 1, 1)]:
+    steps = (None, 1, 1), (None, 64, 512), (FP8, 64, 1), (NVFP4, 1, 1), (FP8, 1, 512)
+    for format, count, tokens in steps:
         cache = new_cache(2, 8, 128, 128, torch.bfloat16, "cpu", format)
         table = torch.empty(count, 16, dtype=torch.int32)
         sequences = Sequences(table[0], table.flatten()[:count], table, tokens)

@@ -28,6 +28,7 @@ STEPS = {
     "drafts": [(8, 1028), (3, 130), (1, 7)],
     "many decodes": [(1, 1 + n * 37 % 700) for n in range(140)],
     "mixed": [(1, 640), (0, 0), (8, 516), (300, 1100), (1, 2), (131, 131), *[(0, 0)] * 9],
+    "prompts": [(300, 1100), (1, 2), (131, 131)],
 }
 
 
@@ -81,7 +82,7 @@ def test_each_sequence_has_the_bits_of_attention_alone(name, format, device_by_r
     step.check(window=200, scale=0.2)
 
 
-@pytest.mark.parametrize("name", ["drafts", "mixed"])
+@pytest.mark.parametrize("name", ["drafts", "mixed", "prompts"])
 @pytest.mark.parametrize(
     ("shape", "dtype", "format"),
     [

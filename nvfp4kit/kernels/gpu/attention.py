@@ -8,6 +8,7 @@ a second kernel to merge. A masked key adds an exact zero, so it does not matter
 tile visits. For GQA, the rows of a tile are the (query, head) pairs that share one KV head.
 """
 
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -28,14 +29,19 @@ from nvfp4kit.kernels.gpu.attention_steps import (
     merge,
     normalized,
     plain_column,
+    row_bytes,
 )
 from nvfp4kit.kernels.gpu.hopper import describe
+from nvfp4kit.kernels.gpu.kv_formats import load_heads
 from nvfp4kit.kernels.gpu.launch import await_inputs, card, launch
 from nvfp4kit.kernels.paged import KVCache, Sequences
 from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 # Short sequences go in bands that fit L2. Long ones are limited by compute, and by an even load.
 BAND_BYTES, BANDED_KEYS = 16 << 20, 1024
+# Each tile of rows dequantizes a quantized cache again. From this many rows for each sequence it is
+# quicker to make a 16-bit copy of their pages first, if that takes at most so many bytes.
+WIDENED_ROWS, WIDENED_BYTES = 384, 512 << 20
 
 
 class Route(NamedTuple):
@@ -119,6 +125,63 @@ def _list_tiles(
         )
 
 
+@triton.jit
+def _widen_rows(
+    cache: tl.tuple, source: tl.tensor, target: tl.tensor, DEPTH: tl.constexpr, BITS: tl.constexpr
+) -> None:
+    X, scale, Y = cache
+    Rows = X + source[:, :, None] * row_bytes(DEPTH, BITS)
+    inner = tl.arange(0, 2 * BITS)[None, None, :]
+    for column in tl.static_range(0, DEPTH, 128):
+        blocks = column // 16 + tl.arange(0, 8)[None, :, None]
+        columns = column + tl.arange(0, 128)[None, :]
+        y = load_heads(Rows, blocks, inner, True, scale, DEPTH, BITS, Y.dtype.element_ty)
+        tl.store(Y + target * DEPTH + columns, y, columns < DEPTH)
+
+
+@triton.jit(do_not_specialize=["width", "window"])
+def _widen_pages(
+    keys: tl.tuple, values: tl.tuple, paging: tl.tuple, Places: tl.tensor, width: tl.tensor,
+    window: tl.tensor, DK: tl.constexpr, DV: tl.constexpr, BITS: tl.constexpr, ARCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Dequantize 32 rows of a head, if some token attends to their page. The copy has a page for
+    each place in the table, and `Places` becomes its table."""
+    Starts, Lengths, Table, stride, pages = paging
+    place, head, heads = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    sequence, start = place // width, place % width * PAGE
+    rows = tl.program_id(1) * 32 + tl.arange(0, 32)[:, None]
+    await_inputs(ARCH)
+    tl.store(Places + place, place)
+    length = tl.load(Lengths + sequence)
+    queries = tl.load(Starts + sequence + 1) - tl.load(Starts + sequence)
+    if start < length and start + PAGE > length - queries + 1 - window:
+        page = tl.load(Table + sequence.to(tl.int64) * stride + place % width)
+        source = (tl.minimum(tl.maximum(page, 0), pages - 1).to(tl.int64) * heads + head) * PAGE
+        target = (place.to(tl.int64) * heads + head) * PAGE + rows
+        _widen_rows(keys, source + rows, target, DK, BITS)
+        _widen_rows(values, source + rows, target, DV, BITS)
+
+
+def _widened(
+    q: Tensor, cache: KVCache, sequences: Sequences, window: int
+) -> tuple[KVCache, Sequences]:
+    """A 16-bit copy of a quantized cache's pages where that pays, which it does for prompts."""
+    (starts, lengths, table, _), (pages, key_heads, _, _) = sequences, cache.keys.shape
+    shape, depths = (table.numel(), key_heads, PAGE.value), (q.shape[2], cache.value_depth)
+    few_rows = q.shape[:2].numel() < WIDENED_ROWS * len(table) * key_heads
+    if cache.bits == 16 or few_rows or prod(shape) * sum(depths) * q.itemsize > WIDENED_BYTES:
+        return cache, sequences
+    keys, values = (q.new_empty(*shape, depth) for depth in depths)
+    places = table.new_empty(table.shape)
+    launch(
+        _widen_pages, (shape[0], PAGE.value // 32, key_heads), q.device,
+        (cache.keys, cache.key_scale, keys), (cache.values, cache.value_scale, values),
+        (starts, lengths, table, table.stride(0), pages), places, table.shape[1], window,
+        DK=depths[0], DV=depths[1], BITS=cache.bits,
+    )  # fmt: skip
+    return KVCache(keys, values), sequences._replace(table=places)
+
+
 def _rows_aligned(x: Tensor) -> Tensor:
     """`x` with each row in one piece and, if its length allows, on a 16-byte boundary."""
     *outer, last = x.stride()
@@ -157,13 +220,13 @@ def _route(q: Tensor, k: Tensor, v: Tensor, dv: int, rows: int, sequences: int) 
     if uses_hopper_route(q, dv):
         return _hopper_route(k, v, dk, dv, rows, sequences)
     wk, wv = max(power_of_two(dk), 16), max(power_of_two(dv), 16)
-    row_bytes = max(wk, wv) * q.itemsize
-    if q.itemsize == 2 and row_bytes <= 256:
+    size = max(wk, wv) * q.itemsize
+    if q.itemsize == 2 and size <= 256:
         rows, keys, warps, stages = 64, 64, 4, 2
-    elif q.itemsize == 2 and row_bytes <= 512 and card(k.device).shared_bytes > 160_000:
+    elif q.itemsize == 2 and size <= 512 and card(k.device).shared_bytes > 160_000:
         rows, keys, warps, stages = 64, 32, 4, 2
     else:  # FP32 takes three products for each, and spills from any larger tile.
-        rows, keys, warps, stages = (16, 32, 2, 2) if row_bytes <= 512 else (16, 16, 4, 1)
+        rows, keys, warps, stages = (16, 32, 2, 2) if size <= 512 else (16, 16, 4, 1)
     if k.itemsize == 1 and card(k.device).arch >= 100:
         stages = 1  # There Triton 3.6 fails to pipeline a loop that dequantizes.
     operands = k, v, k.stride()[:3], v.stride()[:3]
@@ -234,6 +297,7 @@ def paged_attention(
     q: Tensor, cache: KVCache, sequences: Sequences, window: int, scale: float, softcap: float,
     sinks: Tensor | None = None, chunked: bool = False,
 ) -> Tensor:  # fmt: skip
+    cache, sequences = _widened(q, cache, sequences, window)
     q, (starts, lengths, table, most_queries) = _rows_aligned(q), sequences
     (tokens, heads, dk), key_heads, dv = q.shape, cache.keys.shape[1], cache.value_depth
     count, most_keys, group = len(table), table.shape[1] * PAGE.value, heads // key_heads

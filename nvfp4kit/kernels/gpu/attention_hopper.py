@@ -6,7 +6,7 @@ one overlaps the products of the other. Programs are persistent: a job's first l
 output of the job before it.
 
 A quantized cache has no producer. The warpgroup dequantizes each block into shared memory, and
-asks L2 for the next.
+asks L2 for the next, which may be the next job's.
 
 A key may be two tiles wide, and then takes two turns in the ring. The sums of a value that wide
 would not fit the registers, so the grid's second axis gives each half to a program of its own.
@@ -127,38 +127,47 @@ def _zero_padding(Out: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _block_at(X: gl.tensor, corner: gl.tuple, DEPTH: gl.constexpr, C: gl.constexpr) -> tuple:
-    """The address of a block in a quantized cache, and the bytes of one of its rows."""
-    SIZE: gl.constexpr = DEPTH if C.BITS == 8 else (DEPTH // 16 * 9 + 7) // 8 * 8
-    row = (corner[0].to(gl.int64) * C.KEY_HEADS + corner[1]) * steps.PAGE + corner[2]
-    return X + row * SIZE, SIZE
+def _block_at(
+    start: gl.tensor, job: gl.tuple, following: gl.tuple, sizes: gl.tuple, C: gl.constexpr
+) -> tuple:
+    """A block's first row in a quantized cache, and how many of its rows are needed. A job is
+    (problem, blocks). Past its last block comes the first of the `following` job."""
+    inside = start < job[1][1]
+    start = gl.where(inside, start, following[1][0])
+    count = gl.minimum(gl.where(inside, job[1][1], following[1][1]) - start, C.KEYS)
+    sequence = gl.where(inside, job[0][7], following[0][7]).to(gl.int64)
+    page = steps.fresh(sizes[6][2] + sequence * sizes[6][4] + start // steps.PAGE, count > 0)
+    head = gl.where(inside, job[0][1], following[0][1])
+    return (page.to(gl.int64) * C.KEY_HEADS + head) * steps.PAGE + start % steps.PAGE, count
 
 
 @gluon.jit
 def _dequantize(
-    b: gl.shared_memory_descriptor, cache: gl.tuple, corners: gl.tuple, column: gl.tensor,
+    b: gl.shared_memory_descriptor, cache: gl.tuple, blocks: gl.tuple, column: gl.tensor,
     DEPTH: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """The barrier also keeps another slot from being refilled while a warp still reads it."""
-    GROUPS: gl.constexpr = C.WIDTH // 16
+    SIZE: gl.constexpr = steps.row_bytes(DEPTH, C.BITS)
+    # Four lanes along a row store with no bank conflicts, but load too little of an NVFP4 row.
+    LANES: gl.constexpr = 4 if C.BITS == 8 else C.WIDTH // 16
     LAYOUT: gl.constexpr = gl.BlockedLayout(
-        [1, 1, 2 * C.BITS], [32 // GROUPS, GROUPS, 1], [4, 1, 1], [2, 1, 0]
+        [1, 1, 2 * C.BITS], [32 // LANES, LANES, 1], [4, 1, 1], [2, 1, 0]
     )
     rows = gl.arange(0, C.KEYS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
-    groups = gl.arange(0, GROUPS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
+    groups = gl.arange(0, C.WIDTH // 16, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))
     inner = gl.arange(0, 2 * C.BITS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
-    Block, size = _block_at(cache[0], corners[0], DEPTH, C)
-    groups += column // 16
-    b.store(load_heads(Block + rows * size, groups, inner, True, cache[1], DEPTH, C.BITS, b.dtype))
-    request(_block_at(cache[0], corners[1], DEPTH, C)[0], C.KEYS * size, 90)
+    groups, Rows = groups[None, :, None] + column // 16, cache[0] + (blocks[0][0] + rows) * SIZE
+    live = rows < blocks[0][1]
+    b.store(load_heads(Rows, groups, inner, live, cache[1], DEPTH, C.BITS, b.dtype))
     hopper.fence_async_shared()
     sync()
+    request(cache[0] + blocks[1][0] * SIZE, blocks[1][1] * SIZE, 90)
 
 
 @gluon.jit
 def _product(
     a: gl.tensor, total: gl.tensor, ring: gl.tuple, slot: gl.tensor, phase: gl.tensor,
-    corners: gl.tuple, PIECE: gl.constexpr, C: gl.constexpr,
+    blocks: gl.tuple, PIECE: gl.constexpr, C: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Multiply by the next block in the ring, and hand its slot back. The piece after the keys'
     last is the values."""
@@ -170,9 +179,9 @@ def _product(
     else:
         b = ring[0].index(PIECE)
         if OF_KEYS:
-            _dequantize(b, ring[1], corners, PIECE * C.WIDTH, C.KEY_DEPTH, C)
+            _dequantize(b, ring[1], blocks, PIECE * C.WIDTH, C.KEY_DEPTH, C)
         else:
-            _dequantize(b, ring[2], corners, _first_column(C), C.DEPTH, C)
+            _dequantize(b, ring[2], blocks, _first_column(C), C.DEPTH, C)
     if OF_KEYS:
         total = hopper.warpgroup_mma(a, b.permute((1, 0)), total, use_acc=PIECE > 0, is_async=True)
     else:
@@ -182,6 +191,16 @@ def _product(
         mbarrier.arrive(empty.index(slot))
         slot, phase = advance(slot, phase, slots)
     return total, slot, phase
+
+
+@gluon.jit
+def _planned(
+    turn: gl.tensor, turns: gl.tensor, sizes: gl.tuple, masking: gl.tuple, C: gl.constexpr
+) -> tuple:
+    """A turn's problem, blocks and first row. One past the last has no blocks."""
+    problem, first_row = steps.place(_job(turn), sizes, C)
+    start, end, base, unmasked, masked = _plan(problem, first_row, masking, C)
+    return problem, (start, gl.where(turn < turns, end, 0), base, unmasked, masked), first_row
 
 
 @gluon.jit
@@ -220,8 +239,16 @@ def _attend(
     if not C.PAGED:
         await_inputs(90)
     _fetch_queries(problem, first_row + skip, queries, C)
+    if C.BITS < 16:
+        coming = _planned(gl.to_tensor(0), turns, sizes, masking, C)
+        block = _block_at(coming[1][0], coming, coming, sizes, C)
     for turn in range(turns):
-        blocks = _plan(problem, first_row, masking, C)
+        if C.BITS == 16:
+            blocks = _plan(problem, first_row, masking, C)
+        else:
+            blocks, coming = coming[1], _planned(turn + 1, turns, sizes, masking, C)
+            if blocks[0] >= blocks[1]:
+                block = _block_at(coming[1][0], coming, coming, sizes, C)
         rows = first_row + skip + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
         query, head, _ = steps.identify(rows, problem, C.GROUP)
         ranges = steps.key_ranges(query, problem, masking[2], C)
@@ -237,17 +264,14 @@ def _attend(
             end = steps.segment_end(start, blocks)
             top, total, values = nothing
             for at in range(start, end, C.KEYS):
-                corners = None
+                both = None
                 if C.BITS < 16:
-                    after = gl.where(at + C.KEYS < blocks[1], at + C.KEYS, at)
-                    corners = (
-                        steps.locate(at, problem, sizes, C),
-                        steps.locate(after, problem, sizes, C),
-                    )
+                    both = block, _block_at(at + C.KEYS, (problem, blocks), coming, sizes, C)
+                    block = both[1]
                 scores = gl.zeros([64, C.KEYS], gl.float32, SCORES)
                 for piece in gl.static_range(len(q)):
                     scores, slot, phase = _product(
-                        q[piece], scores, ring, slot, phase, corners, piece, C
+                        q[piece], scores, ring, slot, phase, both, piece, C
                     )
                 scores = steps.adjusted(
                     scores, at, along, blocks, ranges, mask_rows, factors, C.CAPPED
@@ -256,16 +280,17 @@ def _attend(
                     (top, total, values), scores, factors[2], _column, _row_sums
                 )
                 weights = gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, VALUES, 2))
-                values, slot, phase = _product(
-                    weights, values, ring, slot, phase, corners, len(q), C
-                )
+                values, slot, phase = _product(weights, values, ring, slot, phase, both, len(q), C)
             # Merging one segment with nothing would change no bit.
             if C.SINGLE:
                 done = (top, total, values)
             else:
                 done = steps.merge(done, (top, total, values), _column)
             start = end
-        next_problem, next_row = steps.place(_job(turn + 1), sizes, C)
+        if C.BITS == 16:
+            next_problem, next_row = steps.place(_job(turn + 1), sizes, C)
+        else:
+            next_problem, _, next_row = coming
         if turn + 1 < turns:
             _fetch_queries(next_problem, next_row + skip, queries, C)
         _write(Out, done, problem, first_row + skip, masking[5], C)

@@ -52,6 +52,12 @@ def constants(*values: int) -> Constants:
     return Constants(*map(tl.constexpr, values))
 
 
+@triton.constexpr_function
+def row_bytes(depth: int, bits: int) -> int:
+    """Of a head in a quantized cache."""
+    return depth if bits == 8 else (depth // 16 * 9 + 7) // 8 * 8
+
+
 @triton.jit
 def plain_column(vector: tl.tensor, values: tl.tensor) -> tl.tensor:
     return vector[:, None]
