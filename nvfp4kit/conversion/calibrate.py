@@ -82,7 +82,7 @@ class Calibrator:
             rows = with_answers(self._model(torch.float32), rows, advance)
         summary, firsts = _summary(text.name, rows), self._first_tokens(text, rows)
         training = self._training_text(text, rows)
-        fitted = training.rows[:GPTQ_ROWS] if training else rows
+        fitted = torch.cat([training.rows, training.continued])[:GPTQ_ROWS] if training else rows
 
         # Both probes need FP32: they look for small differences between large sums.
         model = self._model(torch.float32)

@@ -78,6 +78,13 @@ def estimate(
     )
 
 
+def _fitted_tokens(plan: Plan, tokens: int) -> int:
+    """Those that GPTQ sees. Before distillation, the model's continuations are among them."""
+    if not plan.recipe.distills:
+        return tokens
+    return min(tokens + ROW * plan.recipe.continued_rows(tokens // ROW), GPTQ_ROWS * ROW)
+
+
 def _dense_weights(plan: Plan) -> int:
     total = sum(entry.numel for entry in plan.source.shards.entries.values())
     return total - sum(group.numel for group in plan.groups if not group.layers[0].tied_to)
@@ -109,7 +116,7 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
     dense = _dense_weights(plan)
     needed = max(4 * dense + 8 * largest, dense * itemsize + saved)
     if recipe.is_layerwise:
-        replayed = (min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens) / processes
+        replayed = _fitted_tokens(plan, tokens) / processes
         dtype = compute_dtype(device, tokens)
         sizes = replay_bytes(plan.groups, config, replayed, device, dtype)
         # Waiting batches stay on the device as far as there is room, and so never ask for more.
@@ -139,7 +146,7 @@ def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, proces
         for x in plan.groups
     ]
     forward = 2 * (sum(share * n * k for share, n, k in groups) + _dense_weights(plan))
-    fitted = min(tokens, GPTQ_ROWS * ROW) if recipe.distills else tokens
+    fitted = _fitted_tokens(plan, tokens)
     weighed = fitted if recipe.yaqa else ROW * weighed_rows(fitted // ROW, device, processes)
     passes = (
         2 * fitted

@@ -20,7 +20,7 @@ from nvfp4kit.calibration.replay import FakeQuantized, parts_of
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
 from nvfp4kit.formats.grids import pack_e2m1, unpack_e2m1
-from nvfp4kit.formats.spec import BLOCK, CODES, DENSE, GLOBAL_SCALE, SCALES
+from nvfp4kit.formats.spec import BLOCK, CODES, DENSE, GLOBAL_SCALE, NVFP4, SCALES
 from nvfp4kit.kernels.divergence import divergence
 from nvfp4kit.kernels.rmsprop import (
     DECAY,
@@ -37,8 +37,8 @@ from nvfp4kit.models.layers import Group, Layer
 
 # Learning rates, in units of a typical block's scale, a norm's own weight and an embedding's RMS.
 RATE, NORM_RATE, EMBEDDING_RATE = 2e-3, 5e-4, 1.5e-3
-# Rounded inputs leave several times the KL, which is worth moving further for.
-W4A4_FACTOR = 4.0
+# Rounded inputs leave several times the KL, which is worth moving further for: in that order.
+W4A4_FACTORS = 1.5, 4.0, 2.0
 # The share of the mean RMS gradient that damps each token's. Most tokens are not in a batch.
 EMBEDDING_DAMPING = 0.3
 
@@ -149,6 +149,15 @@ class _Dense(Trained):
         return torch.addcmul(self._source, change, self._units).to(self._source.dtype)
 
 
+def with_scale_gradient(x: Tensor, rounded: Tensor) -> Tensor:
+    """`rounded`, whose errors also grow with their block's largest input, as in LSQ (Esser et al.,
+    2020). Passed straight through, the gradient would never ask for smaller outliers."""
+    tops = x.unflatten(-1, (-1, BLOCK)).abs().amax(-1, keepdim=True)
+    fixed = tops.detach()
+    errors = (rounded - x).detach().unflatten(-1, (-1, BLOCK)) / fixed.clamp(min=1e-30)
+    return rounded + (errors * (tops - fixed)).flatten(-2)
+
+
 class Student:
     """`trained` is by the key under which each tensor is stored."""
 
@@ -159,6 +168,7 @@ class Student:
         self._layers = dict[str, FakeQuantized]()
         self._dither = torch.Generator(model.device)
         self.trained = dict[str, Trained]()
+        self._factor, for_norms, for_embedding = W4A4_FACTORS if activations else (1.0, 1.0, 1.0)
         for group in filter(None, [*model.groups, model.head_group]):
             self._add(group, store)
         head, embedding = model.head.module.weight, model.model.get_input_embeddings().weight
@@ -170,12 +180,12 @@ class Student:
             if module is not None and "norm" in type(module).__name__.lower():
                 source = model.tensor(key)
                 self.trained[key] = _Dense(
-                    module.weight, source, NORM_RATE * source.float().abs(), 1
+                    module.weight, source, for_norms * NORM_RATE * source.float().abs(), 1
                 )
             elif tied and getattr(module, "weight", None) is head:
                 source = model.tensor(key)
                 rms = torch.linalg.vector_norm(source, dim=1, keepdim=True, dtype=torch.float32)
-                units = rms * EMBEDDING_RATE / source.shape[1] ** 0.5
+                units = rms * for_embedding * EMBEDDING_RATE / source.shape[1] ** 0.5
                 self.trained[key] = _Dense(
                     embedding, source, units, source.shape[1], EMBEDDING_DAMPING
                 )
@@ -196,7 +206,11 @@ class Student:
 
     def linear(self, layer: Layer, x: Tensor, bias: Tensor | None) -> Tensor:
         fake = self._layers[layer.name]
-        return F.linear(fake.round_inputs(x), fake.weight, bias)
+        rounded = fake.round_inputs(x)
+        is_fp4 = self._activations and self._model.group_of[layer.name].format is NVFP4
+        if is_fp4 and x.requires_grad:
+            rounded = with_scale_gradient(x, rounded)
+        return F.linear(rounded, fake.weight, bias)
 
     def _logits(self, hidden: Tensor, teacher: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Ours and the source's, for each slice of tokens, given the inputs of both heads."""
@@ -213,7 +227,7 @@ class Student:
         self._dither.manual_seed(seed)
         for tensor in self.trained.values():
             tensor.processes = processes
-            tensor.schedule = schedule * (W4A4_FACTOR if self._activations else 1)
+            tensor.schedule = schedule * (self._factor if isinstance(tensor, _Codes) else 1)
         with self._model.differentiable(ids.numel()):
             hidden = self._model.hidden_states(ids)
             detached = hidden.detach().flatten(0, -2).requires_grad_()

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
 from nvfp4kit.data.text import read_text
-from nvfp4kit.methods import gptq, layerwise
+from nvfp4kit.methods import gptq, layerwise, student
 from nvfp4kit.recipe.schema import read_recipe
 from tiny_models import contents, convert, decoded_twin, edit_tensors, quantization, stored_tensors
 
@@ -95,6 +95,17 @@ def test_best_w4a4_trains_through_rounded_inputs(short, run, device):
     assert done.continued_rows == 3 * report.calibration.rows
     # The held-out KL is that of a server, which rounds inputs.
     assert 0.5 < done.kl_after / kl < 2
+
+
+def test_the_gradient_of_rounded_inputs_knows_that_scaling_them_scales_their_errors(device):
+    x, factor = torch.randn(5, 64, device=device), torch.ones((), device=device, requires_grad=True)
+    x[0, :16] = 0
+    scaled = x * factor
+    rounded = nvfp4kit.kernels.round_to_nvfp4(scaled, torch.full((1,), 64.0, device=device))
+    found, direction = student.with_scale_gradient(scaled, rounded), (rounded - x).detach()
+    assert torch.equal(found, rounded)
+    (found * direction).sum().backward()
+    torch.testing.assert_close(factor.grad, (rounded * direction).sum())
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
