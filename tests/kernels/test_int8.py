@@ -109,6 +109,18 @@ def test_experts_have_the_bits_of_the_twin(gate, device_by_route):
         assert torch.equal(found, wanted[: 2 * rows])
 
 
+@needs_gpu
+@pytest.mark.parametrize("tokens", [1, 16, 128])
+def test_experts_are_exact_200_times_at_full_size(tokens):
+    weight, gate = random_weight(64 * 1536, 2048, "cuda"), moe.Gate("silu", True)
+    scales, steps = torch.full((64, 1), 999.0, device="cuda"), int8.row_steps(weight)
+    stack = moe.Stack(weight.code_tiles, weight.scale_tiles, scales, None, steps)
+    x = with_outliers(tokens, 2048, "cuda", torch.bfloat16)
+    choices = torch.rand(tokens, 64, device="cuda").topk(4).indices
+    wanted = gate(moe.grouped_matmul_torch(x, stack, choices))
+    assert_repeatable(lambda: moe.grouped_matmul(x, stack, choices, gate), wanted)
+
+
 @pytest.mark.parametrize("scale", [None, 0.02])
 def test_fp8_layers_that_round_their_inputs_are_right_in_any_batch(scale, device):
     weight, bias = random_fp8(200, 1168, device), torch.randn(200, device=device)
@@ -124,15 +136,18 @@ FULL_SIZE = [
     (8, 4096, 4096), (16, 4096, 14336), (32, 4096, 4096), (8, 28672, 4096), (16, 28672, 4096),
     (32, 28672, 4096), (64, 4096, 4096), (64, 28672, 4096), (128, 4096, 14336), (128, 28672, 4096),
     (64, 7168, 14336), (64, 14336, 4096), (1000, 4096, 14336), (4096, 28672, 4096),
-    (1024, 6144, 4096), (512, 4096, 2880),
+    (1024, 6144, 4096), (512, 4096, 2880), (1, 512, 8192), (3, 2048, 8192), (5, 1024, 960),
 ]  # fmt: skip
 
 
 def test_those_sizes_choose_every_hopper_tile():
     pytest.importorskip("triton", reason="Triton is only published for Linux")
     from nvfp4kit.kernels.gpu import int8_gemm
+    from nvfp4kit.kernels.gpu.int8 import FEW_ROWS
 
     def tile(m, n, k):
+        if m <= FEW_ROWS:
+            return int8_gemm.portable_tile(m, 1, n, k, 132, False)
         tile, parts = int8_gemm.hopper_tile(m, n, k, 132)
         return tile, parts > 1
 
@@ -151,7 +166,7 @@ def test_a_tile_is_exact_200_times_at_full_size(m, n, k):
     x, steps = with_outliers(m, k, "cuda", torch.bfloat16), int8.row_steps(weight)
     wanted = kernels.int8_matmul_torch(x, weight)
     assert_repeatable(lambda: kernels.int8_matmul(x, weight, None, steps), wanted)
-    if n > k:
+    if n > k or m <= 8:
         parts = weight.code_tiles, weight.scale_tiles, steps, weight.global_scale, weight.shape
         fused = gemm.glu_matmul(int8_inputs(x), int8.Int8Weight(*parts), None, n, "silu")
         assert torch.equal(fused, moe.Gate("silu", True)(wanted))

@@ -153,7 +153,7 @@ def launch_eight_bit_matmuls():
         torch.ones(1),
     )
     fp8 = FP8Tensor(torch.empty(4096, 1024, dtype=torch.float8_e4m3fn), steps)
-    for x in (halves(1, 1024), halves(4096, 1024)):
+    for x in (halves(1, 1024), halves(16, 1024), halves(4096, 1024)):
         rounded = Int8Weight(*tiles, steps, scale, weight.shape)
         gpu.gemm.quantized_matmul(gpu.int8.quantize(x), rounded, None, 4096)
         gpu.gemm.quantized_matmul(gpu.inputs.fp8_inputs(x, None), fp8, None, 4096)

@@ -25,7 +25,7 @@ from triton.experimental.gluon import language as gl
 from nvfp4kit.kernels import int8
 from nvfp4kit.kernels.gpu import moe_tile
 from nvfp4kit.kernels.gpu.decode import bytes_of
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, launch, prefetch
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, execute, launch
 from nvfp4kit.kernels.gpu.rows import request
 from nvfp4kit.kernels.gpu.tiles import padded_rows
 from nvfp4kit.kernels.inputs import QuantizedInputs
@@ -35,6 +35,7 @@ BK, TOTAL, SHARES, LEAST_TOP = map(
     tl.constexpr, (int8.STEP, int8.TOTAL, int8.SHARES, int8.LEAST_TOP)
 )
 NO_PLAN = None, None, None, 1, None  # for a layer, in the place of experts' in moe_tile.py
+FEW_ROWS = 8  # Up to this many, `mma.sync` is quicker than `wgmma`.
 AHEAD_BYTES = 6 << 20  # How far past its own row of x a program asks L2 for another.
 _PACK = tl.constexpr(
     "{.reg .b32 a, b; prmt.b32 a, $1, $2, 0x40; prmt.b32 b, $3, $4, 0x40;"
@@ -57,6 +58,16 @@ def _indices(STEPS: gl.constexpr, WIDTH: gl.constexpr, MOST: gl.constexpr) -> tu
     )
     step = gl.arange(0, STEPS, gl.SliceLayout(1, LAYOUT))
     return step, step[:, None] * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def await_rows(Codes: gl.tensor, ARCH: gl.constexpr) -> None:
+    """`await_inputs` for a kernel that quantizes. The `mma.sync` matmul is held back until all
+    earlier kernels are done. It may then load weights at once, and spreads over an empty card."""
+    if ARCH >= 90 and Codes.dtype.element_ty == gl.int32:
+        execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+    else:
+        await_inputs(ARCH)
 
 
 @gluon.jit
@@ -113,7 +124,7 @@ def _quantize(
     """A program takes a row. With experts' `plan`, that is a place in a tile of `height` pairs."""
     row, at = gl.program_id(0).to(gl.int64), _indices(STEPS, BK, 32)[1]
     source = row
-    await_inputs(ARCH)
+    await_rows(Codes, ARCH)
     if plan[4] is not None:
         _, first, count = moe_tile.locate(plan, gl.program_id(0) // height)
         if gl.program_id(0) % height >= count:
@@ -134,7 +145,7 @@ def empty_inputs(x: Tensor, m: int, for_wgmma: bool | None = None) -> QuantizedI
     steps = ceil_div(k, int8.STEP)
     codes = x.new_empty(rows, 32 * steps, dtype=torch.int32)
     scales = codes.new_empty(1 + 2 * ceil_div(steps, int8.group_steps(k)), rows)
-    if has_wgmma(x.device) if for_wgmma is None else for_wgmma:
+    if (m > FEW_ROWS and has_wgmma(x.device)) if for_wgmma is None else for_wgmma:
         codes = codes.view(torch.int8)
     return QuantizedInputs(codes, scales, None, torch.Size((m, k)), x.dtype)
 
@@ -170,29 +181,32 @@ def _tables_ptx(j: int) -> str:
     return f"{{.reg .b32 s, a, b; {' '.join(lines)}}}"
 
 
-def _look_up_ptx() -> str:
-    """A word and its tables to four weights of row g, and four of row g + 8, each plus 128.
+def _look_up_ptx(apart: bool) -> str:
+    """A word and its tables to four weights of row g, and four of row g + 8, each plus 128. Or
+    `apart`, to the positive ones of each row and the magnitudes of its negative ones.
 
     For a code with its sign set, `prmt` repeats the entry's top bit, which is 0. So one look-up
-    gives the positive weights, and one with the signs flipped gives the negative ones.
+    gives the positive weights, and one with the signs flipped gives the negative ones. `dp2a`
+    stands in for a shift by 16, which would take the integer pipe that `prmt` already fills.
     """
-    rows = [
-        f"prmt.b32 p, ${3 + 2 * h}, ${4 + 2 * h}, a; prmt.b32 n, ${3 + 2 * h}, ${4 + 2 * h}, b; "
-        f"sub.u32 p, p, n; add.u32 ${h}, p, 0x80808080;"
-        for h in range(2)
-    ]
-    return (
-        "{.reg .b32 a, b, p, n; prmt.b32 a, $2, 0, 0x3120; xor.b32 b, a, 0x88888888; "
-        f"{rows[0]} shr.b32 a, a, 16; shr.b32 b, b, 16; {rows[1]}}}"
-    )
+    word = 4 if apart else 2
+    lines = [f"prmt.b32 a, ${word}, 0, 0x3120; xor.b32 b, a, 0x88888888;"]
+    for h in range(2):
+        table = f"${word + 1 + 2 * h}, ${word + 2 + 2 * h}"
+        lines += [f"dp2a.hi.u32.u32 {r}, 0x1000001, {r}, 0;" for r in "ab" * h]
+        lines.append(f"prmt.b32 p, {table}, a; prmt.b32 n, {table}, b;")
+        joined = f"sub.u32 p, p, n; add.u32 ${h}, p, 0x80808080;"
+        lines.append(f"mov.b32 ${h}, p; mov.b32 ${2 + h}, n;" if apart else joined)
+    return f"{{.reg .b32 a, b, p, n; {' '.join(lines)}}}"
 
 
-EVEN_TABLES, ODD_TABLES, LOOK_UP = map(tl.constexpr, (*map(_tables_ptx, (0, 1)), _look_up_ptx()))
+EVEN_TABLES, ODD_TABLES = (tl.constexpr(_tables_ptx(j)) for j in range(2))
+LOOK_UP, LOOK_UP_APART = (tl.constexpr(_look_up_ptx(apart)) for apart in (False, True))
 
 
 @triton.jit
-def row_factor(Steps: tl.tensor) -> tl.tensor:
-    inverse = tl.div_rn(1.0, tl.load(Steps)).to(tl.int32, bitcast=True) & -16
+def row_factor(steps: tl.tensor) -> tl.tensor:
+    inverse = tl.div_rn(1.0, steps).to(tl.int32, bitcast=True) & -16
     return inverse.to(tl.float32, bitcast=True) * 2.0**-29
 
 
@@ -209,6 +223,14 @@ def look_up(words: tl.tensor, own: tl.tuple) -> tuple:
     return tl.inline_asm_elementwise(
         LOOK_UP, "=&r,=&r,r,r,r,r,r", [words, own[0], own[1], own[2], own[3]],
         (tl.int32, tl.int32), False, 1,
+    )  # fmt: skip
+
+
+@triton.jit
+def look_up_apart(words: tl.tensor, own: tl.tuple) -> tuple:
+    return tl.inline_asm_elementwise(
+        LOOK_UP_APART, "=&r,=&r,=&r,=&r,r,r,r,r,r", [words, own[0], own[1], own[2], own[3]],
+        (tl.int32, tl.int32, tl.int32, tl.int32), True, 1,
     )  # fmt: skip
 
 
@@ -231,16 +253,6 @@ def as_tile(decoded: tl.tensor) -> tl.tensor:
     )
     tile = bytes_of(signed).reshape(GROUPS, 4, 4, 8, 2, 4).permute(0, 4, 3, 2, 1, 5)
     return tile.reshape(GROUPS * 16, 64).to(tl.int8, bitcast=True)
-
-
-@triton.jit
-def prefetch_groups(
-    weight: tl.tuple, groups: tl.tensor, first: tl.tensor, steps: tl.tensor, K: tl.tensor
-) -> None:
-    """On sm_90, ask L2 for some steps of these row groups. A step takes 1,024 and 128 bytes."""
-    columns = tl.minimum(steps * BK, K - first * BK)
-    prefetch(weight[0] + groups * K * 2 + first * 256, columns * 8)
-    prefetch(weight[1] + groups * tl.cdiv(K, 32) * 8 + first * 32, columns)
 
 
 @triton.jit

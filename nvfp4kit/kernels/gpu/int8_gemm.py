@@ -62,21 +62,27 @@ def hopper_tile(m: int, n: int, k: int, processors: int) -> tuple[Tile, int]:
     return min(choices, key=lambda own: _estimate(own, m, n, ceil_div(k, STEP), processors))
 
 
-def portable_tile(rows: int, tiles: int, n: int, k: int, processors: int) -> Tile:
-    """For `tiles` of up to so many rows of x, with enough warps along K to fill the card."""
-    rows, columns = min(max(power_of_two(rows), 8), 32), 64 if rows > 16 else 32
-    warps = power_of_two(ceil_div(12 * processors, tiles * ceil_div(n, columns)))
-    most = min(power_of_two(ceil_div(k, 2 * STEP)), 16 if columns == 32 else 8)
-    return Tile(rows, columns, min(max(warps, 2), most), 1)
+def portable_tile(rows: int, tiles: int, n: int, k: int, processors: int, glu: bool = True) -> Tile:
+    """For `tiles` of up to so many rows of x, with enough warps along K to fill the card. Two
+    stages fit the 99 KB of shared memory of the smallest card."""
+    rows, wanted = min(max(power_of_two(rows), 8), 32), (7 if rows <= 4 else 8) * processors
+    columns = max(2 * rows, 32 if glu or n >= 128 * processors else 16)
+    warps = power_of_two(ceil_div(wanted, tiles * ceil_div(n, columns)))
+    steps = (40 << 10) // (STEP * (rows + columns * 9 // 16))  # that fit 40 KB
+    warps = max(min(warps, power_of_two(ceil_div(k, 2 * STEP)), power_of_two(steps + 1) // 2), 4)
+    return Tile(rows, columns, warps, min(max(steps // warps, 2), 4))
 
 
 def grouped_tile(pairs: int, stack: Stack, x: Tensor) -> Tile:
     each = ceil_div(pairs, stack.experts)
-    if each > 12 and int8.has_wgmma(x.device):
+    if each > 4 and int8.has_wgmma(x.device):
         rows = min(max(power_of_two(each), 32), 128)  # Taller tiles are mostly padding.
         return next(tile for tile in _STEP_TIMES if tile.rows == rows)
-    tiles = min(pairs, stack.experts)
-    return portable_tile(2 * each, tiles, stack.outputs, x.shape[1], card(x.device).processors)
+    tiles, processors = min(pairs, stack.experts), card(x.device).processors
+    tile = portable_tile(2 * each, tiles, stack.outputs, x.shape[1], processors)._replace(stages=2)
+    # An expert's K is short, so where there are programs to spare, fewer and wider ones pay.
+    crowded = tile.rows == 8 and tiles * stack.outputs >= 256 * processors
+    return tile._replace(columns=64) if crowded else tile
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +116,8 @@ def _multiply(
     if x.codes.dtype != torch.int8:
         launch(
             int8_gemm_portable.kernel, (jobs,), x.device, *x[:2], weight, *arguments, m, n, k,
-            len(x.codes), PREFETCH_BYTES * 16 // (n * STEP * 9),
-            C=_constants(tile, group_steps(k), x.dtype), num_warps=tile.warps, **options,
+            len(x.codes), C=_constants(tile, group_steps(k), x.dtype), num_warps=tile.warps,
+            **options,
         )  # fmt: skip
         return
     # Programs that start under the kernel before go wherever there is room, and would crowd some
@@ -144,11 +150,9 @@ def matmul(
     if x.codes.dtype == torch.int8:
         tile, parts = hopper_tile(m, n, k, processors)
     else:
-        tile, parts = portable_tile(m, ceil_div(m, 32), n, k, processors), 1
+        tile, parts = portable_tile(m, ceil_div(m, 32), n, k, processors, bool(glu)), 1
     part_steps = ceil_div(k, STEP * parts * group_steps(k)) * group_steps(k)
-    # The GLU epilogue has not been checked on a card with the 16-row `wgmma` tile.
-    fuses = parts == 1 and n % 32 == 0 and (tile.rows > 16 or tile not in _STEP_TIMES)
-    gate = Gate(glu, True) if glu and fuses else NO_GATE
+    gate = Gate(glu, True) if glu and parts == 1 and n % 32 == 0 else NO_GATE
     if parts > 1:
         out = x.scales.new_empty(ceil_div(k, part_steps * STEP) + 1, m, n)
     else:

@@ -17,7 +17,7 @@ from nvfp4kit.kernels.gpu import int8, moe_tile
 from nvfp4kit.kernels.gpu.gemm_hopper import halves, stages
 from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile
 from nvfp4kit.kernels.gpu.int8 import BK, as_tile, decode, row_factor
-from nvfp4kit.kernels.gpu.launch import execute
+from nvfp4kit.kernels.gpu.launch import execute, prefetch, touch
 from nvfp4kit.kernels.gpu.split_k import store_units
 
 
@@ -71,9 +71,9 @@ def _feed(
     corner = stage, _place(gl.program_id(0), work, C)[1], stage
     _load(sources, rings, stage, full.index(C.STAGES), corner, stage, stage)
     mbarrier.wait(full.index(C.STAGES), 0)
-    execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
     for job in range(gl.program_id(0), work[5], gl.num_programs(0)):
         tile, tile_n, part = _place(job, work, C)
+        execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
         expert, _, count = int8.locate(plan, tile, work[6], C.BM)
         start, end = _span(part, count, work)
         own = expert, tile_n, tile * C.BM
@@ -175,10 +175,10 @@ def _multiply(
     WIDE: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
     QUADS: gl.constexpr = _quad_layout(C.BN // 16, 4, 8)
     M, N, stage, phase = work[6], work[7], gl.to_tensor(0), gl.to_tensor(0)
-    execute("griddepcontrol.wait;")
     for job in range(gl.program_id(0), work[4 if SECOND else 5], gl.num_programs(0)):
         tile, tile_n, part = _place(job, work, C)
         tile_n += SECOND
+        execute("griddepcontrol.wait;")
         expert, first, count = int8.locate(plan, tile, M, C.BM)
         if plan[4] is None or count > 0:
             Own, span = Steps + expert.to(gl.int64) * N, _span(part, count, work)
@@ -186,7 +186,8 @@ def _multiply(
             for h in gl.static_range(2):
                 inside = gl.arange(0, C.BN // 4, gl.SliceLayout(1, QUADS))[:, None] // 4 * 16
                 inside += gl.arange(8 * h, 8 * h + 8, gl.SliceLayout(0, QUADS))[None, :]
-                factors += (row_factor(Own + moe_tile.weight_rows(inside, tile_n, N, C.BN, G.GLU)),)
+                own = moe_tile.weight_rows(inside, tile_n, N, C.BN, G.GLU)
+                factors += (row_factor(gl.load(Own + own)),)
             columns = gl.arange(0, C.BN, gl.SliceLayout(1, MMA))[:, None]
             rows = moe_tile.weight_rows(columns, tile_n, N, C.BN, G.GLU)
             scale, bias = moe_tile.scale_and_bias(vectors, expert, rows, N, True)
@@ -217,6 +218,27 @@ def _multiply(
             stage, phase = advance(stage, phase, ring[0])
 
 
+@gluon.jit
+def _prefetch(
+    weight: gl.tuple, Scale: gl.tensor, work: gl.tuple, K: gl.tensor, ahead: gl.tensor,
+    G: gl.constexpr, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """Ask L2 for the scales of a layer's first job, and so many of its steps. For each group of
+    rows, a step has 1,024 bytes of codes and 128 of block scales."""
+    tile, tile_n, part = _place(gl.program_id(0), work, C)
+    each, N = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), work[7]
+    groups = moe_tile.weight_rows(each % 4, tile_n + each // 4, gl.cdiv(N, 16), 4, G.GLU)
+    groups, first = groups.to(gl.int64), part * work[3]
+    columns = gl.minimum(ahead * BK, K - first * BK) * ((each < 4 * C.CONSUMERS) & (tile == 0))
+    prefetch(weight[0] + groups * K * 2 + first * 256, columns * 8)
+    prefetch(weight[1] + groups * gl.cdiv(K, 32) * 8 + first * 32, columns)
+    if tile == 0 and part == 0:
+        own = tile_n + each // C.BN % C.CONSUMERS
+        touch(weight[2] + moe_tile.weight_rows(each % C.BN, own, N, C.BN, G.GLU))
+    if gl.program_id(0) == 0:
+        touch(Scale)
+
+
 @gluon.jit(do_not_specialize=["tiles", "steps", "part_steps", "whole", "jobs", "M", "ahead"])
 def kernel(
     X: tma.tensor_descriptor, Codes: tma.tensor_descriptor, Scales: tma.tensor_descriptor,
@@ -227,11 +249,7 @@ def kernel(
 ) -> None:  # fmt: skip
     work = tiles, gl.cdiv(N, C.BN * C.CONSUMERS), steps, part_steps, whole, jobs, M, N
     if plan[4] is None:
-        tile, tile_n, part = _place(gl.program_id(0), work, C)
-        each = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-        groups = moe_tile.weight_rows(each % 4, tile_n + each // 4, gl.cdiv(N, 16), 4, G.GLU)
-        wanted = gl.where((each < 4 * C.CONSUMERS) & (tile == 0), ahead, 0)
-        int8.prefetch_groups(weight, groups.to(gl.int64), part * part_steps, wanted, K)
+        _prefetch(weight, vectors[0], work, K, ahead, G, C)
     # The last of the first barriers is for the load that is thrown away.
     xs, full, empty = stages(X, C), barriers(C.STAGES + 1, 1), barriers(C.STAGES, C.CONSUMERS)
     lines = gl.allocate_shared_memory(
