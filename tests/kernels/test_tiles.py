@@ -1,9 +1,12 @@
 """Every tile that the matmul can choose, at full size: right against FP64, and repeatable."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from nvfp4kit.kernels import fp8_matmul, nvfp4_matmul
+from nvfp4kit.kernels.gemm import glu_matmul, joined_matmul
 from support import assert_rounded, needs_gpu, random_fp8, random_weight
 
 pytest.importorskip("triton", reason="Triton is only published for Linux")
@@ -11,7 +14,7 @@ pytest.importorskip("triton", reason="Triton is only published for Linux")
 from nvfp4kit.bench.shapes import SHAPES, layer_shapes
 from nvfp4kit.kernels.gpu import tiles
 
-ROWS = [4096, 1024, 512, 384, 256, 192, 128, 96, 64, 33, 32, 16, 8]
+ROWS = [4096, 1024, 512, 384, 256, 192, 128, 96, 64, 33, 32, 16, 8, 4, 1]
 # Beside the named models' layers: one part of K with few columns, and with very many.
 LAYERS = [*layer_shapes("llama-3.1-8b"), *(s for name in SHAPES for s in layer_shapes(name))]
 LAYERS += [(4096, 512), (12288, 4096), (131072, 1024)]
@@ -22,7 +25,8 @@ def variant(route, m, n, k, fp8=False):
     steps = -(-k // tiles.STEP)
     parts = -(-steps // tiles.steps_per_part(n, k))
     if route == "hopper":
-        return tiles.hopper_tile(m, n, steps, parts, 132, fp8), parts > 1
+        stacked = not fp8 and tiles.stacked_tile(m, n, k, tiles.steps_per_part(n, k), 132)
+        return stacked or tiles.hopper_tile(m, n, steps, parts, 132, fp8), parts > 1
     return tiles.portable_tile(m, parts, route == "fp32"), parts > 1
 
 
@@ -44,20 +48,67 @@ def test_fp8_weights_get_one_chunk_of_rows_and_whole_steps():
     for tile, _ in cases("hopper", fp8=True):
         assert tile.depth == tiles.STEP
         assert tile.rows.bit_count() == 1
+        assert not (tile.stream or tile.sync)
+
+
+@pytest.fixture
+def hopper():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an sm_90 GPU")
+
+
+def choose(monkeypatch, tile):
+    def chosen(m, n, steps, parts, *_):
+        return tile._replace(partial=tile.partial and parts > 1)
+
+    monkeypatch.setattr(tiles, "hopper_tile", chosen)
+
+
+def name(tile):
+    return f"{tile.rows}x{tile.columns}x{tile.depth}" + "p" * tile.partial + "s" * tile.stream
 
 
 @needs_gpu
 @pytest.mark.parametrize("extra", [96, 8, 3])  # TMA cannot store rows of an odd length
-@pytest.mark.parametrize("tile", tiles._STEP_TIMES, ids=str)
-def test_a_hopper_tile_keeps_the_bits_at_ragged_edges(tile, extra, monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs an sm_90 GPU")
-    n = extra + (12288 if tile == tiles._TALL else 4096)
+@pytest.mark.parametrize("tile", tiles._STEP_TIMES, ids=name)
+def test_a_hopper_tile_keeps_the_bits_at_ragged_edges(tile, extra, monkeypatch, hopper):
+    n = extra + (12288 if tile == tiles._TALL_FP8 else 4096)
     weight, x = random_weight(n, 2896, "cuda"), torch.randn(333, 2896, device="cuda").bfloat16()
     bias = torch.randn(n, device="cuda").bfloat16()
     expected = torch.cat([nvfp4_matmul(rows, weight, bias) for rows in x.split(32)])
-    monkeypatch.setattr(tiles, "hopper_tile", lambda *_: tile)
+    choose(monkeypatch, tile)
     assert torch.equal(nvfp4_matmul(x, weight, bias), expected)
+
+
+@needs_gpu
+@pytest.mark.parametrize("glu", [False, True], ids=["plain", "glu"])
+@pytest.mark.parametrize("width", [4096, 12288], ids=["parts", "one part"])
+@pytest.mark.parametrize("tile", [tile for tile in tiles._STEP_TIMES if tile.stream], ids=name)
+def test_stream_k_keeps_the_bits_however_tiles_are_shared(tile, width, glu, monkeypatch, hopper):
+    """From one tile that passes through many programs, to several waves before the shared ones."""
+    multiply = partial(glu_matmul, name="silu") if glu else joined_matmul
+    for m, n, k in [(40, 64, 4096), (200, 5120, 2896), (333, 12384, 1104), (1500, 9024, 528)]:
+        weight, x = random_weight(n, k, "cuda"), torch.randn(m, k, device="cuda").bfloat16()
+        expected = torch.cat([multiply(rows, weight, None, width) for rows in x.split(32)])
+        with monkeypatch.context() as patch:
+            choose(patch, tile)
+            for scale in (1, -1, 1):  # Sums left over from the call before would show.
+                assert torch.equal(multiply(scale * x, weight, None, width), expected) == (
+                    scale == 1
+                )
+
+
+@needs_gpu
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (6147, 3584), (24, 2048), (12000, 2560)])
+def test_stacked_parts_keep_the_bits_and_keep_rows_apart(n, k, hopper):
+    weight, x = random_weight(n, k, "cuda"), torch.randn(40, k, device="cuda").bfloat16()
+    x[1, k // 2] = torch.inf
+    bias = torch.randn(n, device="cuda").bfloat16()
+    expected = nvfp4_matmul(x, weight, bias)
+    for m in range(1, 5):
+        assert tiles.stacked_tile(m, n, k, tiles.steps_per_part(n, k), 132)
+        found = nvfp4_matmul(x[:m], weight, bias)
+        torch.testing.assert_close(found, expected[:m], rtol=0, atol=0, equal_nan=True)
 
 
 @needs_gpu

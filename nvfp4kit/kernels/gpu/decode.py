@@ -22,6 +22,15 @@ def _scale_ptx(kind: str, mantissa: int, factors: tuple[int, ...]) -> str:
     return f"{{.reg .b32 a, b, f, z; mov.b32 z, 0x80008000; {body} mov.b32 $0, a; mov.b32 $1, b;}}"
 
 
+def _quad_ptx(kind: str, mantissa: int, factors: tuple[int, ...]) -> str:
+    """The same for two words, where each of a quad's lanes expands one block for all four."""
+    left, mask = mantissa - 3, (0x7F << mantissa - 3) * 0x10001
+    lines = [f"add.u32 a, $5, {left}; shf.l.wrap.b32 a, $4, $4, a; and.b32 a, a, {mask:#x};"]
+    lines += [f"mov.b32 f, {x * 0x10001:#x}; fma.rn.{kind}x2 a, a, f, z;" for x in factors]
+    lines += [f"shfl.sync.idx.b32 ${lane}, a, {lane}, 0x1c1f, -1;" for lane in range(4)]
+    return f"{{.reg .b32 a, f, z; mov.b32 z, 0x80008000; {' '.join(lines)}}}"
+
+
 def _code_ptx(kind: str, keep: int, factors: tuple[int, int], addend: int) -> str:
     """One word of eight codes, and its two scales, to eight 16-bit weights."""
     lines = ["mov.b32 {l, h}, $9; mov.b32 s0, {l, l}; mov.b32 s1, {h, h};"]
@@ -55,6 +64,8 @@ FP16_BYTES = tl.constexpr(_byte_ptx("f16", 10, 0x5C00))  # 2^8
 # FP16 reads code / 2^14 and scale / 2^8; the factor is 2^15.
 BF16_SCALES = tl.constexpr(_scale_ptx("bf16", 7, (0x7B80, 0x7B00)))
 FP16_SCALES = tl.constexpr(_scale_ptx("f16", 10, (0x7800,)))
+BF16_QUAD = tl.constexpr(_quad_ptx("bf16", 7, (0x7B80, 0x7B00)))
+FP16_QUAD = tl.constexpr(_quad_ptx("f16", 10, (0x7800,)))
 # For BF16 the factor makes two copies of a code, one for the sign and one for the magnitude. In
 # FP16 those would overlap, so a run of ones carries the sign up. Its factors end in a needless 1:
 # a power of two compiles to LEA, on the integer pipe that the masks already fill, and not to IMAD.
@@ -76,11 +87,23 @@ def expand_scales(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def share_scales(words: tl.tensor, odd: tl.tensor, DTYPE: tl.constexpr) -> tuple:
+    """The pairs of scales of four blocks, in half the instructions of `expand_scales`. Lane t of
+    each quad brings the word that holds block t, and whether t is odd."""
+    return tl.inline_asm_elementwise(
+        FP16_QUAD if tl.float16 == DTYPE else BF16_QUAD,
+        "=r,=r,=r,=r,r,r", [words, 24 * odd], dtype=(tl.int32,) * 4, is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
 def decode(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Code words [groups, blocks, 4, 8] and scale pairs to a tile [groups * 16, blocks * 16]."""
+    if len(scales.shape) == 3:  # Without an axis for the lanes of a quad.
+        scales = scales[:, :, None, :]
     a0, a1, b0, b1, c0, c1, d0, d1 = tl.inline_asm_elementwise(
         FP16_CODES if tl.float16 == DTYPE else BF16_CODES,
-        "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, scales[:, :, None, :]],
+        "=h,=h,=h,=h,=h,=h,=h,=h,r,r", [words, scales],
         dtype=(DTYPE.value,) * 8, is_pure=True, pack=1,
     )  # fmt: skip
     upper = tl.join(tl.join(a0, a1), tl.join(b0, b1))

@@ -36,16 +36,18 @@ def uses_hopper_route(x: Tensor | QuantizedInputs) -> bool:
 
 
 def _route(
-    x: Tensor | QuantizedInputs, weight: Weight, width: int
+    x: Tensor | QuantizedInputs, weight: Weight, width: int, plain: bool
 ) -> tuple[Callable[..., None], tiles.Tile, int]:
-    """The kernel, its tile, and the steps in each part of K."""
+    """The kernel, its tile, and the steps in each part of K. `plain`: no GLU, no deferred sum."""
     m, (n, k), processors = x.shape[0], weight.shape, card(x.device).processors
     steps, part_steps = ceil_div(k, tiles.STEP), tiles.steps_per_part(width, k)
     parts, on_hopper = ceil_div(steps, part_steps), uses_hopper_route(x)
     if isinstance(x, QuantizedInputs) and isinstance(weight, NVFP4Tensor):
         return gemm_blackwell.multiply, tiles.blackwell_tile(m, parts), part_steps
     if on_hopper:
-        tile = tiles.hopper_tile(m, n, steps, parts, processors, isinstance(weight, FP8Tensor))
+        fp8 = isinstance(weight, FP8Tensor)
+        tile = tiles.stacked_tile(m, n, k, part_steps, processors) if plain and not fp8 else None
+        tile = tile or tiles.hopper_tile(m, n, steps, parts, processors, fp8)
         return gemm_hopper.multiply, tile, part_steps
     multiply = matmul.multiply_fp8 if isinstance(weight, FP8Tensor) else gemm_portable.multiply
     return multiply, tiles.portable_tile(m, parts, x.dtype == torch.float32), part_steps
@@ -59,7 +61,7 @@ def quantized_matmul(
         return int8_gemm.matmul(x, weight, bias, defer, glu)  # type: ignore[arg-type]
     x, m, (n, k) = aligned(x) if isinstance(x, Tensor) else x, x.shape[0], weight.shape
     empty = partial(torch.empty, dtype=x.dtype, device=x.device)
-    multiply, tile, part_steps = _route(x, weight, width)
+    multiply, tile, part_steps = _route(x, weight, width, not (defer or glu))
     stored: tuple[Tensor, ...]
     if isinstance(weight, FP8Tensor):
         stored = (aligned(weight.values.view(torch.uint8)),)

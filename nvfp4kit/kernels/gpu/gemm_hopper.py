@@ -8,7 +8,11 @@ the output of this one.
 
 A tile of 192 rows is three chunks of 64 that share each decoded operand, since Gluon's shapes are
 powers of two. For a GLU the weight is seen as [2, N / 2, K], so a consumer has gate and up of its
-outputs. FP8 inputs take the loop of fp8_hopper.py.
+outputs. The consumers' loops are in decode_hopper.py, and for FP8 inputs in fp8_hopper.py.
+
+A stacked tile adds up split-K's parts with no second kernel. With P parts, the weight is seen as
+[N * P, K / P] in groups of 16 rows, and x as [M * P, K / P]. So each warp has one part of 16
+outputs, and the rows of x that would be padding hold its other parts.
 """
 
 from dataclasses import dataclass
@@ -24,55 +28,18 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nvfp4kit.kernels.dense import Epilogue
 from nvfp4kit.kernels.gpu.activations import activate
-from nvfp4kit.kernels.gpu.decode import decode, expand_scales, widen_fp8
+from nvfp4kit.kernels.gpu.decode_hopper import sum_few_rows, sum_part, zeros
 from nvfp4kit.kernels.gpu.fp8_hopper import LINES, sum_fp8
-from nvfp4kit.kernels.gpu.hopper import (
-    advance,
-    barriers,
-    describe,
-    load_tile,
-    previous,
-    sync,
-    tile_of,
-)
+from nvfp4kit.kernels.gpu.hopper import barriers, describe, load_tile, sync
 from nvfp4kit.kernels.gpu.launch import card, execute, launch, prefetch
 from nvfp4kit.kernels.gpu.split_k import finish, touch_scale
-from nvfp4kit.kernels.gpu.tiles import STEP, Tile, fp8_stages
+from nvfp4kit.kernels.gpu.stream_k import READY, hand_on, locate, signal, take_over, turns, watch
+from nvfp4kit.kernels.gpu.tiles import STEP, STREAM_STEPS, Tile, fp8_stages
 from nvfp4kit.kernels.inputs import QuantizedInputs
 from nvfp4kit.kernels.sizes import ceil_div
 
 # How much of the weight to ask into L2 while the kernel before this one still runs.
 PREFETCH_BYTES = 5 << 20
-
-
-@gluon.constexpr_function
-def _word_layout(groups: int, blocks: int, warps: int, scales: bool) -> gl.DistributedLinearLayout:
-    """Gives each thread the words that decode to its own operand registers."""
-    rows = [[1 << bit, 0] for bit in range(groups.bit_length() - 1)]
-    split = warps.bit_length() - 1
-    first, width = (8, 4 * blocks) if scales else (32, 32 * blocks)
-    own = [[0, first << bit] for bit in range((width // first).bit_length() - 1)]
-    quad = [[0, 0], [0, 0]] if scales else [[0, 8], [0, 16]]
-    lanes = [*quad, [0, 1], [0, 2], [0, 4]]
-    return gl.DistributedLinearLayout(own + rows[split:], lanes, rows[:split], [], [groups, width])
-
-
-@gluon.jit
-def _locate(job: gl.tensor, work: gl.tuple, BM: gl.constexpr, BN: gl.constexpr) -> tuple:
-    """A job's first row, first column, part, and range of steps along K."""
-    M, N, steps, job_steps = work[:4]
-    tiles_m, tiles_n = gl.cdiv(M, BM), gl.cdiv(N, BN)
-    part, tile = job // (tiles_m * tiles_n), job % (tiles_m * tiles_n)
-    # Bands of eight row tiles keep the x that running programs share small enough for L2.
-    band, inside = tile // (8 * tiles_n) * 8, tile % (8 * tiles_n)
-    height = gl.minimum(tiles_m - band, 8)
-    first = part * job_steps
-    last = gl.minimum(first + job_steps, steps)
-    # TMA is slow to pad, so the last tile backs up over rows that another writes the same bits to.
-    row = gl.minimum(
-        (band + inside % height) * BM, gl.maximum(M - BM, 0) if work[6] is None else work[6]
-    )
-    return row, inside // height * BN, part, first, last
 
 
 @gluon.jit
@@ -115,138 +82,71 @@ def _load_stage(
 @gluon.jit
 def _feed(
     sources: gl.tuple, rings: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple,
-    C: gl.constexpr,
+    OWN: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
+    """One of FEEDERS warps, which load the stages in turn."""
     full, empty = rings[0][3], rings[0][4]
-    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
-    for job in range(gl.program_id(0), work[5], gl.num_programs(0)):
-        row, column, _part, first, last = _locate(job, work, C.BM, C.BN * len(rings))
-        if job == gl.program_id(0):
+    stage, phase, skip = gl.to_tensor(OWN), gl.to_tensor(1), gl.to_tensor(OWN)
+    for turn in range(turns(work)):
+        row, column, _part, first, last = locate(turn, work, C.BM, C.BN * len(rings))
+        if turn == 0:
             # This load may see stale data and is thrown away. It fetches the descriptors while
-            # the kernel before still runs. The other warps wait for real data, and so for that
+            # the kernel before still runs. The consumers wait for real data, and so for that
             # kernel too. Only then may the next matmul start, or several would crowd in.
-            _load_stage(sources, rings, stage, trial, row, column, first, C.BN)
-            mbarrier.wait(trial, 0)
+            if OWN == 0:
+                _load_stage(sources, rings, stage, trial, row, column, first, C.BN)
+                mbarrier.wait(trial, 0)
             execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
-        for step in range(first, last):
+        step = first + skip
+        while step < last:
             mbarrier.wait(empty.index(stage), phase)
             _load_stage(sources, rings, stage, full.index(stage), row, column, step, C.BN)
-            stage, phase = advance(stage, phase, full)
+            lap = stage + C.FEEDERS >= C.STAGES
+            stage, phase = gl.where(lap, OWN, stage + C.FEEDERS), phase ^ lap
+            step += C.FEEDERS
+        skip = (skip + first - last) & (C.FEEDERS - 1)
 
 
 @gluon.jit
-def _read_words(ring: gl.tuple, stage: gl.tensor, B: gl.constexpr, BN: gl.constexpr) -> tuple:
-    """The codes and the scales of each piece of B blocks."""
-    WORDS: gl.constexpr = _word_layout(BN // 16, B, gl.num_warps(), False)
-    PAIRS: gl.constexpr = _word_layout(BN // 16, B, gl.num_warps(), True)
-    loaded: gl.tuple = ()
-    for i in gl.static_range(ring[0].shape[2] // 16 // B):
-        words = tile_of(ring[1], stage).slice(i * B * 32, B * 32, dim=1).load(WORDS)
-        pairs = tile_of(ring[2], stage).slice(i * B * 4, B * 4, dim=1).load(PAIRS)
-        loaded += ((words.reshape(BN // 16, B, 4, 8), pairs),)
-    return loaded
-
-
-@gluon.jit
-def _zeros(ring: gl.tuple, MMA: gl.constexpr, BN: gl.constexpr) -> tuple:
-    ROWS: gl.constexpr = ring[0].shape[1]
-    totals: gl.tuple = ()
-    for _ in gl.static_range(ring[0].shape[0] // ring[3].shape[0]):
-        totals += (gl.zeros([BN, ROWS], gl.float32, MMA),)
-    return totals
-
-
-@gluon.jit
-def _retire(totals: gl.tuple, LEFT: gl.constexpr) -> tuple:
-    """Wait until at most LEFT pieces are still being multiplied."""
-    if len(totals) == 1:
-        return (hopper.warpgroup_mma_wait(LEFT, deps=[totals[0]]),)
-    else:
-        a, b, c = hopper.warpgroup_mma_wait(3 * LEFT, deps=[totals[0], totals[1], totals[2]])
-        return a, b, c
-
-
-@gluon.jit
-def sum_part(
-    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr,
-    B: gl.constexpr, BN: gl.constexpr, ALONE: gl.constexpr, PRELOAD: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """The sums of each chunk of rows, and the ring's next stage and phase.
-
-    With PRELOAD a step reads the next one's words. The last reads stale ones, which go unused.
-    """
-    xs, codes, _scales, full, empty = ring[:5]
-    FP8: gl.constexpr = codes.dtype == gl.uint8
-    PIECES: gl.constexpr = xs.shape[2] // 16 // B
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
-    totals = _zeros(ring, MMA, BN)
-    if PRELOAD:
-        mbarrier.wait(full.index(stage), phase)
-        loaded = _read_words(ring, stage, B, BN)
-    for step in range(steps):
-        if not PRELOAD:
-            mbarrier.wait(full.index(stage), phase)
-            if not FP8:
-                loaded = _read_words(ring, stage, B, BN)
-        following, its_phase = advance(stage, phase, full)
-        # Each piece has registers of its own, and is decoded again only after the wait that
-        # retires its last multiply. That is what keeps this loop free of races.
-        for i in gl.static_range(PIECES):
-            if FP8:
-                raw = tile_of(codes, stage).slice(i * B * 16, B * 16, dim=1).load(OPERAND)
-                tile = widen_fp8(raw, xs.dtype)
-            else:
-                pairs = expand_scales(loaded[i][1], xs.dtype)
-                pairs = gl.convert_layout(pairs, gl.SliceLayout(2, loaded[i][0].type.layout), True)
-                tile = gl.convert_layout(decode(loaded[i][0], pairs, xs.dtype), OPERAND, True)
-            running: gl.tuple = ()
-            for j in gl.static_range(len(totals)):
-                x = xs.index(stage * len(totals) + j).slice(i * B * 16, B * 16, dim=1)
-                x = x.permute((1, 0))
-                running += (hopper.warpgroup_mma(tile, x, totals[j], is_async=True),)
-            totals = running
-            if PRELOAD and i == max(PIECES - 2, 0):
-                mbarrier.wait(full.index(following), its_phase, pred=step < steps - 1)
-                coming = _read_words(ring, following, B, BN)
-            if ALONE:
-                totals = _retire(totals, 1)
-                if i == 0:
-                    mbarrier.arrive(empty.index(previous(stage, full)), pred=step > 0)
-        # The other consumer keeps the tensor cores busy. Were a multiply left in flight from one
-        # step to the next, ptxas would serialize them all.
-        if not ALONE:
-            totals = _retire(totals, 0)
-            mbarrier.arrive(empty.index(stage))
-        if PRELOAD:
-            loaded = coming
-        stage, phase = following, its_phase
-    if ALONE:
-        totals = _retire(totals, 0)
-        mbarrier.arrive(empty.index(previous(stage, full)))
-    return totals, stage, phase
+def _assist(
+    sources: gl.tuple, rings: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple,
+    relay: gl.tuple, WARP: gl.constexpr, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """The four warps beside the consumers."""
+    if WARP < C.FEEDERS:
+        _feed(sources, rings, trial, work, WARP, C)
+    elif relay[0] is not None and WARP == 1:
+        signal(work, relay)
+    elif relay[0] is not None and WARP == 2:
+        watch(work, relay)
 
 
 @gluon.jit
 def _float_part(
-    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, MMA: gl.constexpr,
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, totals: gl.tuple,
     C: gl.constexpr,
 ) -> tuple:  # fmt: skip
+    MMA: gl.constexpr = totals[0].type.layout
     if ring[0].dtype.is_fp8():
         total, stage, phase = sum_fp8(ring, stage, phase, steps, MMA, C.BN)
         return (total,), stage, phase
+    elif C.SYNC:
+        return sum_few_rows(ring, stage, phase, steps, totals[0], C.B)
     else:
-        return sum_part(ring, stage, phase, steps, MMA, C.B, C.BN, C.CONSUMERS == 1, C.PRELOAD)
+        return sum_part(ring, stage, phase, steps, totals, C.B, C.CONSUMERS == 1, C.PRELOAD)
 
 
 @gluon.jit
 def _add_parts(
-    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, part_steps: gl.tensor,
-    MMA: gl.constexpr, C: gl.constexpr,
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, span: gl.tuple, empty: gl.tuple,
+    relay: gl.tuple, C: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    totals = _zeros(ring, MMA, C.BN)
-    for done in range(0, steps, part_steps):
-        count = gl.minimum(part_steps, steps - done)
-        part, stage, phase = _float_part(ring, stage, phase, count, MMA, C)
+    first, last, part_steps = span
+    totals = empty
+    for step in range(first, last, part_steps):
+        count = gl.minimum(part_steps, last - step)
+        part, stage, phase = _float_part(ring, stage, phase, count, empty, C)
+        totals = take_over(totals, gl.where(step == first, first, 0), *relay)
         added: gl.tuple = ()
         for i in gl.static_range(len(totals)):
             added += (totals[i] + part[i],)
@@ -255,30 +155,37 @@ def _add_parts(
 
 
 @gluon.jit
+def _flat_halves(total: gl.tensor) -> tuple:
+    """Each thread's first and last 64 sums of [64, 256], without moving them."""
+    FLAT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+    flat = total.reshape(4, 2, 8, 2, 16, 4, 2).permute(4, 0, 2, 5, 1, 6, 3).reshape(8192, 2)
+    low, high = gl.split(flat)
+    return gl.convert_layout(low, FLAT, True), gl.convert_layout(high, FLAT, True)
+
+
+@gluon.jit
 def _add_tall_parts(
-    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, steps: gl.tensor, part_steps: gl.tensor,
-    MMA: gl.constexpr, C: gl.constexpr,
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, span: gl.tuple, empty: gl.tuple,
+    relay: gl.tuple, C: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """For sums [64, 256], which would not fit the registers twice. Half of the total waits in the
     output's buffer, in the order in which threads hold it."""
-    FLAT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
+    first, last, part_steps = span
     parked = ring[6]._reinterpret(gl.float32, [8192], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    low, high = gl.zeros([8192], gl.float32, FLAT), gl.zeros([8192], gl.float32, FLAT)
-    for done in range(0, steps, part_steps):
-        if done > 0:
+    low, high = _flat_halves(take_over(empty, first, *relay)[0])
+    for step in range(first, last, part_steps):
+        if step > 0:
             _await_output()
             parked.store(high)
-        count = gl.minimum(part_steps, steps - done)
-        part, stage, phase = _float_part(ring, stage, phase, count, MMA, C)
-        flat = part[0].reshape(4, 2, 8, 2, 16, 4, 2).permute(4, 0, 2, 5, 1, 6, 3).reshape(8192, 2)
-        first, second = gl.split(flat)
-        low += gl.convert_layout(first, FLAT, True)
-        high = gl.convert_layout(second, FLAT, True)
-        if done > 0:
-            high += parked.load(FLAT)
+        count = gl.minimum(part_steps, last - step)
+        part, stage, phase = _float_part(ring, stage, phase, count, empty, C)
+        more, high = _flat_halves(part[0])
+        low += more
+        if step > 0:
+            high += parked.load(high.type.layout)
     high += 0.0  # Every other total starts from zero, which turns -0 into 0.
     total = gl.join(low, high).reshape(16, 4, 8, 4, 2, 2, 2).permute(1, 4, 2, 6, 0, 3, 5)
-    return (gl.convert_layout(total.reshape(64, 256), MMA, True),), stage, phase
+    return (gl.convert_layout(total.reshape(64, 256), empty[0].type.layout, True),), stage, phase
 
 
 @gluon.jit
@@ -356,7 +263,7 @@ def _store(
         own = column + gl.arange(0, C.BN, gl.SliceLayout(1, MMA))[:, None]
         y = finish(total, own, own < N, epilogue).to(Y.dtype.element_ty)
         y = gl.convert_layout(y, MMA if BM <= 16 else WIDE)
-    # Tells the compiler what it cannot see through `skip` and the halving: stores can be wide.
+    # Tells the compiler what it cannot see through the offset and the halving: stores can be wide.
     columns = column // 8 * 8 + gl.arange(0, y.shape[0], gl.SliceLayout(1, y.type.layout))[:, None]
     rows = gl.arange(0, BM, gl.SliceLayout(0, y.type.layout))[None, :]
     out = Y + (part * M + row).to(gl.int64) * width + (rows * width + columns)
@@ -365,28 +272,57 @@ def _store(
 
 
 @gluon.jit
-def _multiply(
-    ring: gl.tuple, work: gl.tuple, output: gl.tuple, skip: gl.tensor,
-    C: gl.constexpr,
+def _store_stacked(
+    total: gl.tensor, Y: gl.tensor, column: gl.tensor, M: gl.tensor, N: gl.tensor,
+    epilogue: gl.tuple,
 ) -> None:  # fmt: skip
-    """Takes the BN columns of each job that follow its first `skip`."""
-    M, N, _, _, part_steps, jobs = work[:6]
-    Y, Out, epilogue = output
+    """`total` has each part of 16 columns times each part of x. Add those that match, in order."""
+    PARTS: gl.constexpr = total.shape[0] // 16
+    ROWS: gl.constexpr = total.shape[1] // PARTS
+    OWN: gl.constexpr = gl.BlockedLayout([1, PARTS * PARTS], [32, 1], [gl.num_warps(), 1], [0, 1])
+    pairs = total.reshape(PARTS, 16, ROWS, PARTS).permute(2, 1, 0, 3)
+    pairs = gl.convert_layout(pairs.reshape(ROWS * 16, PARTS * PARTS), OWN)
+    bits = pairs.to(gl.int32, bitcast=True)  # The compiler drops additions of an integer zero.
+    pair = gl.arange(0, PARTS * PARTS, gl.SliceLayout(0, OWN))[None, :]
+    y = gl.zeros([ROWS * 16], gl.float32, gl.SliceLayout(1, OWN))
+    for part in gl.static_range(PARTS):
+        y += gl.sum(gl.where(pair == part * (PARTS + 1), bits, 0), 1).to(gl.float32, bitcast=True)
+    place = gl.arange(0, ROWS * 16, gl.SliceLayout(1, OWN))
+    rows, columns = place // 16, column + place % 16
+    y = finish(y, columns, columns < N, epilogue)
+    gl.store(Y + rows * N + columns, y, (rows < M) & (columns < N))
+
+
+@gluon.jit
+def _multiply(
+    ring: gl.tuple, work: gl.tuple, output: gl.tuple, consumer: gl.constexpr, C: gl.constexpr
+) -> None:
+    M, N, steps, _, part_steps = work[:5]
+    Y, Out, epilogue, slots = output
     ROWS: gl.constexpr = min(ring[0].shape[1], 256)
     DEPTH: gl.constexpr = 256 // ring[0].dtype.primitive_bitwidth
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, ROWS, DEPTH])
+    MMA: gl.constexpr = gl.NVMMADistributedLayout(
+        [2 if C.SYNC else 3, 0], [gl.num_warps(), 1], [16, 8] if C.SYNC else [16, ROWS, DEPTH]
+    )
+    slot = gl.program_id(0) * C.CONSUMERS + consumer
+    relay = slots, slot - C.CONSUMERS
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        row, column, part, first, last = _locate(job, work, C.BM, C.BN * C.CONSUMERS)
-        column += skip
-        steps = last - first
+    for turn in range(turns(work)):
+        row, column, part, first, last = locate(turn, work, C.BM, C.BN * C.CONSUMERS)
+        column += consumer * C.BN
+        span, empty = (first, last, part_steps), zeros(ring, MMA, C.BN)
         if not C.SERIAL:
-            totals, stage, phase = _float_part(ring, stage, phase, steps, MMA, C)
+            totals = take_over(empty, first, *relay)
+            totals, stage, phase = _float_part(ring, stage, phase, last - first, totals, C)
         elif C.BM == 256:
-            totals, stage, phase = _add_tall_parts(ring, stage, phase, steps, part_steps, MMA, C)
+            totals, stage, phase = _add_tall_parts(ring, stage, phase, span, empty, relay, C)
         else:
-            totals, stage, phase = _add_parts(ring, stage, phase, steps, part_steps, MMA, C)
-        if Out is not None:
+            totals, stage, phase = _add_parts(ring, stage, phase, span, empty, relay, C)
+        if slots[0] is not None and last < steps:
+            hand_on(totals, slots, slot)
+        elif C.STACK > 1:
+            _store_stacked(totals[0], Y, column // C.STACK, M, N // C.STACK, epilogue)
+        elif Out is not None:
             _send(totals, ring[6], Out, row, column, N, epilogue)
         else:
             for i in gl.static_range(len(totals)):
@@ -415,40 +351,41 @@ def _prefetch(
 
 
 @gluon.constexpr_function
-def _stacked(count: int, shape: list[int]) -> list[int]:
+def _ring_shape(count: int, shape: list[int]) -> list[int]:
     return [count, *shape]
 
 
 @gluon.jit
 def stages(source: tma.tensor_descriptor, C: gl.constexpr) -> gl.shared_memory_descriptor:
     return gl.allocate_shared_memory(
-        source.dtype, _stacked(C.STAGES, source.block_shape), source.layout
+        source.dtype, _ring_shape(C.STAGES, source.block_shape), source.layout
     )
 
 
-@gluon.jit(do_not_specialize=["M", "steps", "job_steps", "part_steps", "jobs", "ahead"])
+@gluon.jit(do_not_specialize=["M", "steps", "job_steps", "part_steps", "jobs", "grain", "ahead"])
 def _kernel(
     X: tma.tensor_descriptor, Codes: tma.tensor_descriptor, Scales: tma.tensor_descriptor,
     CodeWords: gl.tensor, ScaleWords: gl.tensor, Lines: tma.tensor_descriptor, Y: gl.tensor,
     Out: tma.tensor_descriptor, epilogue: gl.tuple, M: gl.tensor, N: gl.tensor,
     steps: gl.tensor, job_steps: gl.tensor, part_steps: gl.tensor, jobs: gl.tensor,
-    ahead: gl.tensor, C: gl.constexpr, ARCH: gl.constexpr,
+    grain: gl.tensor, Slots: gl.tensor, ready: gl.tensor, ahead: gl.tensor, C: gl.constexpr,
+    ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Without `Scales`, the codes are the bytes of an FP8 weight."""
+    """Without `Scales`, the codes are the bytes of an FP8 weight. Stream-K has a `grain`."""
     # Eight-bit inputs are padded already, so their last tile need not back up.
-    work = (M, N, steps, job_steps, part_steps, jobs, None if Lines is None else M)
+    work = (M, N, steps, job_steps, part_steps, jobs, None if Lines is None else M, grain)
     sources = X, Codes, Scales, Lines
-    _, column, _, first, _ = _locate(gl.program_id(0), work, C.BM, C.BN * C.CONSUMERS)
+    _, column, _, first, _ = locate(0, work, C.BM, C.BN * C.CONSUMERS)
     _prefetch(CodeWords, Codes, column, first, ahead, C)
     if Scales is not None:
         _prefetch(ScaleWords, Scales, column, first, ahead, C)
     touch_scale(epilogue)
     CHUNKS: gl.constexpr = C.BM // X.block_shape[0]
-    xs = gl.allocate_shared_memory(X.dtype, _stacked(C.STAGES * CHUNKS, X.block_shape), X.layout)
+    xs = gl.allocate_shared_memory(X.dtype, _ring_shape(C.STAGES * CHUNKS, X.block_shape), X.layout)
     full, empty = barriers(C.STAGES, 1), barriers(C.STAGES, C.CONSUMERS)
     lines = xs
     if Lines is not None:
-        SHAPE: gl.constexpr = _stacked(C.STAGES * LINES, Lines.block_shape)
+        SHAPE: gl.constexpr = _ring_shape(C.STAGES * LINES, Lines.block_shape)
         lines = gl.allocate_shared_memory(Lines.dtype, SHAPE, Lines.layout)
     rings: gl.tuple = ()
     for _consumer in gl.static_range(C.CONSUMERS):
@@ -456,31 +393,39 @@ def _kernel(
         buffer = xs
         if Out is not None:
             buffer = gl.allocate_shared_memory(
-                Out.dtype, _stacked(CHUNKS, Out.block_shape), Out.layout
+                Out.dtype, _ring_shape(CHUNKS, Out.block_shape), Out.layout
             )
         elif C.SERIAL and C.BM == 256:
             buffer = gl.allocate_shared_memory(X.dtype, [1, C.BM, C.BN], X.layout)
         scales = codes if Scales is None else stages(Scales, C)
         rings += ((xs, codes, scales, full, empty, lines, buffer),)
-    trial, output = barriers(1, 1).index(0), (Y, Out, epilogue)
+    relay = (Slots,)
+    if Slots is not None:
+        relay = Slots, ready, barriers(1, C.CONSUMERS).index(0), barriers(1, 1).index(0)
+    trial, output = barriers(1, 1).index(0), (Y, Out, epilogue, relay)
     if C.CONSUMERS == 1:
         gl.warp_specialize(
             [
                 (_multiply, (rings[0], work, output, 0, C)),
-                (_feed, (sources, rings, trial, work, C)),
+                (_assist, (sources, rings, trial, work, relay, 0, C)),
+                (_assist, (sources, rings, trial, work, relay, 1, C)),
+                (_assist, (sources, rings, trial, work, relay, 2, C)),
+                (_assist, (sources, rings, trial, work, relay, 3, C)),
             ],
-            [1],
-            [24],
+            [1, 1, 1, 1],
+            [24, 24, 24, 24],
         )
     else:
         gl.warp_specialize(
             [
                 (_multiply, (rings[0], work, output, 0, C)),
-                (_multiply, (rings[1], work, output, C.BN, C)),
-                (_feed, (sources, rings, trial, work, C)),
+                (_multiply, (rings[1], work, output, 1, C)),
+                (_assist, (sources, rings, trial, work, relay, 0, C)),
+                (_assist, (sources, rings, trial, work, relay, 1, C)),
+                (_assist, (sources, rings, trial, work, relay, 2, C)),
             ],
-            [4, 1],
-            [240, 24],
+            [4, 1, 1, 1],
+            [240, 24, 24, 24],
         )
 
 
@@ -495,6 +440,9 @@ class _Constants:
     STAGES: gl.constexpr
     BM: gl.constexpr
     PRELOAD: gl.constexpr
+    SYNC: gl.constexpr
+    FEEDERS: gl.constexpr
+    STACK: gl.constexpr
 
 
 @cache
@@ -502,6 +450,7 @@ def _constants(tile: Tile, serial: bool, glu: str | None, fp8: bool, narrow: boo
     count = fp8_stages(tile, narrow) if fp8 else tile.stages
     values: tuple[int, ...] = tile.consumers, tile.columns // tile.consumers, tile.blocks, count
     values += tile.rows, tile.preload and not fp8
+    values += tile.sync, 4 if tile.sync else 1, tile.stack
     return _Constants(*map(gl.constexpr, (tile.partial, serial, glu, *values)))
 
 
@@ -511,11 +460,22 @@ def multiply(
 ) -> None:  # fmt: skip
     """Fill `out`: the result [M, N], its FP32 parts if `tile.partial`, or its GLU [M, N / 2]."""
     (m, k), n = x.shape, out.shape[-1] * (2 if glu else 1)
+    if (stack := tile.stack) > 1:
+        x, n, k = x.view(m * stack, -1), n * stack, k // stack
+        stored = tuple(words.view(len(words) * stack, -1) for words in stored)
     depth, fp8 = tile.depth, len(stored) == 1
     steps, part_steps = ceil_div(k, depth), part_steps * STEP // depth
     job_steps = part_steps if tile.partial else steps
     jobs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * ceil_div(steps, job_steps)
     programs = min(jobs, card(x.device).processors * tile.resident)
+    relay: tuple[Any, ...] = None, None, None
+    if tile.stream:
+        grain = part_steps if steps > part_steps else STREAM_STEPS * STEP // depth
+        # No more programs than shorten the longest share: those in step with each other share x.
+        grains = jobs * ceil_div(steps, grain)
+        programs = ceil_div(grains, ceil_div(grains, card(x.device).processors))
+        size = programs * (tile.rows * tile.columns + 32)
+        relay = grain, out.new_empty(size, dtype=torch.float32), READY
     step_bytes = tile.columns * depth * (16 if fp8 else 9) // 16
     ahead = min(job_steps, PREFETCH_BYTES // (programs * step_bytes))
 
@@ -543,7 +503,7 @@ def multiply(
     launch(
         _kernel, (programs,), x.device,
         describe(rows, [height, depth]), *weight, lines, out, target, tuple(epilogue),
-        m, n, steps, job_steps, part_steps, jobs, ahead,
+        m, n, steps, job_steps, part_steps, jobs, *relay, ahead,
         C=_constants(tile, job_steps > part_steps, glu, fp8, lines is not None),
         num_warps=tile.warps // tile.consumers, maxnreg=tile.registers,
     )  # fmt: skip

@@ -11,7 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nvfp4kit.kernels.gpu import moe_tile
-from nvfp4kit.kernels.gpu.gemm_hopper import halves, stages, sum_part
+from nvfp4kit.kernels.gpu.decode_hopper import sum_part, zeros
+from nvfp4kit.kernels.gpu.gemm_hopper import halves, stages
 from nvfp4kit.kernels.gpu.hopper import advance, barriers, describe, load_tile
 from nvfp4kit.kernels.gpu.launch import execute, launch
 from nvfp4kit.kernels.gpu.tiles import STEP, Tile
@@ -69,8 +70,8 @@ def _multiply(
         rows = moe_tile.weight_rows(inside, tile_n, N, C.BN, G.GLU)
         scale, bias = moe_tile.scale_and_bias(vectors, expert, rows, N, True)
         zero = gl.to_tensor(0)
-        total = sum_part(ring, zero, zero, steps, MMA, C.B, C.BN, True, False)[0][0]
-        y = (total * scale + bias).to(ring[0].dtype)
+        totals = sum_part(ring, zero, zero, steps, zeros(ring, MMA, C.BN), C.B, True, False)[0]
+        y = (totals[0] * scale + bias).to(ring[0].dtype)
         if G.GLU:
             y, up = halves(y)
         else:

@@ -86,7 +86,8 @@ def summed(x: Tensor | SplitSum) -> Tensor:
     parts = x.parts.contiguous()
     y, n = parts.new_empty(x.shape, dtype=x.dtype), x.shape[1:].numel()
     source, count = operand(x._replace(parts=parts))
-    block = 512 if n > 128 else 128
+    # Many rows take wide blocks, so that all their programs can start under the matmul.
+    block = 1024 if len(y) > 64 and n >= 1024 else 512 if n > 128 else 128
     launch(
         _add_parts, (len(y) * ceil_div(n, block),), y.device, source, y, n, PARTS=count, BLOCK=block
     )

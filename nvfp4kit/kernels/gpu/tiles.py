@@ -27,6 +27,9 @@ class Tile(NamedTuple):
     depth: int = STEP  # columns of K in a stage
     preload: bool = False  # read a stage's words under the multiplies of the stage before
     staged: bool = False  # store the result through shared memory, by TMA
+    stream: bool = False  # Stream-K: programs share the last tiles evenly
+    sync: bool = False  # for few rows: `mma.sync`, and four producer warps
+    stack: int = 1  # parts of K that lie side by side in the tile, a warp for each
 
 
 def steps_per_part(n: int, k: int) -> int:
@@ -39,34 +42,42 @@ def steps_per_part(n: int, k: int) -> int:
     return max(ceil_div(steps, parts), min(steps, 4))
 
 
+_NARROW = Tile(128, 64, 4, 5, False, 1, 168, blocks=2, preload=True, staged=True)
 _PAIR = Tile(128, 128, 8, 4, False, 1, 168, consumers=2, staged=True)
-_TALL = _PAIR._replace(rows=256, stages=2, staged=False)  # for a K in one part
-_TALL_SPLIT = _PAIR._replace(rows=256, depth=64)  # for several: it parks sums in shared memory
+_THREE = _PAIR._replace(rows=192, stages=6, depth=64)
+_TALL = _PAIR._replace(rows=256, depth=64)
+_TALL_FP8 = _PAIR._replace(rows=256, stages=2, staged=False)
 # For more than 32 rows: each tile with its microseconds for one step, on a busy multiprocessor
 # and alone on it. They were fitted to an H100's times on the layers in bench/shapes.py.
 _STEP_TIMES = {
     Tile(64, 128, 4, 4, True, 2, 128): (0.49, 0.56),
-    Tile(64, 64, 4, 4, False, 2, 128): (0.28, 0.32),
-    Tile(128, 64, 4, 5, False, 1, 168, blocks=2, preload=True, staged=True): (0.41, 0.41),
+    Tile(64, 64, 4, 4, False, 2, 128): (0.28, 0.3),
     Tile(192, 64, 4, 3, False, 1, 168, staged=True): (0.6, 0.6),
-    Tile(128, 128, 8, 5, True, 1, 168): (0.76, 0.76),
-    _PAIR: (0.71, 0.71),
-    _PAIR._replace(rows=192, stages=6, depth=64, partial=True): (1.11, 1.11),
-    _PAIR._replace(rows=192, stages=6, depth=64): (1.06, 1.06),
-    _TALL: (1.32, 1.32),
-    _TALL_SPLIT: (1.32, 1.32),
+    Tile(128, 128, 8, 5, True, 1, 96): (0.76, 0.76),
+    _NARROW: (0.4, 0.4),
+    _NARROW._replace(stream=True): (0.44, 0.44),
+    _PAIR: (0.7, 0.7),
+    _PAIR._replace(stream=True): (0.76, 0.76),
+    _THREE._replace(partial=True): (1.11, 1.11),
+    _THREE: (1.04, 1.04),
+    _THREE._replace(stream=True): (1.1, 1.1),
+    _TALL: (1.28, 1.28),
+    _TALL._replace(stream=True): (1.32, 1.32),
+    _TALL_FP8: (1.32, 1.32),
 }
+STREAM_STEPS = 4  # Stream-K deals out whole parts, or so many steps of a K in one part
 
 
 def _suits(tile: Tile, m: int, n: int, parts: int, fp8: bool) -> bool:
     if tile.columns == 64 and m * n > 1 << 22:  # Rereading x so often would be bound by L2.
         return False
-    if tile == _TALL:
-        return parts == 1 and m >= tile.rows and n >= 12288
-    # FP8 tiles are swizzled over 128 columns of K, and FP8 inputs' loop takes one chunk of rows.
-    if tile == _TALL_SPLIT:
-        return parts > 1 and m >= tile.rows and not fp8
-    return tile.rows != 192 or (m > 128 and not fp8)
+    if tile == _TALL_FP8:
+        return fp8 and parts == 1 and m >= tile.rows and n >= 12288
+    # FP8 tiles are swizzled over 128 columns of K. FP8 inputs' loop takes one chunk of rows, and
+    # starts from zero.
+    if fp8 and (tile.depth != STEP or tile.rows == 192 or tile.stream):
+        return False
+    return m > 128 or tile.rows <= 128
 
 
 def _estimate(
@@ -77,10 +88,26 @@ def _estimate(
         busy, alone = 1.3 * busy, 1.3 * alone
     shares = parts if tile.partial else 1
     jobs = ceil_div(m, tile.rows) * ceil_div(n, tile.columns) * shares
+    if tile.stream:
+        each = parts if parts > 1 else ceil_div(steps, STREAM_STEPS)
+        longest = ceil_div(jobs * each, processors)
+        # A part does not wait for the one before it, until it is added. Other steps do.
+        longest = max(longest, each - (parts > 1 and tile.rows < 256))
+        return longest * ceil_div(steps, each) * busy + 1 + tile.rows * tile.columns / 8192
     waves, rest = divmod(ceil_div(jobs, processors), tile.resident)
     step = waves * tile.resident * busy + (max(alone, rest * busy) if rest else 0)
     adding = 0.7 + 1.6e-6 * shares * m * n if shares > 1 else 0
     return step * ceil_div(steps, shares) + adding
+
+
+def _few_rows(m: int, n: int, parts: int, processors: int, fp8: bool) -> Tile:
+    """Wider tiles where narrow ones would not all run at once."""
+    rows, sync = max(power_of_two(m), 8), m <= 16 and not fp8
+    if m > 16 or ceil_div(n, 64) * parts <= 4 * processors:
+        return Tile(rows, 64, 4, 4, True, 4, 64, sync=sync)
+    if ceil_div(n, 128) * parts <= 3 * processors:
+        return Tile(rows, 128, 4, 4, True, 3, 80, sync=sync)
+    return Tile(rows, 128, 4, 3, True, 4, 64, blocks=2)
 
 
 @lru_cache(maxsize=4096)
@@ -89,13 +116,19 @@ def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int, fp8: bo
         allowed = (tile for tile in _STEP_TIMES if _suits(tile, m, n, parts, fp8))
         problem = m, n, steps, parts, processors
         tile = min(allowed, key=lambda tile: _estimate(tile, _STEP_TIMES[tile], *problem))
-    elif m > 16 or ceil_div(n, 64) * parts <= 4 * processors:
-        tile = Tile(max(power_of_two(m), 8), 64, 4, 4, True, 4, 64)
-    elif ceil_div(n, 128) * parts <= 3 * processors:  # Wider tiles keep it to one wave.
-        tile = Tile(max(power_of_two(m), 8), 128, 4, 4, True, 3, 80)
     else:
-        tile = Tile(max(power_of_two(m), 8), 128, 4, 3, True, 4, 64, blocks=2)
+        tile = _few_rows(m, n, parts, processors, fp8)
     return tile._replace(partial=tile.partial and parts > 1)
+
+
+def stacked_tile(m: int, n: int, k: int, part_steps: int, processors: int) -> Tile | None:
+    """For up to four rows and four equal parts of K: a tile that needs no second kernel."""
+    if m > 4 or k != 4 * part_steps * STEP:
+        return None
+    # Programs that start early go wherever there is room. They spread evenly if there is room
+    # for a whole number of launches.
+    resident, registers = (4, 64) if ceil_div(n, 16 * processors) in (1, 2, 4) else (6, 40)
+    return Tile(8 if m <= 2 else 16, 64, 4, 4, False, resident, registers, sync=True, stack=4)
 
 
 def padded_rows(m: int) -> int:
