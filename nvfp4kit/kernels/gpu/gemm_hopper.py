@@ -401,7 +401,7 @@ def _kernel(
         rings += ((xs, codes, scales, full, empty, lines, buffer),)
     relay = (Slots,)
     if Slots is not None:
-        relay = Slots, ready, barriers(1, C.CONSUMERS).index(0), barriers(1, 1).index(0)
+        relay = Slots, ready, barriers(1, C.CONSUMERS).index(0), barriers(1, 1).index(0)  # type: ignore[assignment]
     trial, output = barriers(1, 1).index(0), (Y, Out, epilogue, relay)
     if C.CONSUMERS == 1:
         gl.warp_specialize(
@@ -461,7 +461,7 @@ def multiply(
     """Fill `out`: the result [M, N], its FP32 parts if `tile.partial`, or its GLU [M, N / 2]."""
     (m, k), n = x.shape, out.shape[-1] * (2 if glu else 1)
     if (stack := tile.stack) > 1:
-        x, n, k = x.view(m * stack, -1), n * stack, k // stack
+        x, n, k = x.view(m * stack, -1), n * stack, k // stack  # type: ignore[union-attr]
         stored = tuple(words.view(len(words) * stack, -1) for words in stored)
     depth, fp8 = tile.depth, len(stored) == 1
     steps, part_steps = ceil_div(k, depth), part_steps * STEP // depth
