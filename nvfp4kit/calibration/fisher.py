@@ -26,7 +26,7 @@ from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.kernels.gptq import TALLEST_GROUP
 from nvfp4kit.loading.offload import Linear
 from nvfp4kit.models.head import Head
-from nvfp4kit.models.layers import Group, Layer
+from nvfp4kit.models.layers import Group, Layer, hidden_size
 from nvfp4kit.models.outputs import Outputs
 from nvfp4kit.runtime.moe import Experts
 
@@ -235,7 +235,7 @@ def _output_widths(model: OffloadedModel, whole_layers: bool) -> dict[str, int]:
     groups = [group for group in model.groups if not group.layers[0].expert]
     widths = {group.name: _head_width(model, group) for group in groups}
     if whole_layers:
-        hidden = getattr(model.source.config.get_text_config(), "hidden_size", None)
+        hidden = hidden_size(model.source.config, model.groups)
         outputs = sum(layer.shape[0] for group in groups for layer in group.layers)
         most = max(min(WIDEST_BLOCK, int(BLOCK_BYTES / 8 / max(outputs, 1))), 1)
         for group in groups:
@@ -258,6 +258,7 @@ def _head_width(model: OffloadedModel, group: Group) -> int:
     # Ask the module first, since the width differs by layer in some models, such as Gemma 4.
     attention = model.model.get_submodule(group.unit.rpartition(".")[0])
     width = getattr(attention, "head_dim", None) or getattr(config, "head_dim", None)
-    width = width or getattr(attention, "key_value_proj_dim", None) or config.hidden_size // heads
+    width = width or getattr(attention, "key_value_proj_dim", None)
+    width = width or hidden_size(config, model.groups) // heads
     width = math.gcd(width, *(layer.shape[0] for layer in group.layers))
     return _largest_divisor(width, TALLEST_GROUP)

@@ -24,7 +24,7 @@ from nvfp4kit.invariance.recurrent import recurrent_forward
 from nvfp4kit.kernels.devices import free_bytes, release_cached
 from nvfp4kit.loading.offload import FastOnCPU, Linear, load_offloaded, set_linear, zero_output
 from nvfp4kit.models.head import Head, head_input
-from nvfp4kit.models.layers import Group, Layer, ancestors, owner_of
+from nvfp4kit.models.layers import Group, Layer, ancestors, hidden_size, owner_of
 from nvfp4kit.models.outputs import Batch, Outputs, on_device, outputs_of
 from nvfp4kit.models.source import Source, is_causal
 from nvfp4kit.runtime.moe import Experts, sparse_block
@@ -186,7 +186,7 @@ class OffloadedModel:
         # A backward pass runs outside the mode, and must compute a block again in the same way.
         again = partial(checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), fast()))
         forwards = {x: partial(again, x.forward) for x in blocks}
-        hidden = getattr(self.source.config.get_text_config(), "hidden_size", None) or 0
+        hidden = hidden_size(self.source.config, self.groups)
         checkpoints = len(forwards) * tokens * hidden * self.dtype.itemsize
 
         def start(_: nn.Module, __: Any, output: Any) -> Any:

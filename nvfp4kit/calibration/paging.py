@@ -24,7 +24,7 @@ from nvfp4kit.calibration import heap
 from nvfp4kit.checkpoint.shards import CPU
 from nvfp4kit.kernels.devices import free_bytes
 from nvfp4kit.kernels.sizes import power_of_two
-from nvfp4kit.models.layers import Group
+from nvfp4kit.models.layers import Group, hidden_size
 
 BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # in one of the replay's batches of rows
 # Of the free memory. The rest is for the allocator's holes, and for kernels that CUDA loads late.
@@ -54,7 +54,7 @@ def replay_bytes(
     dtype: torch.dtype,
 ) -> ReplayBytes:  # fmt: skip
     config, inputs = config.get_text_config(), [x.layers[0].shape[1] for x in groups]
-    hidden = getattr(config, "hidden_size", None) or min(inputs)
+    hidden = hidden_size(config, groups)
     widest = max(*inputs, (getattr(config, "num_experts_per_tok", None) or 0) * hidden)
     solving = max(28 * x.numel + 14 * k * k for x, k in zip(groups, inputs, strict=True))
     batch = min(tokens, BATCH_TOKENS[device.type]) * (widest + hidden) * 8 * dtype.itemsize

@@ -113,6 +113,10 @@ def fp8_scale_key(key: str, keys: Container[str]) -> str | None:
     return next((name for name in names if name in keys and name != key), None)
 
 
+def no_fp8_scale(key: str) -> CheckpointError:
+    return CheckpointError(f"{key} is in FP8, but has no {SCALES} or {SCALES}_inv")
+
+
 def _widened(headers: Mapping[str, Header], keeps_fp8: bool) -> dict[str, str]:
     found = {}
     for key, (kind, shape, *_) in headers.items():
@@ -161,7 +165,7 @@ def _sort_keys(headers: Mapping[str, Header]) -> tuple[list[StoredLayer], list[s
     if stray := next((key for key in others if key.endswith(scales)), None):
         raise CheckpointError(f"{stray} belongs to a layer that has no {CODES}")
     if bare := next((key for key in others if _is_fp8(headers[key])), None):
-        raise CheckpointError(f"{bare} is in FP8, but has no {SCALES} or {SCALES}_inv")
+        raise no_fp8_scale(bare)
     return layers, others
 
 

@@ -16,6 +16,7 @@ from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError, InputError
 from nvfp4kit.formats.spec import NVFP4
 from nvfp4kit.kernels.devices import free_bytes
+from nvfp4kit.models.layers import hidden_size
 from nvfp4kit.recipe.schema import GPTQ_ROWS, ROW, STEP_ROWS
 
 # Up to this many tokens a GPU calibrates in FP32 too. It costs little, and BF16 rounds massive
@@ -44,16 +45,10 @@ def compute_dtype(device: torch.device, tokens: int) -> torch.dtype:
     return torch.float32 if device.type == "cpu" or tokens <= FP32_TOKENS else torch.bfloat16
 
 
-def _hidden_size(plan: Plan) -> int:
-    """Some configs state none, and then it is the inputs of the narrowest layer."""
-    stated = getattr(plan.source.config.get_text_config(), "hidden_size", None)
-    return stated or min(layer.shape[1] for layer in plan.layers)
-
-
 def uses_fisher(plan: Plan, tokens: int) -> bool:
     """Fisher weights lower the effective number of tokens. With fewer than eight for each hidden
     unit, that costs as much as they gain. Smoothing needs their pass in any case."""
-    plenty = tokens > 8 * _hidden_size(plan)
+    plenty = tokens > 8 * hidden_size(plan.source.config, plan.groups)
     return plan.recipe.learns and (plenty or plan.recipe.smooth)
 
 
@@ -100,7 +95,7 @@ def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes:
     from nvfp4kit.calibration.model import CPU_ACTIVATION_BYTES
 
     config, inputs = plan.source.config.get_text_config(), max(x.shape[1] for x in plan.layers)
-    hidden = _hidden_size(plan)
+    hidden = hidden_size(config, plan.groups)
     blocks = getattr(config, "num_hidden_layers", None) or len(plan.groups) // 4
     # A backward pass keeps all that the block at hand computed, and on a CPU each block's input.
     batch = min(tokens, BACKWARD_TOKENS[device.type])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 from transformers.pytorch_utils import Conv1D
@@ -89,6 +89,12 @@ class Match:
     def linears(self) -> list[Layer]:
         """The layers, and the head if it is tied. That is not stored, but engines build it."""
         return [*self.layers, self.head] if self.head and self.head.tied_to else self.layers
+
+
+def hidden_size(config: PreTrainedConfig, groups: Iterable[Group]) -> int:
+    """Some configs state none, and then it is the inputs of the narrowest layer."""
+    stated = getattr(config.get_text_config(), "hidden_size", None)
+    return stated or min(group.layers[0].shape[1] for group in groups)
 
 
 def owner_of(model: PreTrainedModel, name: str) -> Any:

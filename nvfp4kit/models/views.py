@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from nvfp4kit.checkpoint.contents import fp8_scale_key
+from nvfp4kit.checkpoint.contents import fp8_scale_key, no_fp8_scale
 from nvfp4kit.checkpoint.quant_config import check_rotations, stated_in
 from nvfp4kit.checkpoint.scaled_fp8 import read_fp8, scale_block
 from nvfp4kit.checkpoint.shards import CPU, Entry, Pickles, Shards
 from nvfp4kit.errors import CheckpointError
-from nvfp4kit.formats.spec import CODES, FP8, KV_SCALES, SCALES
+from nvfp4kit.formats.spec import CODES, FP8, KV_SCALES
 from nvfp4kit.models.adapter import Adapter
 from nvfp4kit.models.mxfp4 import find_mxfp4
 from nvfp4kit.models.source import Source
@@ -138,7 +138,7 @@ def _decoded(source: Source, shards: Shards) -> Shards:
     hidden |= {key for key in entries if key.endswith((FP8.input_scale, *KV_SCALES))}
     for key in narrow:
         if not (scale := fp8_scale_key(key, entries)):
-            raise CheckpointError(f"{key} is in FP8, but has no {SCALES} or {SCALES}_inv")
+            raise no_fp8_scale(key)
         block = scale_block(key, entries[key].shape, entries[scale].shape, config)
         nbytes = entries[key].nbytes + entries[scale].nbytes
         read = partial(read_fp8, shards, key, scale, block)
