@@ -20,7 +20,7 @@ from nvfp4kit.errors import CheckpointError, InputError, first_line
 from nvfp4kit.generation.images import load_processor, read_image, source_of
 from nvfp4kit.models.outputs import Batch, count_inputs, count_tokens
 from nvfp4kit.models.source import Source, check_tokens, load_tokenizer, position_limit
-from nvfp4kit.recipe.schema import ROW
+from nvfp4kit.recipe.schema import ROW, rows_of_length
 
 # Encoders are given anything from a query to a page, so a long text is cut to these many
 # characters in turn. A record of up to WHOLE characters is one input.
@@ -225,6 +225,16 @@ def size_of(batch: Batch) -> int:
 
 def total_tokens(rows: Tensor | list[Batch]) -> int:
     return rows.numel() if isinstance(rows, Tensor) else sum(map(size_of, rows))
+
+
+def count_for(count: int, rows: Tensor | list[Batch]) -> int:
+    """How many of these rows or batches take the place of `count` rows of ROW tokens."""
+    return rows_of_length(count, rows.shape[1]) if isinstance(rows, Tensor) else count
+
+
+def usual_rows(rows: Tensor) -> int:
+    """The other way round."""
+    return max(rows.numel() // ROW, len(rows))
 
 
 def digest_of(batches: list[Batch]) -> str:

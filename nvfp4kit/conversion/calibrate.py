@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nvfp4kit.calibration.answers import lacks_answer, with_answers
-from nvfp4kit.calibration.batches import total_tokens
+from nvfp4kit.calibration.batches import count_for, total_tokens, usual_rows
 from nvfp4kit.calibration.fisher import extended, measure_fisher, weighed_rows
 from nvfp4kit.calibration.model import OffloadedModel, Rows
 from nvfp4kit.calibration.replay import WeightedRows
@@ -33,7 +33,7 @@ from nvfp4kit.methods.kv_scales import measure_kv_scales
 from nvfp4kit.methods.layerwise import count_fallbacks, quantize_layerwise, unreached_experts
 from nvfp4kit.models.outputs import count_inputs, count_tokens
 from nvfp4kit.models.source import is_causal
-from nvfp4kit.recipe.schema import BUNDLED, GPTQ_ROWS, ROW
+from nvfp4kit.recipe.schema import BUNDLED, GPTQ_ROWS
 from nvfp4kit.reporting.progress import Progress, counter
 
 # Under a budget of bits: the most rows for a trial of GPTQ, and to measure sensitivity on.
@@ -82,7 +82,9 @@ class Calibrator:
             rows = with_answers(self._model(torch.float32), rows, advance)
         summary, firsts = _summary(text.name, rows), self._first_tokens(text, rows)
         training = self._training_text(text, rows)
-        fitted = torch.cat([training.rows, training.continued])[:GPTQ_ROWS] if training else rows
+        fitted = rows
+        if training:
+            fitted = torch.cat([training.rows, training.continued])[: count_for(GPTQ_ROWS, rows)]
 
         # Both probes need FP32: they look for small differences between large sums.
         model = self._model(torch.float32)
@@ -166,9 +168,9 @@ class Calibrator:
         recipe, tokenizer = self.plan.recipe, text.tokenizer
         if not (recipe.distills and tokenizer and isinstance(rows, Tensor) and len(rows) > 1):
             return None
-        held_out, rest = rows.tensor_split([min(math.ceil(len(rows) / 16), HELD_OUT_ROWS)])
-        longer = max(rows.shape[1] // ROW, 1)
-        count = recipe.continued_rows(len(rows) * longer) // longer
+        held = min(math.ceil(len(rows) / 16), count_for(HELD_OUT_ROWS, rows))
+        held_out, rest = rows.tensor_split([held])
+        count = count_for(recipe.continued_rows(usual_rows(rows)), rows)
         continued = (
             rest[:0] if count < self.processes.size else self._generate_rows(text, count, rest)
         )
@@ -232,7 +234,7 @@ class Calibrator:
             smoothing.scales_by_rule(model, x, data.fisher, recipe.activations) for x in feeds
         ]
         if feeds and recipe.activations and not trial:
-            rows = data.ids[: learned_smoothing.ROWS * self.processes.size]
+            rows = data.ids[: count_for(learned_smoothing.ROWS, data.ids) * self.processes.size]
             advance = counter(self.progress, "Smoothing", len(rows))
             scales = learned_smoothing.learn_scales(
                 model, feeds, scales, rows, recipe.seed, advance
@@ -246,10 +248,11 @@ class Calibrator:
         model = self._model(dtype)
         trial = self.store.within("trial")
         rows, fisher = data[0]
+        least = self.processes.size
         if self.plan.recipe.learns:
-            few = WeightedRows(rows[: max(TRIAL_ROWS, self.processes.size)], fisher)
+            few = WeightedRows(rows[: max(count_for(TRIAL_ROWS, rows), least)], fisher)
             self._quantize(model, [few, *data[1:]], structure, trial)
-        scored = rows[-max(SENSITIVITY_ROWS, self.processes.size) :]
+        scored = rows[-max(count_for(SENSITIVITY_ROWS, rows), least) :]
         advance = counter(self.progress, "Measuring sensitivity", len(scored))
         return mixed_precision.unit_sensitivity(model, scored, self.plan.recipe, trial, advance)
 

@@ -1,6 +1,5 @@
 """Reads and checks what a recipe calibrates on: rows of tokens, or a model's own batches."""
 
-import math
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
@@ -25,7 +24,7 @@ from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError, CheckpointError, InputError
 from nvfp4kit.models.outputs import Batch
 from nvfp4kit.models.source import check_tokens, is_causal, load_tokenizer, position_limit
-from nvfp4kit.recipe.schema import BUNDLED, ROW
+from nvfp4kit.recipe.schema import BUNDLED, ROW, rows_of_length
 
 LONGEST_ROW, MIXED_PASSES = 2048, 3
 SPARE_POSITIONS = 2  # Some tables, such as OPT's, start at an offset.
@@ -82,7 +81,7 @@ def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
         batches = batches_of(source, text, tokens, recipe.seed, varied=name == BUNDLED)
         return _as_batches(plan, text.name, batches, text.digest)
     length = _row_length(plan)
-    count = max(math.ceil(recipe.rows / max(length / ROW, 1)), min(recipe.rows, least))
+    count = max(rows_of_length(recipe.rows, length), min(recipe.rows, least))
     tokenizer = load_tokenizer(source.folder, source.config)
     if not text:
         return CalibrationText("text that the model wrote", tokenizer, (count, length))

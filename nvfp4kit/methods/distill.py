@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nvfp4kit.calibration.batches import count_for, usual_rows
 from nvfp4kit.calibration.model import OffloadedModel
 from nvfp4kit.checkpoint.store import Store, Tensors
 from nvfp4kit.distributed import SINGLE_PROCESS, ProcessGroup
@@ -22,7 +23,7 @@ from nvfp4kit.methods.gptq import gptq
 from nvfp4kit.methods.layerwise import GroupData
 from nvfp4kit.methods.student import Student
 from nvfp4kit.models.layers import Group
-from nvfp4kit.recipe.schema import ROW, STEP_ROWS, Recipe
+from nvfp4kit.recipe.schema import STEP_ROWS, Recipe
 from nvfp4kit.reporting.progress import Progress
 
 VALIDATIONS, SAVE_SECONDS = 10, 600
@@ -44,8 +45,7 @@ class TrainingText(NamedTuple):
 
     @property
     def step_rows(self) -> int:
-        """Fewer where they are longer, so that a step holds no more tokens."""
-        return STEP_ROWS // max(self.rows.shape[1] // ROW, 1)
+        return count_for(STEP_ROWS, self.rows)
 
 
 def initialize(group: Group, weights: list[Tensor], data: GroupData) -> Tensors:
@@ -59,7 +59,7 @@ def distill(
 ) -> Tensors:  # fmt: skip
     """The stored tensors that changed, by key, and the held-out KL BEFORE and AFTER the chosen
     STEP out of all STEPS. `model` is spent by it, and `source` is a second one that stays whole."""
-    steps = recipe.steps_for(len(text.rows) + len(text.continued))
+    steps = recipe.steps_for(usual_rows(text.rows) + usual_rows(text.continued))
     processes = model.processes
     # The processes share a batch, unless a router could leave them with gradients for other layers.
     alone = model.experts or min(text.step_rows, len(text.rows)) < 2 * processes.size

@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from nvfp4kit.calibration.batches import count_for
 from nvfp4kit.calibration.model import OffloadedModel, Rows, check_finite
 from nvfp4kit.checkpoint.store import Tensors
 from nvfp4kit.formats.grids import E4M3
@@ -20,7 +21,7 @@ ROWS, HEADROOM = 32, 2.0
 def measure_kv_scales(model: OffloadedModel, rows: Rows, modules: dict[str, int]) -> Tensors:
     """From the largest key, after its rotation, and the largest value in the source."""
     seen = defaultdict[str, list[Tensor]](list)
-    rows = rows[: ROWS * model.processes.size]
+    rows = rows[: count_for(ROWS, rows) * model.processes.size]
     if isinstance(rows, Tensor):
         batches = [{"input_ids": ids} for ids in model.batches(rows, 1024, 4096)]
     else:

@@ -26,6 +26,11 @@ WIKITEXT = {"wikitext2": "test", "wikitext2-valid": "validation"}  # the split t
 BUNDLED, BUNDLED_ROWS = "bundled", 5
 
 
+def rows_of_length(count: int, length: int) -> int:
+    """Rows are counted in ROW tokens, so fewer longer ones take the place of `count`."""
+    return math.ceil(count * ROW / max(length, ROW))
+
+
 class Method(NamedTuple):
     # "module:function". It takes a Group and its weights, and a GroupData if it `learns`, and
     # returns the group's stored tensors. It is named here so that reading a recipe needs no torch.

@@ -1,5 +1,7 @@
 """The text that the model writes, and the batches that distillation draws."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -8,11 +10,14 @@ import tiny_models
 from nvfp4kit import Recipe
 from nvfp4kit.calibration.self_generated import generate_rows
 from nvfp4kit.checkpoint.shards import CPU
+from nvfp4kit.conversion import calibrate
 from nvfp4kit.conversion.calibration_text import read_calibration_text
 from nvfp4kit.conversion.plan import make_plan
+from nvfp4kit.data.text import read_text
 from nvfp4kit.distributed import SINGLE_PROCESS
-from nvfp4kit.methods import distill
+from nvfp4kit.methods import distill, learned_smoothing, student
 from nvfp4kit.models.views import open_dense
+from nvfp4kit.recipe.schema import EPOCHS, STEP_ROWS
 
 
 def written(folder, shape, given=None):
@@ -60,3 +65,25 @@ def test_w4a4_sees_every_learned_position(family, activations, shape, tmp_path):
     plan = make_plan(open_dense(tmp_path), recipe)
     assert read_calibration_text(plan, SINGLE_PROCESS).shape == shape
     assert read_calibration_text(plan, SINGLE_PROCESS, ["word " * 999]).rows.shape == shape
+
+
+@mock.patch.object(calibrate, "GPTQ_ROWS", 8)
+@mock.patch.object(learned_smoothing, "ROWS", 4)
+def test_longer_rows_give_no_pass_more_tokens(tmp_path):
+    source = tiny_models.save(tiny_models.build("gpt2"), tmp_path / "source")
+    recipe = Recipe(method="distill", activations=True, smooth=True, calibration_rows=16)
+
+    def spy(module, name):
+        return mock.patch.object(module, name, wraps=getattr(module, name))
+
+    with (
+        spy(calibrate, "quantize_layerwise") as fit,
+        spy(learned_smoothing, "learn_scales") as smooth,
+        mock.patch.object(student.Student, "train") as train,
+    ):
+        text = [read_text(None).content]
+        tiny_models.convert(source, tmp_path / "out", recipe=recipe, calibration=text)
+    assert fit.call_args.args[2][0].ids.shape == (2, 2048)
+    assert smooth.call_args.args[3].shape == (1, 2048)
+    # One of the four rows is held out, and the others count as twelve.
+    assert train.call_count == EPOCHS * 12 // STEP_ROWS
