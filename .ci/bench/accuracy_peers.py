@@ -3,9 +3,10 @@
 usage: accuracy_peers.py MODEL CALIBRATION_TEXT PROSE OUTPUT.json [--peer COMMAND]
 
 COMMAND starts an interpreter that has llmcompressor. Every checkpoint has 4.5 bits a weight, and
-the peer gets the very rows that our recipe reads. The conversions run side by side, so their times
-are not reported. Prose and code are scored in 16 windows of 1,024 tokens. For chat, a source
-with a template answers chat_requests.txt, and the tokens of its answers are scored.
+the peer gets the very rows that our recipe reads. Those that distil read the whole text, and have
+no peer. The conversions run side by side, so their times are not reported. Prose and code are
+scored in 16 windows of 1,024 tokens. For chat, a source with a template answers
+chat_requests.txt, and the tokens of its answers are scored.
 """
 
 import argparse
@@ -54,13 +55,17 @@ def say(message: object) -> None:
 def our_commands(model: str, text: str) -> dict[str, list[str]]:
     """Each lacks only its output folder."""
     start = [sys.executable, "-m", "nvfp4kit_cli", "quantize", model, "--bits", "4.5", "--no-eval"]
-    given = ["--calibration", text, "--calibration-rows", str(ROWS)]
+    whole = ["--calibration", text]
+    given = [*whole, "--calibration-rows", str(ROWS)]
     return {
         "fast": [*start, "--recipe", "fast", "-o"],
         "auto": [*start, "--recipe", "auto", "-o"],
         "calibrated-own-text": [*start, "--recipe", "calibrated", "-o"],
         "calibrated": [*start, "--recipe", "calibrated", *given, "-o"],
         "w4a4": [*start, "--recipe", "w4a4", *given, "-o"],
+        "best-own-text": [*start, "--recipe", "best", "-o"],
+        "best": [*start, "--recipe", "best", *whole, "-o"],
+        "best-w4a4": [*start, "--recipe", "best-w4a4", *whole, "-o"],
     }
 
 
