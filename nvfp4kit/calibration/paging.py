@@ -31,6 +31,10 @@ BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}  # in one of the replay's batches of 
 USABLE = 0.9
 # A CPU's heap may grow to this many times the room. With less, trimming it costs many page faults.
 HEAP_GROWTH = 2
+# Up to this much, waiting batches are not worth the pager's time.
+UNPAGED_BYTES = 128 << 20
+# Stack frames and the file's holes take two to about this many times what the batches want.
+FRAMES = 3
 # A kernel may still hold the address of a storage that was used so few calls ago.
 _RECENT_CALLS = 16
 _READS_NO_DATA = {Tensor.__len__, Tensor.numel, Tensor.size, Tensor.stride} | {
@@ -47,6 +51,16 @@ class ReplayBytes(NamedTuple):
         cache gives way, so there a part of them always goes to the file."""
         room = max(USABLE * free - self.working, 0)
         return min(room / (1 + HEAP_GROWTH), 0.7 * self.wanted) if device == CPU else room
+
+    def paged_out(self, dense: float, free: float, device: torch.device) -> float:
+        """About how much will leave the device, which also holds `dense` bytes of weights."""
+        beyond = FRAMES * self.wanted + dense - self.room(free, device)
+        return max(beyond, 0) if self.wanted > UNPAGED_BYTES else 0
+
+
+def pinned_room(device: torch.device) -> float:
+    """A GPU's pages wait in the host's memory before any go to the file."""
+    return free_bytes(CPU) / 2 if device.type == "cuda" else 0
 
 
 def replay_bytes(
@@ -81,7 +95,7 @@ class Pager(TorchFunctionMode):
         self._fresh: list[weakref.ref[UntypedStorage]] | None = None  # while a batch runs
         self._calls = self._held = self._file_bytes = 0
         self._holes = defaultdict[int, list[int]](list)  # offsets in the file, by their size
-        self._pinned_room = free_bytes(CPU) / 2 if device.type == "cuda" else 0
+        self._pinned_room = pinned_room(device)
         self._heap: heap.Watermark | None = None
 
     def __torch_function__(

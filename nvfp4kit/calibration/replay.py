@@ -36,8 +36,6 @@ EXPERT_TOKENS, BORROWED_WEIGHT = 4, 0.1
 FIRST_TOKEN_WEIGHT = 0.25
 # A token and its twin are nearer than this share of the distance between two different tokens.
 PAIRED = 0.8
-# Up to this much, waiting batches are not worth the pager's time.
-UNPAGED_BYTES = 128 << 20
 
 Rounding = Callable[[Tensor], Tensor]
 
@@ -278,9 +276,8 @@ def replay(
     sizes = replay_bytes(groups, model.source.config, tokens, model.device, model.dtype)
     dense = list(model.model.parameters())  # such as the embeddings, which can wait too
     held = sum(x.nbytes for x in dense)
-    room = sizes.room(free_bytes(model.device) + held, model.device)
-    is_paged = 3 * sizes.wanted + held > room and sizes.wanted > UNPAGED_BYTES
-    pager = Pager(model.device, room, scratch)
+    free = free_bytes(model.device) + held
+    pager = Pager(model.device, sizes.room(free, model.device), scratch)
     waiting = dict[_Batch, Inputs]()
 
     def go_on(batch: _Batch, *layers: object) -> None:
@@ -293,7 +290,7 @@ def replay(
         for norm in map(model.model.get_submodule, set(writers.values())):
             hooks.enter_context(norm.register_forward_pre_hook(note_residual))
         hooks.callback(release_cached, model.device, pinned=True)
-        if is_paged:
+        if sizes.paged_out(held, free, model.device):
             hooks.enter_context(pager).adopt(dense)
         if model.device == CPU:
             hooks.enter_context(FastOnCPU())

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel
 
-from nvfp4kit.calibration.paging import BATCH_TOKENS, HEAP_GROWTH, replay_bytes
+from nvfp4kit.calibration.paging import BATCH_TOKENS, HEAP_GROWTH, pinned_room, replay_bytes
 from nvfp4kit.calibration.products import matmul
 from nvfp4kit.checkpoint.staging import free_disk
 from nvfp4kit.conversion.plan import Plan
@@ -63,8 +63,11 @@ def estimate(
     kept = (sum(plan.nbytes(x, x.format) for x in plan.quantized) + extra) * recipe.is_layerwise
     kept += plan.weights * (9 / 16 * (recipe.learns and extra > 0) + 1.5 * recipe.distills)
     free = free_bytes(device)
+    written = sum(entry.nbytes for entry in plan.entries.values()) + extra
+    # The file is gone before the output is written.
+    paged = _paging_file(plan, tokens, device, free, processes.size) if recipe.is_layerwise else 0
     return Needs(
-        disk=int(sum(entry.nbytes for entry in plan.entries.values()) + extra + kept),
+        disk=int(kept + max(written, paged)),
         free_disk=free_disk(output),
         memory=int(_memory(plan, tokens, device, free, processes.size)),
         free_memory=free,
@@ -83,6 +86,14 @@ def _fitted_tokens(plan: Plan, tokens: int) -> int:
 def _dense_weights(plan: Plan) -> int:
     total = sum(entry.numel for entry in plan.source.shards.entries.values())
     return total - sum(group.numel for group in plan.groups if not group.layers[0].tied_to)
+
+
+def _paging_file(plan: Plan, tokens: int, device: torch.device, free: int, processes: int) -> float:
+    """Those of all the processes."""
+    dtype, replayed = compute_dtype(device, tokens), _fitted_tokens(plan, tokens) / processes
+    sizes = replay_bytes(plan.groups, plan.source.config, replayed, device, dtype)
+    paged = sizes.paged_out(_dense_weights(plan) * dtype.itemsize, free, device)
+    return max(processes * paged - pinned_room(device), 0)
 
 
 def _memory(plan: Plan, tokens: int, device: torch.device, free: int, processes: int) -> float:

@@ -1,14 +1,16 @@
 """Offloading the replay's activations saves memory and changes no value."""
 
+import os
 import tempfile
 from unittest import mock
 
 import pytest
 import torch
 
-from nvfp4kit import Recipe
-from nvfp4kit.calibration import heap, replay
+from nvfp4kit import NVFP4KitError, Recipe
+from nvfp4kit.calibration import heap, paging, replay
 from nvfp4kit.calibration.paging import Pager
+from nvfp4kit.conversion import pipeline
 from nvfp4kit.data.text import read_text
 from nvfp4kit.kernels.devices import free_bytes
 from tiny_models import contents, convert
@@ -93,11 +95,35 @@ def test_a_run_with_no_room_writes_the_same_bytes(
         return contents(convert(short(family), tmp_path / name, **options))["model.safetensors"]
 
     roomy, send_out = written("roomy"), Pager._send_out
-    monkeypatch.setattr(replay, "UNPAGED_BYTES", 0)
+    monkeypatch.setattr(paging, "UNPAGED_BYTES", 0)
     monkeypatch.setattr(replay, "free_bytes", lambda _: 0)
     monkeypatch.setattr(heap, "LEAST_BYTES", 1024)
     monkeypatch.setattr(Pager, "_send_out", lambda *args: sent.append(send_out(*args)))
     assert written("tight") == roomy and len(sent) > 20
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_the_estimate_of_disk_holds_the_file(family, short, tmp_path, monkeypatch):
+    taken, leave = [], Pager.__exit__
+
+    def measure(pager, *failure):
+        taken.append(512 * os.fstat(pager._file.fileno()).st_blocks)
+        leave(pager, *failure)
+
+    def run(name):
+        recipe, text = Recipe(method="gptq"), [read_text(None).content]
+        return convert(short(family), tmp_path / name, recipe=recipe, calibration=text)
+
+    needs = mock.Mock(wraps=pipeline.check_output)
+    monkeypatch.setattr(pipeline, "check_output", needs)
+    monkeypatch.setattr(Pager, "__exit__", measure)
+    monkeypatch.setattr(heap, "LEAST_BYTES", 1024)
+    monkeypatch.setattr(paging, "UNPAGED_BYTES", 0)
+    run("out")
+    assert 0.8 < needs.call_args.args[-1] / max(taken) < 2
+    monkeypatch.setattr("nvfp4kit.checkpoint.staging.free_disk", lambda _: taken[0] // 2)
+    with pytest.raises(NVFP4KitError, match="MB are free"):
+        run("full")
 
 
 @pytest.mark.parametrize("nbytes", [0, 3 * heap.LEAST_BYTES, 100 * heap.LEAST_BYTES])
