@@ -86,7 +86,7 @@ def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
     if not text:
         return CalibrationText("text that the model wrote", tokenizer, (count, length))
     if name == BUNDLED:
-        rows = bundled_rows(text, tokenizer, length, recipe.rows * ROW, least)
+        rows = bundled_rows(text, tokenizer, length, max(recipe.rows * ROW, count * length), least)
     else:
         rows = token_rows(text, tokenizer, length, count, recipe.seed)
     title = text.name
@@ -100,13 +100,13 @@ def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
 
 
 def _row_length(plan: Plan) -> int:
-    """A learned position embedding moves the inputs' outliers from one position to the next. Scales
-    for rounded inputs then fit only the positions that they saw, so the rows cover them all."""
+    """A learned position embedding moves the inputs' outliers from one position to the next.
+    Weights and input scales then fit only the positions that they saw, so rows cover them all."""
     limit, model = position_limit(plan.source.config), plan.source.skeleton
     tables = (x for x in model.modules() if isinstance(x, nn.Embedding))
     sizes = [x.num_embeddings for x in tables if x is not model.get_input_embeddings()]
     is_learned = any(limit <= size <= limit + SPARE_POSITIONS for size in sizes)
-    return min(LONGEST_ROW if is_learned and plan.recipe.activations else ROW, limit)
+    return min(LONGEST_ROW if is_learned else ROW, limit)
 
 
 def _as_batches(plan: Plan, name: str, batches: list[Batch], digest: str) -> CalibrationText:

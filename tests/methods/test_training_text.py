@@ -56,15 +56,18 @@ def test_a_batch_follows_its_seed_and_is_mostly_both_texts():
 
 @pytest.mark.parametrize(
     ("family", "activations", "shape"),
-    [("gpt2", True, (2, 2048)), ("gpt2", False, (8, 512)), ("llama", True, (8, 512))],
+    [("gpt2", True, (2, 2048)), ("gpt2", False, (2, 2048)), ("llama", True, (8, 512))],
 )
-def test_w4a4_sees_every_learned_position(family, activations, shape, tmp_path):
+def test_rows_reach_every_learned_position(family, activations, shape, tmp_path):
     tiny_models.build(family).save_pretrained(tmp_path)
     tiny_models.byte_tokenizer().save_pretrained(tmp_path)
     recipe = Recipe(method="gptq", activations=activations, calibration_rows=8)
     plan = make_plan(open_dense(tmp_path), recipe)
     assert read_calibration_text(plan, SINGLE_PROCESS).shape == shape
     assert read_calibration_text(plan, SINGLE_PROCESS, ["word " * 999]).rows.shape == shape
+    plan = make_plan(plan.source, recipe.changed(calibration="bundled", calibration_rows=5))
+    rows = read_calibration_text(plan, SINGLE_PROCESS).rows
+    assert rows.shape[1] == shape[1] and 5 * 512 <= rows.numel() < 5 * 512 + shape[1]
 
 
 @mock.patch.object(calibrate, "GPTQ_ROWS", 8)
