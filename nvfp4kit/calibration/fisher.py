@@ -203,10 +203,10 @@ def measure_fisher(
     return found
 
 
-def weighed_rows(count: int, device: torch.device, processes: int) -> int:
+def weighed_rows(count: int, device: torch.device) -> int:
     """How many rows of tokens get a backward pass. On a CPU all of them would take nearly as long
     as the rest of calibration, for about 2% less KL."""
-    return count if device != CPU else min(max(count // 4, LEAST_ROWS, processes), count)
+    return count if device != CPU else min(max(count // 4, LEAST_ROWS), count)
 
 
 def extended(fisher: Tensors, rows: Tensor) -> Tensors:

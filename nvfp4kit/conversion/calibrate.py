@@ -204,7 +204,8 @@ class Calibrator:
         stage = "Weighing first tokens" if is_first else "Weighing tokens"
         recipe, count = self.plan.recipe, len(ids)
         if isinstance(ids, Tensor) and not (is_first or recipe.yaqa):
-            count = weighed_rows(count, self.device, self.processes.size)
+            wanted = count_for(weighed_rows(usual_rows(ids), self.device), ids)
+            count = min(max(wanted, self.processes.size), count)
         measure = partial(measure_fisher, model, ids[:count], recipe.seed, whole_layers=recipe.yaqa)
         fisher = self._pass(stage, count, measure)
         return extended(fisher, ids) if isinstance(ids, Tensor) and count < len(ids) else fisher

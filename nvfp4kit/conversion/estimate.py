@@ -153,7 +153,7 @@ def _seconds(plan: Plan, tokens: int, scores: bool, device: torch.device, proces
     ]
     forward = 2 * (sum(share * n * k for share, n, k in groups) + _dense_weights(plan))
     fitted = _fitted_tokens(plan, tokens)
-    weighed = fitted if recipe.yaqa else ROW * weighed_rows(fitted // ROW, device, processes)
+    weighed = fitted if recipe.yaqa else ROW * weighed_rows(fitted // ROW, device)
     passes = (
         2 * fitted
         + 3 * weighed * uses_fisher(plan, fitted)

@@ -51,8 +51,8 @@ def test_mixing_lowers_the_kl_on_text_of_another_kind(short, narrow, tmp_path):
 
 
 def test_a_cpu_weighs_a_quarter_of_many_rows_and_all_of_few():
-    assert [weighed_rows(n, CPU, 1) for n in (3, 16, 40, 256)] == [3, 16, 16, 64]
-    assert weighed_rows(256, torch.device("cuda"), 1) == 256
+    assert [weighed_rows(n, CPU) for n in (3, 16, 40, 256)] == [3, 16, 16, 64]
+    assert weighed_rows(256, torch.device("cuda")) == 256
 
 
 def test_unweighed_tokens_take_after_their_id_and_position_0_after_its_own():
