@@ -89,9 +89,8 @@ def test_distillation_trains_experts_too(short, run, tmp_path):
 @mock.patch("nvfp4kit.conversion.calibrate.GPTQ_ROWS", 1)
 def test_best_w4a4_trains_through_rounded_inputs(short, run, device):
     untrained = run(short(), read_recipe("w4a4").changed(calibration_rows=1), device)[1]
-    # Rounded inputs make the held-out KL vary by 5%, and 40 steps gain little more than that.
-    steps = 40 if torch.device(device).type == "cpu" else 200
-    report, kl = run(short(), read_recipe("best-w4a4").changed(steps=steps), device)
+    # Rounded inputs make the held-out KL vary by 5%, so it takes many steps to gain clearly.
+    report, kl = run(short(), read_recipe("best-w4a4").changed(steps=200), device)
     done = report.calibration.distillation
     assert done.chosen_step > 0 and kl < untrained
     assert done.continued_rows == 3 * report.calibration.rows
