@@ -70,6 +70,9 @@ def distill(
     held_out = [
         (x, _states(source, x)) for x in text.held_out.to(model.device).split(text.step_rows)
     ]
+    layer = source.source.match.head
+    if layer and source.head.needs_centring(held_out[0][1][0, : source.head.rows]):
+        student.centre_heads(source.read(layer))
 
     def validate() -> Tensor:
         return torch.stack([student.summed_kl(*x) for x in held_out]).sum().cpu() / tokens

@@ -168,6 +168,8 @@ class Student:
         self._layers = dict[str, FakeQuantized]()
         self._dither = torch.Generator(model.device)
         self.trained = dict[str, Trained]()
+        self._embedding: Trained | None = None
+        self._centred: tuple[Tensor, Tensor] | None = None  # the source's head, and its mean row
         self._factor, for_norms, for_embedding = W4A4_FACTORS if activations else (1.0, 1.0, 1.0)
         for group in filter(None, [*model.groups, model.head_group]):
             self._add(group, store)
@@ -189,6 +191,13 @@ class Student:
                 self.trained[key] = _Dense(
                     embedding, source, units, source.shape[1], EMBEDDING_DAMPING
                 )
+                self._embedding = self._embedding or self.trained[key]
+
+    def centre_heads(self, exact: Tensor) -> None:
+        """From now on, take the mean row of `exact`, the source's head, off both heads before they
+        are rounded to the model's type. That changes no probability."""
+        mean = exact.mean(0, dtype=torch.float32)
+        self._centred = (exact - mean).to(self._model.dtype), mean
 
     def _add(self, group: Group, store: Store) -> None:
         model = self._model
@@ -216,9 +225,17 @@ class Student:
         """Ours and the source's, for each slice of tokens, given the inputs of both heads."""
         head, group = self._model.head, self._model.head_group
         own = self._layers[group.name] if group else FakeQuantized(head.module.weight)
+        weight, source = own.weight, None
+        if self._centred:
+            source, mean = self._centred
+            if self._embedding:
+                # The difference is zero, and passes the gradient on.
+                weight = (self._embedding.stored() - mean).to(weight) + (weight - weight.detach())
+            else:
+                weight = (weight - mean).to(weight) if group else source
         for start in range(0, len(hidden), head.rows):
             ours, theirs = hidden[start : start + head.rows], teacher[start : start + head.rows]
-            yield head.logits(own.round_inputs(ours), own.weight), self._teacher.logits(theirs)
+            yield head.logits(own.round_inputs(ours), weight), self._teacher.logits(theirs, source)
 
     def train(
         self, ids: Tensor, teacher: Tensor, schedule: float, seed: int, processes: ProcessGroup

@@ -11,6 +11,7 @@ from nvfp4kit.errors import CheckpointError
 from nvfp4kit.models.outputs import Batch, forward
 
 SLICE_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}
+COARSEST_LOGITS = 1 / 8  # Steps of this size add a KL of about 0.001.
 
 
 class _Reached(Exception):
@@ -81,3 +82,10 @@ class Head:
         if weight is None:
             return self.finish(self.module(hidden))
         return self.finish(F.linear(hidden, weight, self.module.bias))
+
+    @torch.no_grad()
+    def needs_centring(self, hidden: Tensor) -> bool:
+        """Whether a token's logits share an offset that softmax ignores, and so large a one that
+        their type rounds away their differences. GPT-2's is -100, where BF16 has steps of 0.5."""
+        offset = self.logits(hidden).median(-1).values.abs().mean()
+        return not self._cap and float(offset) * torch.finfo(hidden.dtype).eps > COARSEST_LOGITS

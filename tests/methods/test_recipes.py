@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
@@ -70,6 +71,28 @@ def test_distillation_lowers_the_kl_and_harmful_steps_are_thrown_away(short, run
     done = report.calibration.distillation
     assert done.chosen_step > 0 and done.kl_after < done.kl_before
     assert trained < untrained
+
+
+@pytest.mark.parametrize("head", ["tied", "untied", "packed"])
+@mock.patch("nvfp4kit.conversion.calibrate.GPTQ_ROWS", 1)
+@mock.patch.dict("nvfp4kit.models.head.SLICE_LOGITS", cpu=1 << 17)
+def test_distillation_in_bf16_sees_past_an_offset_of_the_logits(head, short, run, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(short("gpt2"), dtype=torch.float32)
+    model.config.tie_word_embeddings = head == "tied"
+    with torch.no_grad():
+        if head != "tied":
+            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+        # A constant channel, whose weights fill a block of their own, takes 256 off every logit.
+        model.transformer.ln_f.weight[:16], model.transformer.ln_f.bias[:16] = 0, 0
+        model.transformer.ln_f.bias[0], model.lm_head.weight[:, :16] = -1024, 0.25
+    model.save_pretrained(source := shutil.copytree(short("gpt2"), tmp_path / "source"))
+    recipe, found = Recipe(method="distill", steps=20, pack_head=head == "packed"), []
+    for dtype in (torch.float32, torch.bfloat16):
+        with mock.patch("nvfp4kit.conversion.calibrate.compute_dtype", return_value=dtype):
+            found.append(run(source, recipe)[0].calibration.distillation)
+    exact, rounded = found
+    assert rounded.kl_before == pytest.approx(exact.kl_before, rel=0.5)
+    assert rounded.kl_after == pytest.approx(exact.kl_after, rel=0.5)
 
 
 @mock.patch("nvfp4kit.conversion.calibrate.GPTQ_ROWS", 1)
