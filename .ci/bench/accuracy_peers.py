@@ -26,6 +26,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
+from nvfp4kit.calibration.self_generated import generate_rows
 from nvfp4kit.checkpoint.quant_config import DEFAULT_LAYOUT
 from nvfp4kit.checkpoint.store import Store
 from nvfp4kit.conversion.calibration_text import read_calibration_text
@@ -44,7 +45,8 @@ from nvfp4kit.models.views import open_dense
 
 HERE = Path(__file__).parent
 ROWS, WINDOWS, WINDOW, ANSWER = 256, 16, 1024, 320
-PRESETS = {"auto": "NVFP4A16", "calibrated": "NVFP4A16", "w4a4": "NVFP4"}  # the peer's, by recipe
+PEER = "llm-compressor-as-"
+WITH_PEER = "auto", "calibrated-own-text", "calibrated", "w4a4-own-text", "w4a4"
 BEGAN = time.monotonic()
 
 
@@ -62,6 +64,7 @@ def our_commands(model: str, text: str) -> dict[str, list[str]]:
         "auto": [*start, "--recipe", "auto", "-o"],
         "calibrated-own-text": [*start, "--recipe", "calibrated", "-o"],
         "calibrated": [*start, "--recipe", "calibrated", *given, "-o"],
+        "w4a4-own-text": [*start, "--recipe", "w4a4", "-o"],
         "w4a4": [*start, "--recipe", "w4a4", *given, "-o"],
         "best-own-text": [*start, "--recipe", "best", "-o"],
         "best": [*start, "--recipe", "best", *whole, "-o"],
@@ -69,14 +72,20 @@ def our_commands(model: str, text: str) -> dict[str, list[str]]:
     }
 
 
-def peer_commands(peer: str, source: Source, text: str, scratch: Path) -> dict[str, list[str]]:
-    commands, start = {}, [*shlex.split(peer), str(HERE / "peer_gptq.py"), source.name]
-    for name, preset in PRESETS.items():
-        given, rows = (None, None) if name == "auto" else (text, ROWS), scratch / f"{name}.json"
-        plan = make_plan(source, recipe_with(name, *given, 4.5), DEFAULT_LAYOUT)
-        rows.write_text(json.dumps(read_calibration_text(plan, ProcessGroup()).rows.tolist()))
-        commands[f"llm-compressor-as-{name}"] = [*start, str(rows), preset]
-    return commands
+def peer_command(name: str, args: argparse.Namespace, source: Source, scratch: Path) -> list[str]:
+    """With the rows that our checkpoint of that name reads. A model always writes the same ones."""
+    recipe = name.removesuffix("-own-text")
+    given = (args.calibration, ROWS) if name in ("calibrated", "w4a4") else (None, None)
+    plan = make_plan(source, recipe_with(recipe, *given, 4.5), DEFAULT_LAYOUT)
+    text = read_calibration_text(plan, ProcessGroup())
+    if (rows := text.rows) is None:
+        rows = generate_rows(
+            source, plan.groups, text.tokenizer, text.shape, plan.recipe.seed, choose_device(None),
+            ProcessGroup(), lambda _: None,
+        )  # fmt: skip
+    (file := scratch / f"{name}.json").write_text(json.dumps(rows.tolist()))
+    script = [*shlex.split(args.peer), str(HERE / "peer_gptq.py")]
+    return [*script, source.name, str(file), "NVFP4" if plan.recipe.activations else "NVFP4A16"]
 
 
 def convert(name: str, command: list[str], scratch: Path) -> str | None:
@@ -164,9 +173,11 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as pool:
         scratch = Path(folder)
-        commands = peer_commands(args.peer, source, args.calibration, scratch)
-        commands |= our_commands(args.model, args.calibration)
-        jobs = [pool.submit(convert, x, commands[x], scratch) for x in args.only or commands]
+        commands, jobs = our_commands(args.model, args.calibration), []
+        for name in args.only or [*(PEER + x for x in WITH_PEER), *commands]:
+            if name.startswith(PEER):
+                commands[name] = peer_command(name.removeprefix(PEER), args, source, scratch)
+            jobs.append(pool.submit(convert, name, commands[name], scratch))
         texts = texts_to_score(source, args.prose, device)
         reference, store = Reference(source, device), Store(scratch, durable=False)
         reference.run([x for text in texts.values() for x in text], store, lambda _: None)
