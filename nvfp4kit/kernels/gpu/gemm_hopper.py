@@ -141,12 +141,13 @@ def _add_parts(
     ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, span: gl.tuple, empty: gl.tuple,
     relay: gl.tuple, C: gl.constexpr,
 ) -> tuple:  # fmt: skip
+    """A program computes two parts before it waits for the sums that it takes over."""
     first, last, part_steps = span
-    totals = empty
+    totals, due = empty, gl.where(first + part_steps < last, first + part_steps, first)
     for step in range(first, last, part_steps):
         count = gl.minimum(part_steps, last - step)
         part, stage, phase = _float_part(ring, stage, phase, count, empty, C)
-        totals = take_over(totals, gl.where(step == first, first, 0), *relay)
+        totals = take_over(totals, gl.where(step == due, first, 0), *relay, True)
         added: gl.tuple = ()
         for i in gl.static_range(len(totals)):
             added += (totals[i] + part[i],)

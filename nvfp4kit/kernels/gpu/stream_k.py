@@ -121,13 +121,16 @@ def hand_on(totals: gl.tuple, relay: gl.tuple, slot: gl.tensor) -> None:
 
 
 @gluon.jit
-def take_over(totals: gl.tuple, first: gl.tensor, relay: gl.tuple, slot: gl.tensor) -> tuple:
-    """The sums of the steps before `first`, or `totals` if there are none."""
+def take_over(
+    totals: gl.tuple, first: gl.tensor, relay: gl.tuple, slot: gl.tensor, ADD: gl.constexpr = False
+) -> tuple:
+    """The sums of the steps before `first`, if there are any, in place of `totals` or added."""
     if relay[0] is not None and first > 0:
         places = _places(relay[0], slot, totals)
         mbarrier.wait(relay[3], 0)
         taken: gl.tuple = ()
         for i in gl.static_range(len(totals)):
-            taken += (gl.load(places + i * places.numel, cache_modifier=".cg"),)
+            sums = gl.load(places + i * places.numel, cache_modifier=".cg")
+            taken += (sums + totals[i] if ADD else sums,)
         totals = taken
     return totals

@@ -54,13 +54,13 @@ _STEP_TIMES = {
     Tile(64, 64, 4, 4, False, 2, 128): (0.28, 0.3),
     Tile(192, 64, 4, 3, False, 1, 168, staged=True): (0.6, 0.6),
     Tile(128, 128, 8, 5, True, 1, 96): (0.76, 0.76),
-    _NARROW: (0.4, 0.4),
-    _NARROW._replace(stream=True): (0.44, 0.44),
+    _NARROW: (0.42, 0.42),
+    _NARROW._replace(stream=True): (0.45, 0.45),
     _PAIR: (0.7, 0.7),
-    _PAIR._replace(stream=True): (0.76, 0.76),
+    _PAIR._replace(stream=True): (0.74, 0.74),
     _THREE._replace(partial=True): (1.11, 1.11),
     _THREE: (1.04, 1.04),
-    _THREE._replace(stream=True): (1.1, 1.1),
+    _THREE._replace(stream=True): (1.04, 1.04),
     _TALL: (1.28, 1.28),
     _TALL._replace(stream=True): (1.32, 1.32),
     _TALL_FP8: (1.32, 1.32),
@@ -91,9 +91,9 @@ def _estimate(
     if tile.stream:
         each = parts if parts > 1 else ceil_div(steps, STREAM_STEPS)
         longest = ceil_div(jobs * each, processors)
-        # A part does not wait for the one before it, until it is added. Other steps do.
-        longest = max(longest, each - (parts > 1 and tile.rows < 256))
-        return longest * ceil_div(steps, each) * busy + 1 + tile.rows * tile.columns / 8192
+        # A program's first two parts do not wait for the program before it. Other steps do.
+        longest = max(longest, each - 2 * (parts > 1 and tile.rows < 256))
+        return longest * ceil_div(steps, each) * busy + 1.5 + tile.rows * tile.columns / 8192
     waves, rest = divmod(ceil_div(jobs, processors), tile.resident)
     step = waves * tile.resident * busy + (max(alone, rest * busy) if rest else 0)
     adding = 0.7 + 1.6e-6 * shares * m * n if shares > 1 else 0
