@@ -22,7 +22,7 @@ from nvfp4kit.bench.layers import Layer, bench_layers, packed_layer
 from nvfp4kit.bench.results import Benchmark
 from nvfp4kit.bench.shapes import layer_shapes
 
-ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 1024, 4096)
+ROWS = (1, 8, 16, 32, 64, 96, 128, 160, 192, 256, 384, 512, 1024, 2048, 4096)
 SCHEME = {
     "quant_method": "compressed-tensors",
     "format": "nvfp4-pack-quantized",
