@@ -13,7 +13,9 @@ from nvfp4kit.data.text import Document, Text, leading_bos
 from nvfp4kit.models.source import Source
 
 FIRST_TOKENS = 512
-MIXED_EVERY = 8
+# Bundled rows take each eighth place at first. A text's own rows add less and less, so after so
+# many places they take each third.
+SPARSELY_MIXED_ROWS = 64
 # Some chat templates add a system prompt of many hundred tokens, which would crowd out the rest.
 _TEMPLATE_TOKENS = 64
 
@@ -35,16 +37,19 @@ def bundled_rows(
 def mixed_rows(
     rows: Tensor, text: Text, tokenizer: PreTrainedTokenizerBase, passes: int, most: int
 ) -> Tensor:
-    """At most so many rows, of which each MIXED_EVERY-th is from `text` while that lasts. Each of
-    the `passes` over it is cut in other places."""
+    """At most so many rows, some of them from `text` while that lasts. Each of the `passes` over
+    it is cut in other places."""
     ids = [token for document in text.documents for token in document_tokens(document, tokenizer)]
-    start, mixed = leading_bos(tokenizer), rows.tolist()
+    start, mixed = leading_bos(tokenizer), list[list[int]]()
     room = max(rows.shape[1] - len(start), 1)
     places = [
         at for n in range(passes) for at in range(n * room // passes, len(ids) - room + 1, room)
     ]
-    for number, at in enumerate(places[: len(rows) // (MIXED_EVERY - 1)], 1):
-        mixed.insert(number * MIXED_EVERY - 1, start + ids[at : at + room])
+    for row in rows.tolist():
+        mixed.append(row)
+        if places and (len(mixed) + 1) % (8 if len(mixed) < SPARSELY_MIXED_ROWS else 3) == 0:
+            at = places.pop(0)
+            mixed.append(start + ids[at : at + room])
     return torch.tensor(mixed[:most], device="cpu")
 
 

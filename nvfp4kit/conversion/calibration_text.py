@@ -19,7 +19,7 @@ from nvfp4kit.calibration.model import Rows
 from nvfp4kit.calibration.rows import bundled_rows, mixed_rows
 from nvfp4kit.conversion.plan import Plan
 from nvfp4kit.data.rows import corpus_of, read_corpus, token_rows
-from nvfp4kit.data.text import Text
+from nvfp4kit.data.text import Text, bundled_text
 from nvfp4kit.distributed import ProcessGroup
 from nvfp4kit.errors import CalibrationError, CheckpointError, InputError
 from nvfp4kit.models.outputs import Batch
@@ -92,8 +92,8 @@ def _read(plan: Plan, least: int, text: Text | None = None) -> CalibrationText:
     title = text.name
     if recipe.mix_bundled and name != BUNDLED:
         # Distillation must not train on a copy of a row that it holds out.
-        passes = 1 if recipe.distills else MIXED_PASSES
-        own, rows = rows, mixed_rows(rows, read_corpus(BUNDLED, count), tokenizer, passes, count)
+        passes, varied = 1 if recipe.distills else MIXED_PASSES, bundled_text(not recipe.distills)
+        own, rows = rows, mixed_rows(rows, varied, tokenizer, passes, count)
         title += "" if rows.equal(own) else ", mixed with the bundled text"
     check_tokens(source, int(rows.max()))
     return CalibrationText(title, tokenizer, (len(rows), rows.shape[1]), rows, text.digest)

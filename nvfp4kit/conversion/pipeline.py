@@ -38,7 +38,7 @@ _T = TypeVar("_T")
 CalibrationData = StrPath | Iterable[Mapping[str, Any] | torch.Tensor | np.ndarray | str]
 
 # Raised when the pieces that an unfinished run keeps change their meaning.
-WORK_VERSION = 4
+WORK_VERSION = 5
 
 
 class _Run(NamedTuple):

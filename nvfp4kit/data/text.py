@@ -88,6 +88,13 @@ def _has_text(document: Document) -> bool:
     return any(turn["content"].strip() or turn.get("tool_calls") for turn in document)
 
 
+def bundled_text(extended: bool = False) -> Text:
+    """Extended, it is three times as long."""
+    files = ["calibration.yaml", "mixing.yaml"][: 1 + extended]
+    documents = [x for name in files for x in yaml.safe_load((_PACKAGE / name).read_bytes())]
+    return Text("the bundled text", documents)
+
+
 def read_text(path: StrPath | None, characters: int = MOST_BYTES, images: bool = False) -> Text:
     """A file of text or of records, or for None the built-in sample.
 
@@ -97,9 +104,7 @@ def read_text(path: StrPath | None, characters: int = MOST_BYTES, images: bool =
     if path is None:
         return Text("built-in sample", [(_PACKAGE / "sample.txt").read_text(encoding="utf-8")])
     if path == BUNDLED:
-        return Text(
-            "the bundled text", yaml.safe_load((_PACKAGE / "calibration.yaml").read_bytes())
-        )
+        return bundled_text()
     folder = Path(path).expanduser().parent if is_file(path) else Path()
     read: _Reader = partial(document_with_images, folder=folder) if images else document_of
     if not is_file(path):

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import nvfp4kit
 from nvfp4kit import NVFP4KitError, Recipe
 from nvfp4kit.calibration.rows import bundled_rows
-from nvfp4kit.data.text import read_text
+from nvfp4kit.data.text import bundled_text, read_text
 from nvfp4kit.formats.spec import DENSE, FP8, NVFP4
 from nvfp4kit.methods.mixed_precision import protect_first_token, spend_bits
 from nvfp4kit_cli.main import main
@@ -154,7 +154,9 @@ def test_the_bundled_text_shares_no_run_of_words_with_the_scoring_sample():
         words = re.findall(r"[^\W\d]+", text.lower())
         return {tuple(words[at : at + 5]) for at in range(len(words) - 4)}
 
-    bundled = json.dumps(read_text("bundled").documents, ensure_ascii=False).replace("\\n", " ")
+    bundled = json.dumps(bundled_text(extended=True).documents, ensure_ascii=False).replace(
+        "\\n", " "
+    )
     assert len(runs(bundled)) > 2000 and not runs(bundled) & runs(read_text(None).content)
 
 

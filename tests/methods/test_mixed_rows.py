@@ -39,6 +39,15 @@ def test_each_eighth_row_is_bundled_and_the_count_stays(short, narrow, recipe, c
     assert ("bundled" in mixed.name) == (count >= 8)
 
 
+@pytest.mark.parametrize("recipe", ["calibrated", "w4a4"])
+def test_after_64_rows_each_third_is_bundled(short, narrow, recipe):
+    keys = {"calibration": narrow, "calibration_rows": 100}
+    mixed, own = (text_of(short(), recipe, mix_bundled=x, **keys).rows for x in (True, False))
+    places = [n for n, row in enumerate(mixed, 1) if not (row == own).all(-1).any()]
+    assert places == [*range(8, 65, 8), *range(66, 101, 3)]
+    assert len(mixed.unique(dim=0)) == 100
+
+
 def test_mixing_lowers_the_kl_on_text_of_another_kind(short, narrow, tmp_path):
     def kl(mix):
         recipe = read_recipe("calibrated").changed(mix_bundled=mix, calibration_rows=32)
