@@ -1,7 +1,8 @@
 """Writes a plan's checkpoint tensor by tensor, so that memory follows a layer and not the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,14 +45,16 @@ def write_weights(
 
     shards = plan.source.shards
     groups = plan.quantized[processes.rank :: processes.size]
+    reads = _read_groups(shards, groups, device)
     if store and plan.recipe.is_layerwise:
         made = (store[group.name] for group in groups)
     else:
-        made = (plan.recipe.quantizer(*read) for read in _read_groups(shards, groups, device))
+        made = (plan.recipe.quantizer(*read) for read in reads)
     # Buffers, such as masks, may hold infinities.
     buffers = {name for name, _ in plan.source.skeleton.named_buffers()}
     finite = {key for key, target in plan.source.match.targets.items() if target not in buffers}
-    with processes.together():
+    # After an error the garbage collector would join the readers, which can deadlock.
+    with processes.together(), closing(reads):
         for tensors in made:
             for key, tensor in tensors.items():
                 if key in plan.entries and key not in changed:
@@ -70,7 +73,7 @@ def write_weights(
 
 def _read_groups(
     shards: Shards, groups: list[Group], device: torch.device
-) -> Iterator[tuple[Group, list[Tensor]]]:
+) -> Generator[tuple[Group, list[Tensor]]]:
     """Reads ahead while a group is packed: by one group, or by several if the CPU is free."""
 
     def read(group: Group) -> tuple[Group, list[Tensor]]:

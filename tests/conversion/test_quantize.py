@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 import transformers
@@ -205,3 +207,19 @@ def test_a_config_with_a_bom_gives_the_same_bytes(source, packed, tmp_path):
     config = source / "config.json"
     config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b"\n", b"\r\n"))
     assert contents(convert(source, tmp_path / "out")) == contents(packed)
+
+
+def test_a_stopped_run_leaves_no_thread_for_the_collector_to_join(source, tmp_path):
+    """The collector may run while a new thread holds the lock that joining needs."""
+    during = set()
+
+    def stop(stage, done, total):
+        if stage == "Writing" and done:
+            during.update(threading.enumerate())
+            raise KeyboardInterrupt
+
+    before = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt) as held:
+        nvfp4kit.quantize(source, tmp_path / "out", recipe="fast", evaluate=False, progress=stop)
+    readers = [x for x in during - before if x.name.startswith("ThreadPoolExecutor")]
+    assert held.tb and readers and not any(x.is_alive() for x in readers)
