@@ -11,7 +11,6 @@ typical one, a tenth of what BF16 inputs would cost. A row of the result depends
 from typing import NamedTuple
 
 import torch
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from torch import Tensor
@@ -23,7 +22,6 @@ from nvfp4kit.kernels.cpu.lanes import (
     FEATURES,
     FLOATS,
     FP32,
-    I16,
     I32,
     I64,
     INTS,
@@ -128,14 +126,6 @@ def pack(x: Tensor) -> Packed:
     return Packed(codes, units)
 
 
-def _pair_sums(b: Builder, x: Value, y: Value) -> Value:
-    """LLVM makes `pmaddwd` of this, and with VNNI joins it to the addition that follows."""
-    wide = ir.VectorType(I32, 2 * LANES)
-    x, y = (b.sext(b.bitcast(z, ir.VectorType(I16, 2 * LANES)), wide) for z in (x, y))
-    products = b.mul(x, y)
-    return b.add(*(lanes.shuffle(b, products, products, range(at, 32, 2)) for at in (0, 1)))
-
-
 @simd.primitive(types.void)
 def _add_tile(
     b: Builder, c: Value, left: Value, left_units: Value, right: Value, right_units: Value,
@@ -154,7 +144,7 @@ def _add_tile(
                 y = lanes.read(b, ys, INTS, skip)
                 for row, total in enumerate(totals, top):
                     x = lanes.splat(b, lanes.read(b, xs, I32, skip + 4 * row))
-                    summed = b.add(b.load(total), _pair_sums(b, x, y))
+                    summed = b.add(b.load(total), lanes.pair_sums(b, x, y))
                     if "avx2" in FEATURES and HEIGHT == 4:
                         summed = b.bitcast(lanes.settle(b, b.bitcast(summed, FLOATS)), INTS)
                     b.store(summed, total)

@@ -123,8 +123,7 @@ def _rounded_products(b: Builder, x: Value, y: Value) -> Value:
 def _pair_products(b: Builder, x: Value, y: Value) -> Value:
     if "avx2" in lanes.FEATURES:
         return _x86(b, "pmadd.wd", I32, x, y)
-    both = b.mul(b.sext(x, _WIDE), b.sext(y, _WIDE))
-    return b.add(*(lanes.shuffle(b, both, both, range(e, PAIRS.count, 2)) for e in range(2)))
+    return lanes.pair_sums(b, x, y)
 
 
 def _decoded(

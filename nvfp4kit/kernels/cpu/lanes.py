@@ -62,6 +62,15 @@ def fma(b: Builder, x: Value, y: Value, z: Value) -> Value:
     return call(b, "llvm.fma.v16f32", FLOATS, x, y, z) if _HAS_FMA else b.fadd(b.fmul(x, y), z)
 
 
+def pair_sums(b: Builder, x: Value, y: Value) -> Value:
+    """The products of 32 signed 16-bit numbers, added in pairs. LLVM makes `pmaddwd` of this, and
+    with VNNI joins it to the addition that follows."""
+    wide = ir.VectorType(I32, 2 * LANES)
+    x, y = (b.sext(b.bitcast(z, ir.VectorType(I16, 2 * LANES)), wide) for z in (x, y))
+    products = b.mul(x, y)
+    return b.add(*(shuffle(b, products, products, range(at, 32, 2)) for at in (0, 1)))
+
+
 def look_up(b: Builder, table: Value, words: Value, shift: int) -> Value:
     """With AVX2: the entry of `table` for the nibble at `shift` in each byte of eight words."""
     nibbles = b.and_(b.bitcast(b.lshr(words, WORDS([shift] * 8)), BYTES), BYTES([0x0F] * 32))
