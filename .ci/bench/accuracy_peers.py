@@ -6,7 +6,8 @@ COMMAND starts an interpreter that has llmcompressor. Every checkpoint has 4.5 b
 the peer gets the very rows that our recipe reads. Those that distil read the whole text, and have
 no peer. The conversions run side by side, so their times are not reported. Prose and code are
 scored in 16 windows of 1,024 tokens. For chat, a source with a template answers
-chat_requests.txt, and the tokens of its answers are scored.
+chat_requests.txt, and the tokens of its answers are scored. `w4a4` is also scored with no weight
+rounded, which shows what its activations cost alone.
 """
 
 import argparse
@@ -20,10 +21,12 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerBase
 
 from nvfp4kit.calibration.self_generated import generate_rows
@@ -42,6 +45,7 @@ from nvfp4kit.kernels.devices import choose_device
 from nvfp4kit.loading.load import load_source
 from nvfp4kit.models.source import Source, load_tokenizer
 from nvfp4kit.models.views import open_dense
+from nvfp4kit.runtime.linear import QuantizedLinear
 
 HERE = Path(__file__).parent
 ROWS, WINDOWS, WINDOW, ANSWER = 256, 16, 1024, 320
@@ -132,9 +136,34 @@ def texts_to_score(source: Source, prose: str, device: torch.device) -> dict[str
     return texts
 
 
-def score(folder: Path, texts: dict[str, list[Window]], reference: Reference, store: Store) -> dict:
-    with no_invariance_warning():
-        model = load_source(Source.open(folder), reference.device, torch.float32, True)
+def smoothing_of(smoothed: Tensor, weight: Tensor) -> Tensor:
+    """The factor of each column, by alternating least squares with those of the rows."""
+    products, squares, rows = smoothed * weight, weight.square(), torch.ones_like(weight[:, 0])
+    for _ in range(4):
+        columns = rows @ products / (rows.square() @ squares)
+        rows = products @ columns / (squares @ columns.square())
+    return columns
+
+
+def rounded_inputs(layer: QuantizedLinear, factors: Tensor, _: nn.Module, inputs: tuple) -> Tensor:
+    """The first token stays exact, since the recipe fits weights to its massive activations."""
+    (x,) = inputs
+    return torch.cat([x[:, :1], layer.rounded(x[:, 1:] / factors) * factors], 1)
+
+
+@torch.no_grad()
+def activations_alone(checkpoint: nn.Module, source: Source, device: torch.device) -> nn.Module:
+    """The source, with each layer's input rounded as the checkpoint rounds it."""
+    model = AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32).to(device)
+    for name, layer in checkpoint.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            dense = model.get_submodule(name)
+            factors = smoothing_of(layer.packed_weight().dequantize(), dense.weight)
+            dense.register_forward_pre_hook(partial(rounded_inputs, layer, factors))
+    return model
+
+
+def score(model: nn.Module, texts: dict, reference: Reference, store: Store) -> dict:
     windows = [window for text in texts.values() for window in text]
     tokens = score_tokens(model, windows, reference, store, lambda _: None)
     found, first = {}, 0
@@ -184,11 +213,18 @@ def main() -> None:
         torch.cuda.empty_cache()
         say("the reference is ready")
         for name in filter(None, (job.result() for job in as_completed(jobs))):
-            found = results["scores"][name] = score(scratch / name, texts, reference, store)
-            torch.cuda.empty_cache()
-            say(f"{name}: KL " + ", ".join(f"{x['kl']:.4f} on {k}" for k, x in found.items()))
-            Path(args.output).write_text(json.dumps(results, indent=1) + "\n")
-    if len(results["scores"]) < len(jobs):
+            with no_invariance_warning():
+                models = {
+                    name: load_source(Source.open(scratch / name), device, torch.float32, True)
+                }
+            if name.startswith("w4a4"):
+                models[f"{name}-activations"] = activations_alone(models[name], source, device)
+            for title in list(models):
+                found = results["scores"][title] = score(models.pop(title), texts, reference, store)
+                torch.cuda.empty_cache()
+                say(f"{title}: KL " + ", ".join(f"{x['kl']:.4f} on {k}" for k, x in found.items()))
+                Path(args.output).write_text(json.dumps(results, indent=1) + "\n")
+    if not all(job.result() for job in jobs):
         sys.exit("a conversion failed")
 
 
