@@ -35,10 +35,11 @@ class Tile(NamedTuple):
 def steps_per_part(n: int, k: int) -> int:
     """Split K until even one row of x gives a few hundred programs some work.
 
-    Below the first limit N plays no part, so that q, k and v can be joined.
+    Each part slows many rows. For K up to 8,192, N plays no part below the first limit, so that q,
+    k and v can be joined.
     """
     steps = ceil_div(k, STEP)
-    parts = 1 if n >= 12288 else 4 if k <= 8192 else 8
+    parts = 1 if n >= 12288 else 8 if k > 8192 and n < 3584 else 4
     return max(ceil_div(steps, parts), min(steps, 4))
 
 
