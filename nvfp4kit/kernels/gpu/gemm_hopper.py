@@ -31,15 +31,16 @@ from nvfp4kit.kernels.gpu.activations import activate
 from nvfp4kit.kernels.gpu.decode_hopper import sum_few_rows, sum_part, zeros
 from nvfp4kit.kernels.gpu.fp8_hopper import LINES, sum_fp8
 from nvfp4kit.kernels.gpu.hopper import barriers, describe, load_tile, sync
-from nvfp4kit.kernels.gpu.launch import card, execute, launch, prefetch
+from nvfp4kit.kernels.gpu.launch import card, execute, launch, prefetch, prefetch_paced
 from nvfp4kit.kernels.gpu.split_k import finish, touch_scale
 from nvfp4kit.kernels.gpu.stream_k import READY, hand_on, locate, signal, take_over, turns, watch
 from nvfp4kit.kernels.gpu.tiles import STEP, STREAM_STEPS, Tile, fp8_stages
 from nvfp4kit.kernels.inputs import QuantizedInputs
 from nvfp4kit.kernels.sizes import ceil_div
 
-# How much of the weight to ask into L2 while the kernel before this one still runs.
-PREFETCH_BYTES = 5 << 20
+# How much of the weight to ask into L2 while the kernel before this one still runs: in one burst,
+# or for few rows by a warp that goes on until the loads overtake it.
+PREFETCH_BYTES, PACED_BYTES = 5 << 20, 23 << 20
 
 
 @gluon.jit
@@ -81,21 +82,16 @@ def _load_stage(
 
 @gluon.jit
 def _feed(
-    sources: gl.tuple, rings: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple,
-    OWN: gl.constexpr, C: gl.constexpr,
-) -> None:  # fmt: skip
+    sources: gl.tuple, rings: gl.tuple, work: gl.tuple, OWN: gl.constexpr, C: gl.constexpr
+) -> None:
     """One of FEEDERS warps, which load the stages in turn."""
     full, empty = rings[0][3], rings[0][4]
     stage, phase, skip = gl.to_tensor(OWN), gl.to_tensor(1), gl.to_tensor(OWN)
     for turn in range(turns(work)):
         row, column, _part, first, last = locate(turn, work, C.BM, C.BN * len(rings))
         if turn == 0:
-            # This load may see stale data and is thrown away. It fetches the descriptors while
-            # the kernel before still runs. The consumers wait for real data, and so for that
-            # kernel too. Only then may the next matmul start, or several would crowd in.
-            if OWN == 0:
-                _load_stage(sources, rings, stage, trial, row, column, first, C.BN)
-                mbarrier.wait(trial, 0)
+            # The consumers wait for these loads, and so for the kernel before too. Only then may
+            # the next matmul start, or several would crowd in.
             execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
         step = first + skip
         while step < last:
@@ -108,13 +104,36 @@ def _feed(
 
 
 @gluon.jit
+def _prefetch(ahead: gl.tuple, sources: gl.tuple, work: gl.tuple, C: gl.constexpr) -> None:
+    """Ask L2 for some steps of each row group in the first tile, or each row of an FP8 weight."""
+    HALVES: gl.constexpr = 1 if C.GLU is None else 2
+    thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    _, column, _, first, _ = locate(0, work, C.BM, C.BN * C.CONSUMERS)
+    steps, weight = ahead
+    for i in gl.static_range(len(weight) - 1, -1, -1):
+        source = sources[1 + i]
+        groups, width = source.shape[HALVES - 1], source.shape[HALVES]
+        group = column // C.BN * source.block_shape[HALVES - 1] + thread // HALVES
+        live = (thread < HALVES * source.block_shape[HALVES - 1] * C.CONSUMERS) & (group < groups)
+        start = first * source.block_shape[HALVES]
+        words = gl.where(live, gl.minimum(steps * source.block_shape[HALVES], width - start), 0)
+        at = weight[i] + (thread % HALVES * groups + group).to(gl.int64) * width + start
+        if C.SYNC and i == 0:
+            prefetch_paced(at, 4 * words, 2048)
+        else:
+            prefetch(at, words * (source.dtype.primitive_bitwidth // 8))
+
+
+@gluon.jit
 def _assist(
-    sources: gl.tuple, rings: gl.tuple, trial: gl.shared_memory_descriptor, work: gl.tuple,
-    relay: gl.tuple, WARP: gl.constexpr, C: gl.constexpr,
+    sources: gl.tuple, rings: gl.tuple, ahead: gl.tuple, work: gl.tuple, relay: gl.tuple,
+    WARP: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """The four warps beside the consumers."""
     if WARP < C.FEEDERS:
-        _feed(sources, rings, trial, work, WARP, C)
+        _feed(sources, rings, work, WARP, C)
+    elif C.SYNC and WARP == 3:
+        _prefetch(ahead, sources, work, C)
     elif relay[0] is not None and WARP == 1:
         signal(work, relay)
     elif relay[0] is not None and WARP == 2:
@@ -333,24 +352,6 @@ def _multiply(
         tma.store_wait(0)
 
 
-@gluon.jit
-def _prefetch(
-    Words: gl.tensor, source: tma.tensor_descriptor, column: gl.tensor, first: gl.tensor,
-    steps: gl.tensor, C: gl.constexpr,
-) -> None:  # fmt: skip
-    """Ask L2 for some steps of each row group in a tile, or of each row of an FP8 weight."""
-    HALVES: gl.constexpr = 1 if C.GLU is None else 2
-    GROUPS: gl.constexpr = source.block_shape[HALVES - 1]
-    WORDS: gl.constexpr = source.block_shape[HALVES]
-    groups, width = source.shape[HALVES - 1], source.shape[HALVES]
-    thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    group = column // C.BN * GROUPS + thread // HALVES
-    live = (thread < HALVES * GROUPS * C.CONSUMERS) & (group < groups)
-    size = gl.minimum(steps * WORDS, width - first * WORDS) * (source.dtype.primitive_bitwidth // 8)
-    at = (thread % HALVES * groups + group).to(gl.int64) * width + first * WORDS
-    prefetch(Words + at, gl.where(live, size, 0))
-
-
 @gluon.constexpr_function
 def _ring_shape(count: int, shape: list[int]) -> list[int]:
     return [count, *shape]
@@ -363,23 +364,21 @@ def stages(source: tma.tensor_descriptor, C: gl.constexpr) -> gl.shared_memory_d
     )
 
 
-@gluon.jit(do_not_specialize=["M", "steps", "job_steps", "part_steps", "jobs", "grain", "ahead"])
+@gluon.jit(do_not_specialize=["M", "steps", "job_steps", "part_steps", "jobs", "grain", "early"])
 def _kernel(
     X: tma.tensor_descriptor, Codes: tma.tensor_descriptor, Scales: tma.tensor_descriptor,
-    CodeWords: gl.tensor, ScaleWords: gl.tensor, Lines: tma.tensor_descriptor, Y: gl.tensor,
+    weight: gl.tuple, Lines: tma.tensor_descriptor, Y: gl.tensor,
     Out: tma.tensor_descriptor, epilogue: gl.tuple, M: gl.tensor, N: gl.tensor,
     steps: gl.tensor, job_steps: gl.tensor, part_steps: gl.tensor, jobs: gl.tensor,
-    grain: gl.tensor, Slots: gl.tensor, ready: gl.tensor, ahead: gl.tensor, C: gl.constexpr,
+    grain: gl.tensor, Slots: gl.tensor, ready: gl.tensor, early: gl.tensor, C: gl.constexpr,
     ARCH: gl.constexpr,
 ) -> None:  # fmt: skip
     """Without `Scales`, the codes are the bytes of an FP8 weight. Stream-K has a `grain`."""
     # Eight-bit inputs are padded already, so their last tile need not back up.
     work = (M, N, steps, job_steps, part_steps, jobs, None if Lines is None else M, grain)
-    sources = X, Codes, Scales, Lines
-    _, column, _, first, _ = locate(0, work, C.BM, C.BN * C.CONSUMERS)
-    _prefetch(CodeWords, Codes, column, first, ahead, C)
-    if Scales is not None:
-        _prefetch(ScaleWords, Scales, column, first, ahead, C)
+    sources, ahead = (X, Codes, Scales, Lines), (early, weight)
+    if not C.SYNC:
+        _prefetch(ahead, sources, work, C)
     touch_scale(epilogue)
     CHUNKS: gl.constexpr = C.BM // X.block_shape[0]
     xs = gl.allocate_shared_memory(X.dtype, _ring_shape(C.STAGES * CHUNKS, X.block_shape), X.layout)
@@ -403,15 +402,15 @@ def _kernel(
     relay = (Slots,)
     if Slots is not None:
         relay = Slots, ready, barriers(1, C.CONSUMERS).index(0), barriers(1, 1).index(0)  # type: ignore[assignment]
-    trial, output = barriers(1, 1).index(0), (Y, Out, epilogue, relay)
+    output = Y, Out, epilogue, relay
     if C.CONSUMERS == 1:
         gl.warp_specialize(
             [
                 (_multiply, (rings[0], work, output, 0, C)),
-                (_assist, (sources, rings, trial, work, relay, 0, C)),
-                (_assist, (sources, rings, trial, work, relay, 1, C)),
-                (_assist, (sources, rings, trial, work, relay, 2, C)),
-                (_assist, (sources, rings, trial, work, relay, 3, C)),
+                (_assist, (sources, rings, ahead, work, relay, 0, C)),
+                (_assist, (sources, rings, ahead, work, relay, 1, C)),
+                (_assist, (sources, rings, ahead, work, relay, 2, C)),
+                (_assist, (sources, rings, ahead, work, relay, 3, C)),
             ],
             [1, 1, 1, 1],
             [24, 24, 24, 24],
@@ -421,9 +420,9 @@ def _kernel(
             [
                 (_multiply, (rings[0], work, output, 0, C)),
                 (_multiply, (rings[1], work, output, 1, C)),
-                (_assist, (sources, rings, trial, work, relay, 0, C)),
-                (_assist, (sources, rings, trial, work, relay, 1, C)),
-                (_assist, (sources, rings, trial, work, relay, 2, C)),
+                (_assist, (sources, rings, ahead, work, relay, 0, C)),
+                (_assist, (sources, rings, ahead, work, relay, 1, C)),
+                (_assist, (sources, rings, ahead, work, relay, 2, C)),
             ],
             [4, 1, 1, 1],
             [240, 24, 24, 24],
@@ -451,7 +450,7 @@ def _constants(tile: Tile, serial: bool, glu: str | None, fp8: bool, narrow: boo
     count = fp8_stages(tile, narrow) if fp8 else tile.stages
     values: tuple[int, ...] = tile.consumers, tile.columns // tile.consumers, tile.blocks, count
     values += tile.rows, tile.preload and not fp8
-    values += tile.sync, 4 if tile.sync else 1, tile.stack
+    values += tile.sync, 2 if tile.sync else 1, tile.stack
     return _Constants(*map(gl.constexpr, (tile.partial, serial, glu, *values)))
 
 
@@ -478,7 +477,7 @@ def multiply(
         size = programs * (tile.rows * tile.columns + 32)
         relay = grain, out.new_empty(size, dtype=torch.float32), READY
     step_bytes = tile.columns * depth * (16 if fp8 else 9) // 16
-    ahead = min(job_steps, PREFETCH_BYTES // (programs * step_bytes))
+    early = (PACED_BYTES if tile.sync else PREFETCH_BYTES) // (programs * step_bytes)
 
     def source(words: Tensor, columns: int, width: int) -> Any:
         height = tile.columns // tile.consumers // columns
@@ -494,9 +493,9 @@ def multiply(
         rows, lines = x.codes, describe(x.scales, [1, max(tile.rows, 32)])
         stored = (stored[0].view(torch.float8_e4m3fn),) if fp8 else stored
     if fp8:
-        weight = source(stored[0], 1, STEP), None, stored[0], None
+        weight = source(stored[0], 1, STEP), None, stored[:1]
     else:
-        weight = source(stored[0], 16, 2 * depth), source(stored[1], 16, depth // 4), *stored[:2]
+        weight = source(stored[0], 16, 2 * depth), source(stored[1], 16, depth // 4), stored
     height = tile.rows & -tile.rows  # of a chunk
     # TMA needs each row of the output to start on a 16-byte boundary.
     staged = tile.staged and not (tile.partial or glu or n % 8)
@@ -504,7 +503,7 @@ def multiply(
     launch(
         _kernel, (programs,), x.device,
         describe(rows, [height, depth]), *weight, lines, out, target, tuple(epilogue),
-        m, n, steps, job_steps, part_steps, jobs, *relay, ahead,
+        m, n, steps, job_steps, part_steps, jobs, *relay, min(early, job_steps),
         C=_constants(tile, job_steps > part_steps, glu, fp8, lines is not None),
         num_warps=tile.warps // tile.consumers, maxnreg=tile.registers,
     )  # fmt: skip

@@ -162,6 +162,23 @@ def prefetch(address: tl.tensor, nbytes: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_paced(address: tl.tensor, nbytes: tl.tensor, piece: tl.tensor) -> None:
+    """`prefetch` a piece at a time. A long burst would hold up other kernels' loads and stores.
+
+    It waits for each piece by loading its last word. The test of that word only makes it wait.
+    """
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; .reg .b32 left, size, word; .reg .b64 at, wide; mov.u32 $0, 0;"
+        " mov.b64 at, $1; mov.b32 left, $2; setp.le.s32 p, left, 0; @p bra DONE;"
+        " AGAIN: min.s32 size, left, $3; cp.async.bulk.prefetch.L2.global [at], size;"
+        " sub.s32 left, left, size; setp.le.s32 p, left, 0; @p bra DONE;"
+        " cvt.u64.u32 wide, size; add.u64 at, at, wide; ld.relaxed.gpu.global.b32 word, [at+-4];"
+        " setp.ne.b32 p, word, 0x7fc12345; @p bra AGAIN; DONE: }",
+        "=r,l,r,r", [address, nbytes, piece], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
 def touch(address: tl.tensor) -> None:
     """The same for one line, and on any card."""
     tl.inline_asm_elementwise(

@@ -28,7 +28,7 @@ class Tile(NamedTuple):
     preload: bool = False  # read a stage's words under the multiplies of the stage before
     staged: bool = False  # store the result through shared memory, by TMA
     stream: bool = False  # Stream-K: programs share the last tiles evenly
-    sync: bool = False  # for few rows: `mma.sync`, and four producer warps
+    sync: bool = False  # for few rows: `mma.sync`, two producer warps and one that prefetches
     stack: int = 1  # parts of K that lie side by side in the tile, a warp for each
 
 
@@ -66,6 +66,8 @@ _STEP_TIMES = {
     _TALL._replace(stream=True): (1.32, 1.32),
     _TALL_FP8: (1.32, 1.32),
 }
+# The registers with which just so many programs of eight warps fit, beside a small kernel's.
+_REGISTERS = {2: 96, 3: 72, 4: 56, 5: 48}
 STREAM_STEPS = 4  # Stream-K deals out whole parts, or so many steps of a K in one part
 
 
@@ -101,13 +103,26 @@ def _estimate(
     return step * ceil_div(steps, shares) + adding
 
 
+def _filling(tile: Tile, jobs: int, processors: int) -> Tile:
+    """With room on a multiprocessor for just its share of the jobs. Programs start early, wherever
+    there is room, and the fullest multiprocessor sets the time."""
+    resident = max(ceil_div(jobs, processors), 2)
+    return tile._replace(resident=resident, registers=_REGISTERS[resident])
+
+
 def _few_rows(m: int, n: int, parts: int, processors: int, fp8: bool) -> Tile:
-    """Wider tiles where narrow ones would not all run at once."""
+    """Wider tiles where narrow ones would not all run at once, or where two take four's place."""
     rows, sync = max(power_of_two(m), 8), m <= 16 and not fp8
-    if m > 16 or ceil_div(n, 64) * parts <= 4 * processors:
-        return Tile(rows, 64, 4, 4, True, 4, 64, sync=sync)
-    if ceil_div(n, 128) * parts <= 3 * processors:
-        return Tile(rows, 128, 4, 4, True, 3, 80, sync=sync)
+    narrow, wide = ceil_div(n, 64) * parts, ceil_div(n, 128) * parts
+    each, tile = ceil_div(narrow, processors), Tile(rows, 64, 4, 4, True, 4, 64, sync=sync)
+    if sync and (each == 6 or (each == 4 and parts == 1)):
+        return _filling(tile._replace(columns=128, blocks=2), wide, processors)
+    if each <= (5 if sync else 3):
+        return tile if fp8 else _filling(tile, narrow, processors)
+    if m > 16 or each == 4:
+        return tile
+    if each <= 6:
+        return Tile(rows, 128, 4, 4, True, 3, 80)
     return Tile(rows, 128, 4, 3, True, 4, 64, blocks=2)
 
 
@@ -124,12 +139,9 @@ def hopper_tile(m: int, n: int, steps: int, parts: int, processors: int, fp8: bo
 
 def stacked_tile(m: int, n: int, k: int, part_steps: int, processors: int) -> Tile | None:
     """For up to four rows and four equal parts of K: a tile that needs no second kernel."""
-    if m > 4 or k != 4 * part_steps * STEP:
+    if m > 4 or k != 4 * part_steps * STEP or (jobs := ceil_div(n, 16)) > 5 * processors:
         return None
-    # Programs that start early go wherever there is room. They spread evenly if there is room
-    # for a whole number of launches.
-    resident, registers = (4, 64) if ceil_div(n, 16 * processors) in (1, 2, 4) else (6, 40)
-    return Tile(8 if m <= 2 else 16, 64, 4, 4, False, resident, registers, sync=True, stack=4)
+    return _filling(Tile(8 if m <= 2 else 16, 64, 4, 4, sync=True, stack=4), jobs, processors)
 
 
 def padded_rows(m: int) -> int:
