@@ -35,7 +35,7 @@ def device_by_route(device_by_route, request, monkeypatch):
 @pytest.mark.parametrize(
     ("m", "n", "k", "dtype"),
     [(1, 7, 16, torch.float32), (7, 200, 1680, torch.float16), (70, 136, 656, torch.float32),
-     (40, 77, 3216, torch.bfloat16)],
+     (40, 77, 3216, torch.bfloat16), (13, 6500, 4752, torch.bfloat16)],
     ids=str,
 )  # fmt: skip
 def test_it_has_the_bits_of_its_twin_in_any_batch(m, n, k, dtype, device_by_route):
@@ -137,6 +137,8 @@ FULL_SIZE = [
     (32, 28672, 4096), (64, 4096, 4096), (64, 28672, 4096), (128, 4096, 14336), (128, 28672, 4096),
     (64, 7168, 14336), (64, 14336, 4096), (1000, 4096, 14336), (4096, 28672, 4096),
     (1024, 6144, 4096), (512, 4096, 2880), (1, 512, 8192), (3, 2048, 8192), (5, 1024, 960),
+    (2, 6144, 4096), (9, 6144, 4096), (4, 8192, 8192), (16, 8192, 8192),
+    (7, 10240, 5120), (12, 10240, 5120),
 ]  # fmt: skip
 
 
@@ -147,7 +149,7 @@ def test_those_sizes_choose_every_hopper_tile():
 
     def tile(m, n, k):
         if m <= FEW_ROWS:
-            return int8_gemm.portable_tile(m, 1, n, k, 132, False)
+            return int8_gemm.few_rows_tile(m, n, 132, False)
         tile, parts = int8_gemm.hopper_tile(m, n, k, 132)
         return tile, parts > 1
 
@@ -166,7 +168,7 @@ def test_a_tile_is_exact_200_times_at_full_size(m, n, k):
     x, steps = with_outliers(m, k, "cuda", torch.bfloat16), int8.row_steps(weight)
     wanted = kernels.int8_matmul_torch(x, weight)
     assert_repeatable(lambda: kernels.int8_matmul(x, weight, None, steps), wanted)
-    if n > k or m <= 8:
+    if n > k or m <= 16:
         parts = weight.code_tiles, weight.scale_tiles, steps, weight.global_scale, weight.shape
         fused = gemm.glu_matmul(int8_inputs(x), int8.Int8Weight(*parts), None, n, "silu")
         assert torch.equal(fused, moe.Gate("silu", True)(wanted))

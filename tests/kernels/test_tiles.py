@@ -15,9 +15,10 @@ from nvfp4kit.bench.shapes import SHAPES, layer_shapes
 from nvfp4kit.kernels.gpu import tiles
 
 ROWS = [4096, 1024, 512, 384, 256, 192, 128, 96, 64, 33, 32, 16, 8, 4, 1]
-# Beside the named models' layers: one part of K with few columns, and with very many.
+# Beside the named models' layers: one part of K with few columns and with very many, and the widest
+# that is split.
 LAYERS = [*layer_shapes("llama-3.1-8b"), *(s for name in SHAPES for s in layer_shapes(name))]
-LAYERS += [(4096, 512), (12288, 4096), (131072, 1024)]
+LAYERS += [(4096, 512), (12288, 4096), (131072, 1024), (11008, 4096)]
 
 
 def variant(route, m, n, k, fp8=False):
@@ -49,6 +50,18 @@ def test_fp8_weights_get_one_chunk_of_rows_and_whole_steps():
         assert tile.depth == tiles.STEP
         assert tile.rows.bit_count() == 1
         assert not (tile.stream or tile.sync)
+
+
+def test_few_rows_leave_no_room_for_more_than_an_even_share_of_programs():
+    sizes = torch.randint(1, 1 << 20, (500, 3)) >> torch.tensor([16, 5, 9])
+    chosen = [
+        (n + 1, 16 * (k + 1), variant("hopper", m + 1, n + 1, 16 * (k + 1))[0])
+        for m, n, k in sizes.tolist()
+    ]
+    for n, k, tile in (own for own in chosen if own[2].sync):
+        parts = -(-k // (tiles.STEP * tiles.steps_per_part(n, k)))
+        share = -(-(-(-n * tile.stack // tile.columns) * (parts if tile.partial else 1)) // 132)
+        assert 65536 // (256 * tile.registers) == tile.resident == max(share, 2)
 
 
 @pytest.fixture
@@ -99,7 +112,7 @@ def test_stream_k_keeps_the_bits_however_tiles_are_shared(tile, width, glu, monk
 
 
 @needs_gpu
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (6147, 3584), (24, 2048), (12000, 2560)])
+@pytest.mark.parametrize(("n", "k"), [(4096, 14336), (6147, 3584), (24, 2048), (10500, 2560)])
 def test_stacked_parts_keep_the_bits_and_keep_rows_apart(n, k, hopper):
     weight, x = random_weight(n, k, "cuda"), torch.randn(40, k, device="cuda").bfloat16()
     x[1, k // 2] = torch.inf

@@ -16,11 +16,9 @@ sync = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @cache
-def _layout(itemsize: int, rank: int) -> gl.NVMMASharedLayout:
-    """16-bit and FP8 tiles are swizzled against bank conflicts. Packed words need not be."""
-    swizzle = 128 if itemsize <= 2 else 0
+def _layout(itemsize: int, rank: int, swizzled: bool) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout(
-        swizzle_byte_width=swizzle, element_bitwidth=8 * itemsize, rank=rank
+        swizzle_byte_width=128 * swizzled, element_bitwidth=8 * itemsize, rank=rank
     )
 
 
@@ -29,14 +27,17 @@ class _Descriptor(TensorDescriptor):
         """The launchers have made these checks already, and they are slow beside a small kernel."""
 
 
-def describe(x: Tensor, box: list[int]) -> TensorDescriptor:
-    """For TMA loads of `box` from x, whose rows start on 16-byte boundaries."""
+def describe(x: Tensor, box: list[int], swizzled: bool = False) -> TensorDescriptor:
+    """For TMA loads of `box` from x, whose rows start on 16-byte boundaries. 16-bit and FP8 tiles
+    are always swizzled against bank conflicts."""
     shape, strides = list(x.shape), list(x.stride())
     if 1 in shape:  # torch keeps any stride for such an axis, but TMA checks them all.
         strides[:-1] = [
             16 if size == 1 else s for s, size in zip(strides[:-1], shape, strict=False)
         ]
-    return _Descriptor(x, shape, strides, box, _layout(x.itemsize, len(box)))
+    return _Descriptor(
+        x, shape, strides, box, _layout(x.itemsize, len(box), swizzled or x.itemsize <= 2)
+    )
 
 
 @gluon.jit
@@ -58,6 +59,15 @@ def advance(slot: gl.tensor, phase: gl.tensor, ring: gl.shared_memory_descriptor
 @gluon.jit
 def previous(slot: gl.tensor, ring: gl.shared_memory_descriptor) -> gl.tensor:
     return gl.where(slot == 0, ring.shape[0], slot) - 1
+
+
+@gluon.jit
+def seen_as(
+    tile: gl.shared_memory_descriptor, WIDTH: gl.constexpr, RUN: gl.constexpr, PHASES: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """As rows of WIDTH words. In row r, run i of RUN words reads as run i ^ (r mod PHASES)."""
+    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(RUN, 1, PHASES, [1, 0])
+    return tile._reinterpret(gl.int32, [tile.numel // WIDTH, WIDTH], LAYOUT)
 
 
 @gluon.jit

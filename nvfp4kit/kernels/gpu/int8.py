@@ -25,7 +25,7 @@ from triton.experimental.gluon import language as gl
 from nvfp4kit.kernels import int8
 from nvfp4kit.kernels.gpu import moe_tile
 from nvfp4kit.kernels.gpu.decode import bytes_of
-from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, execute, launch
+from nvfp4kit.kernels.gpu.launch import aligned, await_inputs, card, launch
 from nvfp4kit.kernels.gpu.rows import request
 from nvfp4kit.kernels.gpu.tiles import padded_rows
 from nvfp4kit.kernels.inputs import QuantizedInputs
@@ -35,7 +35,7 @@ BK, TOTAL, SHARES, LEAST_TOP = map(
     tl.constexpr, (int8.STEP, int8.TOTAL, int8.SHARES, int8.LEAST_TOP)
 )
 NO_PLAN = None, None, None, 1, None  # for a layer, in the place of experts' in moe_tile.py
-FEW_ROWS = 8  # Up to this many, `mma.sync` is quicker than `wgmma`.
+FEW_ROWS = 16  # Up to this many, `mma.sync` is quicker than `wgmma`.
 AHEAD_BYTES = 6 << 20  # How far past its own row of x a program asks L2 for another.
 _PACK = tl.constexpr(
     "{.reg .b32 a, b; prmt.b32 a, $1, $2, 0x40; prmt.b32 b, $3, $4, 0x40;"
@@ -58,16 +58,6 @@ def _indices(STEPS: gl.constexpr, WIDTH: gl.constexpr, MOST: gl.constexpr) -> tu
     )
     step = gl.arange(0, STEPS, gl.SliceLayout(1, LAYOUT))
     return step, step[:, None] * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-
-
-@gluon.jit
-def await_rows(Codes: gl.tensor, ARCH: gl.constexpr) -> None:
-    """`await_inputs` for a kernel that quantizes. The `mma.sync` matmul is held back until all
-    earlier kernels are done. It may then load weights at once, and spreads over an empty card."""
-    if ARCH >= 90 and Codes.dtype.element_ty == gl.int32:
-        execute("griddepcontrol.wait; griddepcontrol.launch_dependents;")
-    else:
-        await_inputs(ARCH)
 
 
 @gluon.jit
@@ -124,7 +114,7 @@ def _quantize(
     """A program takes a row. With experts' `plan`, that is a place in a tile of `height` pairs."""
     row, at = gl.program_id(0).to(gl.int64), _indices(STEPS, BK, 32)[1]
     source = row
-    await_rows(Codes, ARCH)
+    await_inputs(ARCH)
     if plan[4] is not None:
         _, first, count = moe_tile.locate(plan, gl.program_id(0) // height)
         if gl.program_id(0) % height >= count:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nvfp4kit.kernels.dense import Epilogue, SplitSum
-from nvfp4kit.kernels.gpu import int8, int8_gemm_hopper, int8_gemm_portable
+from nvfp4kit.kernels.gpu import int8, int8_few_hopper, int8_gemm_hopper, int8_gemm_portable
 from nvfp4kit.kernels.gpu.activations import activation, gate_constants
 from nvfp4kit.kernels.gpu.hopper import describe
 from nvfp4kit.kernels.gpu.launch import DTYPES, card, launch
@@ -25,6 +25,7 @@ from nvfp4kit.kernels.sizes import ceil_div, power_of_two
 
 # How much of the weight to ask into L2 while x is quantized.
 PREFETCH_BYTES = 5 << 20
+PACED_BYTES, PACED_PIECE = 8 << 20, 3 << 19  # The same for few rows, and how much at a time.
 # Each tile for `wgmma`, with an H100's microseconds for one step when a multiprocessor is full of
 # them, and when one consumer has it alone.
 _STEP_TIMES = {
@@ -60,6 +61,14 @@ def hopper_tile(m: int, n: int, k: int, processors: int) -> tuple[Tile, int]:
         and (parts == 1 or (tile.rows < 256 and parts <= most_parts))
     ]
     return min(choices, key=lambda own: _estimate(own, m, n, ceil_div(k, STEP), processors))
+
+
+def few_rows_tile(m: int, n: int, processors: int, glu: bool) -> Tile:
+    """With room on a multiprocessor for just its share of the programs, or for four of many."""
+    columns = 32 if glu or n > 48 * processors else 16
+    resident = min(max(ceil_div(n, columns * processors), 2), 4)
+    stages, registers = 5 if columns == 16 else 6 - resident, {2: 96, 3: 72, 4: 64}[resident]
+    return Tile(max(power_of_two(m), 8), columns, 4, stages, False, resident, registers, sync=True)
 
 
 def portable_tile(rows: int, tiles: int, n: int, k: int, processors: int, glu: bool = True) -> Tile:
@@ -113,11 +122,25 @@ def _multiply(
     part_steps = part_steps or steps
     jobs *= ceil_div(steps, part_steps)
     options = {"G": gate_constants(gate), "maxnreg": tile.registers}
+    halves, run = 1 + gate.glu, group_steps(k)
+    if tile.sync:
+        groups, words, wave = tile.columns // 16, 32 * tile.warps, processors * tile.resident
+        codes, scales = (part.unflatten(0, (halves, -1)) for part in weight[:2])
+        streams, box = min(jobs, wave) * groups, (halves, groups // halves)
+        launch(
+            int8_few_hopper.kernel, (jobs,), x.device, describe(x.codes, [tile.rows, words]),
+            describe(x.scales[2::2], [tile.warps // run, 32]),
+            describe(codes.unflatten(2, (-1, 32)), [*box, words // 4, 32], swizzled=True),
+            describe(scales, [*box, words]), x.scales, weight, *arguments,
+            m, n, k, min(PACED_BYTES // (9 * streams), k) // 32 * 32, wave,
+            PACED_PIECE // streams // 128 * 128, C=_constants(tile, run, x.dtype),
+            num_warps=tile.warps, **options,
+        )  # fmt: skip
+        return
     if x.codes.dtype != torch.int8:
         launch(
             int8_gemm_portable.kernel, (jobs,), x.device, *x[:2], weight, *arguments, m, n, k,
-            len(x.codes), C=_constants(tile, group_steps(k), x.dtype), num_warps=tile.warps,
-            **options,
+            len(x.codes), C=_constants(tile, run, x.dtype), num_warps=tile.warps, **options,
         )  # fmt: skip
         return
     # Programs that start under the kernel before go wherever there is room, and would crowd some
@@ -126,7 +149,7 @@ def _multiply(
     if resident < tile.resident:
         stage = (tile.rows + 36) * STEP + 8 * max(tile.rows, 32)
         tile = tile._replace(stages=ceil_div((228 << 10) // (resident + 1), stage))
-    whole, rest, halves = jobs, jobs % processors, 1 + gate.glu
+    whole, rest = jobs, jobs % processors
     if tile.consumers == 2 and 2 * rest <= processors and experts == 1:
         whole, jobs = jobs - rest, jobs + rest
     programs = min(jobs, processors * resident)
@@ -139,7 +162,7 @@ def _multiply(
         *sources, describe(x.scales, [1, max(tile.rows, 32)]), weight, *arguments, tiles, steps,
         part_steps, whole, jobs, m, n, k,
         min(part_steps, PREFETCH_BYTES * 16 * tiles // (programs * tile.columns * STEP * 9)),
-        C=_constants(tile, group_steps(k), x.dtype), num_warps=4, **options,
+        C=_constants(tile, run, x.dtype), num_warps=4, **options,
     )  # fmt: skip
 
 
@@ -149,6 +172,8 @@ def matmul(
     m, (n, k), processors = x.shape[0], weight.shape, card(x.device).processors
     if x.codes.dtype == torch.int8:
         tile, parts = hopper_tile(m, n, k, processors)
+    elif int8.has_wgmma(x.device):
+        tile, parts = few_rows_tile(m, n, processors, bool(glu)), 1
     else:
         tile, parts = portable_tile(m, ceil_div(m, 32), n, k, processors, bool(glu)), 1
     part_steps = ceil_div(k, STEP * parts * group_steps(k)) * group_steps(k)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nvfp4kit.kernels.gpu import int8, moe_tile
 from nvfp4kit.kernels.gpu.gemm_hopper import halves, stages
-from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile
+from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile, seen_as
 from nvfp4kit.kernels.gpu.int8 import BK, as_tile, decode, row_factor
 from nvfp4kit.kernels.gpu.launch import execute, prefetch, touch
 from nvfp4kit.kernels.gpu.split_k import store_units
@@ -100,19 +100,11 @@ def _quad_layout(groups: int, warps: int, width: int) -> gl.DistributedLinearLay
 
 
 @gluon.jit
-def _seen_as(
-    tile: gl.shared_memory_descriptor, WIDTH: gl.constexpr, PHASES: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    """With a row for each (group, t). Four phases make run i of eight words read as run i ^ t."""
-    LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(8, 1, PHASES, [1, 0])
-    return tile._reinterpret(gl.int32, [tile.numel // WIDTH, WIDTH], LAYOUT)
-
-
-@gluon.jit
 def _decode(ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, factors: gl.tuple) -> tuple:
     mbarrier.wait(ring[3].index(stage), phase)
-    pairs = _seen_as(ring[2].index(stage), 8, 1).load(factors[0].type.layout)
-    stored = _seen_as(ring[1].index(stage), 64, 4)
+    pairs = seen_as(ring[2].index(stage), 8, 8, 1).load(factors[0].type.layout)
+    # A row for each (group, t), in which run i of eight words reads as run i ^ t.
+    stored = seen_as(ring[1].index(stage), 64, 8, 4)
     halves: gl.tuple = ()
     WORDS: gl.constexpr = _quad_layout(pairs.shape[0] // 4, gl.num_warps(), 32)
     for j in gl.static_range(2):

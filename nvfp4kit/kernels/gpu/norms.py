@@ -218,7 +218,7 @@ def _norm_add_norm(
             request(first[0], length, ARCH)
         if second[0] is not None:
             request(second[0], length, ARCH)
-    int8.await_rows(Y, ARCH)
+    await_inputs(ARCH)
     residual, weight = (
         gl.load(Residual + at, live, 0.0),
         load_weight(second, columns, columns < length),
