@@ -34,7 +34,7 @@ def packed_layer(
     return partial(matmul, weight=own, **options)
 
 
-def _w4a8(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
+def int8_layer(weight: NVFP4Tensor, dtype: torch.dtype) -> Layer:
     return packed_layer(weight, dtype, int8_matmul, steps=row_steps(weight))
 
 
@@ -78,7 +78,7 @@ def bench_layers(
     ours: dict[str, tuple[Maker, torch.dtype]] = {"": (packed_layer, dtype)}
     route = ""
     if activations == "int8":
-        route, ours = ", INT8", {"": (_w4a8, dtype), "weight-only": (packed_layer, dtype)}
+        route, ours = ", INT8", {"": (int8_layer, dtype), "weight-only": (packed_layer, dtype)}
     elif activations == "nvfp4":
         x = torch.ones(1, 16, dtype=dtype, device=device)
         native = not isinstance(fp4_inputs(x, x[0, :1].float()), Tensor)
@@ -93,26 +93,26 @@ def bench_layers(
             if n % 16 == k % 32 == 0:
                 makers["torch int4"] = _int4, torch.bfloat16
         weight = quantize_tensor(torch.randn(n, k, device=device, dtype=torch.bfloat16), "rtn")
-        found = {name: _time(make, weight, rows, kind) for name, (make, kind) in makers.items()}
-        for index, m in enumerate(rows):
-            peers = {name: times[index] for name, times in found.items() if name}
-            case = f"M = {m}{route}"
-            timing = Timing(name=f"{n} x {k}", case=case, ours=found[""][index], peers=peers)
+        layers = {name: _copies(make, weight, kind) for name, (make, kind) in makers.items()}
+        # All take one row count in turn. Else few rows would meet a card that many had heated.
+        for m in rows:
+            x = torch.randn(m, k, device=device)
+            peers = {name: _time(layers[name], x.to(makers[name][1]), n) for name in makers}
+            own = peers.pop("")
+            timing = Timing(name=f"{n} x {k}", case=f"M = {m}{route}", ours=own, peers=peers)
             nbytes = weight.nbytes + m * (n + k) * dtype.itemsize
             timings.append(machine.bounded(timing, nbytes, 2 * m * n * k))
+        del layers
     return Benchmark(machine=machine, timings=timings)
 
 
-def _time(make: Maker, weight: NVFP4Tensor, rows: Sequence[int], dtype: torch.dtype) -> list[float]:
-    (n, k), device = weight.shape, weight.device
-    held = n * k * dtype.itemsize if make is _dense else weight.nbytes
-    layers, times = (
-        [make(weight, dtype) for _ in range(max(copies_for(held), 4 * (device.type == "cuda")))],
-        [],
-    )
-    for m in rows:
-        x = torch.randn(m, k, device=device, dtype=dtype)
-        # Long runs of large products would heat the card until it slows, and favour who ran first.
-        taken = layers[: max(int(2e11 / (m * n * k)), 2)]
-        times.append(microseconds([partial(layer, x) for layer in taken], device))
-    return times
+def _copies(make: Maker, weight: NVFP4Tensor, dtype: torch.dtype) -> list[Layer]:
+    held = weight.shape[0] * weight.shape[1] * dtype.itemsize if make is _dense else weight.nbytes
+    count = max(copies_for(held), 4 * (weight.device.type == "cuda"))
+    return [make(weight, dtype) for _ in range(count)]
+
+
+def _time(layers: list[Layer], x: Tensor, n: int) -> float:
+    # Long runs of large products would heat the card until it slows, and favour who ran first.
+    taken = layers[: max(int(2e11 / (x.numel() * n)), 2)]
+    return microseconds([partial(layer, x) for layer in taken], x.device)
