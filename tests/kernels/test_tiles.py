@@ -112,7 +112,9 @@ def test_stream_k_keeps_the_bits_however_tiles_are_shared(tile, width, glu, monk
 
 
 @needs_gpu
-@pytest.mark.parametrize(("n", "k"), [(4096, 14336), (6147, 3584), (24, 2048), (10500, 2560)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(4096, 4096), (4096, 14336), (6147, 3584), (24, 2048), (10500, 2560)]
+)
 def test_stacked_parts_keep_the_bits_and_keep_rows_apart(n, k, hopper):
     weight, x = random_weight(n, k, "cuda"), torch.randn(40, k, device="cuda").bfloat16()
     x[1, k // 2] = torch.inf

@@ -30,7 +30,7 @@ from nvfp4kit.kernels.dense import Epilogue
 from nvfp4kit.kernels.gpu.activations import activate
 from nvfp4kit.kernels.gpu.decode_hopper import sum_few_rows, sum_part, zeros
 from nvfp4kit.kernels.gpu.fp8_hopper import LINES, sum_fp8
-from nvfp4kit.kernels.gpu.hopper import barriers, describe, load_tile, sync
+from nvfp4kit.kernels.gpu.hopper import barriers, describe, load_tile, sync, threads
 from nvfp4kit.kernels.gpu.launch import card, execute, launch, prefetch, prefetch_paced
 from nvfp4kit.kernels.gpu.split_k import finish, touch_scale
 from nvfp4kit.kernels.gpu.stream_k import READY, hand_on, locate, signal, take_over, turns, watch
@@ -107,7 +107,7 @@ def _feed(
 def _prefetch(ahead: gl.tuple, sources: gl.tuple, work: gl.tuple, C: gl.constexpr) -> None:
     """Ask L2 for some steps of each row group in the first tile, or each row of an FP8 weight."""
     HALVES: gl.constexpr = 1 if C.GLU is None else 2
-    thread = gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    thread = threads()
     _, column, _, first, _ = locate(0, work, C.BM, C.BN * C.CONSUMERS)
     steps, weight = ahead
     for i in gl.static_range(len(weight) - 1, -1, -1):

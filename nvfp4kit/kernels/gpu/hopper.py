@@ -41,6 +41,12 @@ def describe(x: Tensor, box: list[int], swizzled: bool = False) -> TensorDescrip
 
 
 @gluon.jit
+def threads() -> gl.tensor:
+    W: gl.constexpr = gl.num_warps()
+    return gl.arange(0, 32 * W, gl.BlockedLayout([1], [32], [W], [0]))
+
+
+@gluon.jit
 def barriers(SLOTS: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     made = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):

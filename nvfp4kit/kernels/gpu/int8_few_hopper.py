@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nvfp4kit.kernels.gpu import int8_steps, moe_tile
 from nvfp4kit.kernels.gpu.gemm_hopper import stages
-from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile, seen_as, sync
+from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile, seen_as, sync, threads
 from nvfp4kit.kernels.gpu.int8 import BK
 from nvfp4kit.kernels.gpu.launch import execute, prefetch, prefetch_paced, touch
 
@@ -40,7 +40,7 @@ def _prefetch(
     """So many columns of each row group in the programs that start first, in pieces of a size."""
     V: gl.constexpr = C.BN // 16
     columns, programs, piece = ahead
-    each, tile_n = int8_steps.threads(), gl.program_id(0)
+    each, tile_n = threads(), gl.program_id(0)
     groups = moe_tile.weight_rows(each % V, tile_n, gl.cdiv(N, 16), V, G.GLU).to(gl.int64)
     columns = gl.where((each < V) & (tile_n < programs), columns, 0)
     touch(weight[2] + groups * 16)

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from nvfp4kit.kernels.gpu import int8, moe_tile
 from nvfp4kit.kernels.gpu.gemm_hopper import halves, stages
-from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile, seen_as
+from nvfp4kit.kernels.gpu.hopper import advance, barriers, load_tile, seen_as, threads
 from nvfp4kit.kernels.gpu.int8 import BK, as_tile, decode, row_factor
 from nvfp4kit.kernels.gpu.launch import execute, prefetch, touch
 from nvfp4kit.kernels.gpu.split_k import store_units
@@ -218,7 +218,7 @@ def _prefetch(
     """Ask L2 for the scales of a layer's first job, and so many of its steps. For each group of
     rows, a step has 1,024 bytes of codes and 128 of block scales."""
     tile, tile_n, part = _place(gl.program_id(0), work, C)
-    each, N = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])), work[7]
+    each, N = threads(), work[7]
     groups = moe_tile.weight_rows(each % 4, tile_n + each // 4, gl.cdiv(N, 16), 4, G.GLU)
     groups, first = groups.to(gl.int64), part * work[3]
     columns = gl.minimum(ahead * BK, K - first * BK) * ((each < 4 * C.CONSUMERS) & (tile == 0))

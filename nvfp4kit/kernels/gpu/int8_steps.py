@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from nvfp4kit.kernels.gpu import int8, moe_tile
+from nvfp4kit.kernels.gpu.hopper import threads
 
 _MMA = gl.constexpr(
     "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"
@@ -48,12 +49,6 @@ def _own(x: gl.tensor, thread: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def threads() -> gl.tensor:
-    W: gl.constexpr = gl.num_warps()
-    return gl.arange(0, 32 * W, gl.BlockedLayout([1], [32], [W], [0]))
-
-
-@gluon.jit
 def _weights(stage: gl.shared_memory_descriptor, V: gl.constexpr) -> tuple:
     """V words for each of the step's runs of eight."""
     W: gl.constexpr = gl.num_warps()
@@ -66,14 +61,12 @@ def read(
     xs: gl.shared_memory_descriptor, lines: gl.shared_memory_descriptor,
     codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, C: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    """A thread's share of a turn. The weight's words are in the order (group, warp, t). Rows of x
-    repeat to fill the tile, and warps may share a line of multiples."""
+    """A thread's share of a turn. The weight's words are in the order (group, warp, t). Warps may
+    share a line of multiples."""
     W: gl.constexpr = gl.num_warps()
     RUNS: gl.constexpr = C.BM // 8
-    ROWS: gl.constexpr = xs.shape[0]
     pairs, words = _weights(scales, C.BN // 16), _weights(codes, C.BN // 16)
-    x = xs.load(gl.AutoLayout()).reshape(1, ROWS, 32 * W).broadcast_to(C.BM // ROWS, ROWS, 32 * W)
-    x = x.reshape(RUNS, 8, W, 2, 4, 4).permute(2, 1, 4, 0, 3, 5)
+    x = xs.load(gl.AutoLayout()).reshape(RUNS, 8, W, 2, 4, 4).permute(2, 1, 4, 0, 3, 5)
     line = lines.load(gl.AutoLayout()).reshape(lines.shape[0], 1, RUNS, 4, 2)
     line = line.broadcast_to(lines.shape[0], 8 * W // lines.shape[0], RUNS, 4, 2)
     return pairs, words, _own(x, threads()), _own(line.permute(0, 1, 3, 2, 4), threads())

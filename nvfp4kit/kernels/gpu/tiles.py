@@ -117,9 +117,9 @@ def _few_rows(m: int, n: int, parts: int, processors: int, fp8: bool) -> Tile:
     each, tile = ceil_div(narrow, processors), Tile(rows, 64, 4, 4, True, 4, 64, sync=sync)
     if sync and (each == 6 or (each == 4 and parts == 1)):
         return _filling(tile._replace(columns=128, blocks=2), wide, processors)
-    if each <= (5 if sync else 3):
-        return tile if fp8 else _filling(tile, narrow, processors)
-    if m > 16 or each == 4:
+    if not fp8 and each <= (5 if sync else 3):
+        return _filling(tile, narrow, processors)
+    if m > 16 or each <= 4:
         return tile
     if each <= 6:
         return Tile(rows, 128, 4, 4, True, 3, 80)
